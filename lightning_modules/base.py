@@ -22,6 +22,7 @@ from lightning_modules.training import checkpoint as checkpoints
 from lightning_modules.training.export import write_export
 from lightning_modules.training.logging import log_scalars, logs_now
 from lightning_modules.training.metrics import FiniteSteps
+from lightning_modules.training.muon import muon_groups
 from lightning_modules.training.optimization import (
     OptimizerName,
     Schedule,
@@ -45,7 +46,8 @@ class TaskModule(L.LightningModule, abc.ABC):
         pretrained: Whether to load the weights, or only the shape.
         learning_rate: The peak of the schedule.
         weight_decay: On matrices. Biases, norms and embeddings have none.
-        optimizer: `adamw`, or `adafactor`, which keeps almost no state.
+        optimizer: `adamw`; `adafactor`, which keeps almost no state; or `muon` for the hidden matrices, with AdamW
+            for the rest.
         betas: AdamW's.
         schedule: What follows the warm-up. `wsd` holds the peak, then falls over the last `decay_fraction` of the run.
         warmup_steps: Optimizer steps, or below 1 a share of the run.
@@ -216,6 +218,8 @@ class TaskModule(L.LightningModule, abc.ABC):
         warmup = round(warmup * total if warmup < 1 else warmup)
         schedule = Schedule(settings["schedule"], total, warmup, settings["min_lr_ratio"], settings["decay_fraction"])
         groups = decay_groups(self.model, settings["weight_decay"])
+        if settings["optimizer"] == "muon":
+            groups = muon_groups(self.model, groups)
         # A fused optimizer unscales fp16 gradients itself, too late for clipping.
         optimizer = make_optimizer(
             settings["optimizer"], groups, settings["learning_rate"], tuple(settings["betas"]), not self._scales_loss

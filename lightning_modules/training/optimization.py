@@ -7,9 +7,10 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from lightning_modules.training.muon import Muon
 from lightning_modules.training.xla_adamw import XLAAdamW
 
-OptimizerName = Literal["adamw", "adafactor"]
+OptimizerName = Literal["adamw", "adafactor", "muon"]
 ScheduleName = Literal["linear", "cosine", "constant", "wsd", "inverse_sqrt"]
 
 
@@ -62,6 +63,8 @@ def make_optimizer(
 
         # As T5 was fine-tuned: our schedule sets the rate.
         return Adafactor(groups, lr=rate, relative_step=False, scale_parameter=False)
+    if name == "muon":
+        return Muon(groups, rate, betas)
     if device.type == "xla":
         return XLAAdamW(groups, lr=rate, betas=betas)
     return torch.optim.AdamW(groups, lr=rate, betas=betas, fused=(may_fuse and device.type in ("cpu", "cuda")) or None)

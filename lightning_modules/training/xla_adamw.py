@@ -19,27 +19,27 @@ class XLAAdamW(torch.optim.AdamW):
             loss = closure() if closure else None
         with torch.no_grad():
             for group in self.param_groups:
-                self._update(group)
+                update_group(group, self.state)
         return loss
 
-    def _update(self, group: dict[str, Any]) -> None:
-        rate, (beta1, beta2) = float(group["lr"]), group["betas"]
-        factors: dict[int, tuple[torch.Tensor, ...]] = {}
-        for weight in group["params"]:
-            if (gradient := weight.grad) is None:
-                continue
-            state = self.state[weight]
-            if not state:
-                state.update(
-                    step=torch.tensor(0.0), exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight)
-                )
-            # A checkpoint of fused AdamW puts the count on the device, where reading it would wait for each step.
-            state["step"] = state["step"].cpu() + 1
-            step = int(state["step"])
-            if step not in factors:
-                numbers = [1 - rate * group["weight_decay"], rate / (1 - beta1**step), (1 - beta2**step) ** 0.5]
-                factors[step] = torch.tensor(numbers, dtype=torch.float32).to(weight.device).unbind()
-            decay, step_size, correction = factors[step]
-            mean = state["exp_avg"].lerp_(gradient, 1 - beta1)
-            square = state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-            weight.mul_(decay).sub_(step_size * mean / (square.sqrt() / correction + group["eps"]))
+
+def update_group(group: dict[str, Any], states: Any) -> None:
+    """One AdamW step for a parameter group, with `states` as the optimizer keeps them."""
+    rate, (beta1, beta2) = float(group["lr"]), group["betas"]
+    factors: dict[int, tuple[torch.Tensor, ...]] = {}
+    for weight in group["params"]:
+        if (gradient := weight.grad) is None:
+            continue
+        state = states[weight]
+        if not state:
+            state.update(step=torch.tensor(0.0), exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+        # A checkpoint of fused AdamW puts the count on the device, where reading it would wait for each step.
+        state["step"] = state["step"].cpu() + 1
+        step = int(state["step"])
+        if step not in factors:
+            numbers = [1 - rate * group["weight_decay"], rate / (1 - beta1**step), (1 - beta2**step) ** 0.5]
+            factors[step] = torch.tensor(numbers, dtype=torch.float32).to(weight.device).unbind()
+        decay, step_size, correction = factors[step]
+        mean = state["exp_avg"].lerp_(gradient, 1 - beta1)
+        square = state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        weight.mul_(decay).sub_(step_size * mean / (square.sqrt() / correction + group["eps"]))

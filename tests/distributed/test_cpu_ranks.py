@@ -42,6 +42,7 @@ def cases(folder, gpt2):
         "accumulated": ({"name_or_path": llama}, data | {"batch_size": 2}, {"accumulate_grad_batches": 3}),
         "starved": ({"name_or_path": gpt2}, data | {"train": one_row, "validation": one_row}, {}),
         "lean": (lean, data, {}),
+        "muon": ({"name_or_path": llama, "optimizer": "muon"}, data, {}),
         "lora": ({"name_or_path": gpt2, "lora": {"rank": 2}}, data, {}),
     }
 

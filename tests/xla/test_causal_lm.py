@@ -41,6 +41,7 @@ def test_fifty_steps_compile_only_while_warming_up_and_match_the_cpu(gpt2, rows)
     [
         ("llama", {"activation_checkpointing": True, "lora": metalm.Lora(rank=2)}),
         ("gemma2", {"optimizer": "adafactor"}),
+        ("llama", {"optimizer": "muon"}),
         ("gpt_neox", {"loss": "full"}),
     ],
 )

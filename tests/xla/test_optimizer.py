@@ -1,6 +1,7 @@
 import torch
 
 from lightning_modules.devices import cut_graph
+from lightning_modules.training.muon import Muon
 from lightning_modules.training.xla_adamw import XLAAdamW
 from tests.xla.harness import counters
 
@@ -36,4 +37,13 @@ def test_adamw_continues_from_the_state_of_fused_adamw():
 
     weight, history, _ = descend(XLAAdamW, "xla", descend(fused, "cpu")[2])
     torch.testing.assert_close(weight, descend(fused, "cpu", descend(fused, "cpu")[2])[0], atol=1e-5, rtol=0)
+    assert history[-1] == history[1]
+
+
+def test_muon_matches_the_cpus_and_never_recompiles_or_reads():
+    def muon(weights, betas, weight_decay):
+        return Muon([{"params": weights, "muon": True, "weight_decay": weight_decay}], 1e-2, betas)
+
+    weight, history, _ = descend(muon, "xla")
+    torch.testing.assert_close(weight, descend(muon, "cpu")[0], atol=1e-4, rtol=0)
     assert history[-1] == history[1]
