@@ -28,7 +28,7 @@ _LEAST_ROWS_FOR_BFLOAT16 = 256
 
 def muon_groups(model: nn.Module, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Split each parameter group into its hidden matrices, which are marked `muon`, and the rest."""
-    hidden = {id(weight) for weight in _hidden_matrices(model) if weight.requires_grad}
+    hidden = {id(weight) for weight in hidden_matrices(model) if weight.requires_grad}
     if not hidden:
         raise MetalmError(
             "model.optimizer=muon found no matrix to train in the model's layers. "
@@ -43,7 +43,7 @@ def muon_groups(model: nn.Module, groups: list[dict[str, Any]]) -> list[dict[str
     return split
 
 
-def _hidden_matrices(model: nn.Module) -> Iterator[nn.Parameter]:
+def hidden_matrices(model: nn.Module) -> Iterator[nn.Parameter]:
     """The linear maps inside the model's layers. A mixture keeps those of its experts stacked in one tensor."""
     from transformers.pytorch_utils import Conv1D
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from lightning_modules.network.head_loss import _BLOCK_ELSEWHERE, _BLOCK_ON_CPU
+from lightning_modules.training.muon import hidden_matrices
 from metalm.doctor.skeleton import Skeleton, weights_dtype
 from metalm.doctor.workload import Workload
 
@@ -96,6 +97,9 @@ def _state(workload: Workload, skeleton: Skeleton) -> tuple[float, float, float]
     gradients = sum(weight.nbytes for weight in _trained(skeleton)) / _shards(workload)
     if workload.optimizer == "adamw":
         return weights, gradients, 2 * gradients
+    if workload.optimizer == "muon":  # One moment for a hidden matrix, and AdamW's two for the rest.
+        hidden = sum(weight.nbytes for weight in hidden_matrices(skeleton.model) if weight.requires_grad)
+        return weights, gradients, 2 * gradients - hidden / _shards(workload)
     # Adafactor keeps a float32 for each row and each column of a matrix, which is too little to divide by ranks.
     factors = (
         math.prod(weight.shape[:-2]) * sum(weight.shape[-2:]) if weight.ndim else 1 for weight in _trained(skeleton)

@@ -72,6 +72,7 @@ def ranks(folder, cases, alone):
     }
     jobs["resumed-plain"] = job("plain", "fsdp", resume="alone-plain.ckpt", then_validate="alone-plain.ckpt")
     jobs["resumed-lean"] = job("lean", "fsdp", resume="fsdp-lean.ckpt")
+    jobs["resumed-muon"] = job("muon", "fsdp", resume="alone-muon.ckpt")
     jobs["bf16"] = job("plain", "fsdp", "bf16-mixed")
     # What the doctor advises for the largest models.
     smallest = cases["lora"][0] | {"weights_dtype": "bfloat16", "activation_checkpointing": True}
@@ -80,7 +81,7 @@ def ranks(folder, cases, alone):
 
 
 @both_strategies
-@pytest.mark.parametrize("case", ["plain", "accumulated", "starved", "lean", "lora"])
+@pytest.mark.parametrize("case", ["plain", "accumulated", "starved", "lean", "muon", "lora"])
 def test_two_ranks_give_the_gradient_weights_and_metrics_of_one(ranks, alone, strategy, case):
     first, second = ranks[f"{strategy}-{case}"]
     assert first["backend"] == "gloo" and first["steps"] == second["steps"] == 4
@@ -115,7 +116,7 @@ def test_fsdp_holds_half_of_the_weights_on_each_rank_and_keeps_ties(ranks):
     assert [rank["share_held"] for rank in ranks["ddp-plain"]] == [1, 1]
 
 
-@pytest.mark.parametrize("case", ["plain", "accumulated", "lean", "lora"])
+@pytest.mark.parametrize("case", ["plain", "accumulated", "lean", "muon", "lora"])
 def test_a_sharded_run_writes_the_checkpoint_of_one_device(folder, ranks, case):
     paths = [folder / f"{name}-{case}.ckpt" for name in ("fsdp", "alone")]
     sharded, single = (torch.load(path, weights_only=True) for path in paths)
@@ -126,7 +127,7 @@ def test_a_sharded_run_writes_the_checkpoint_of_one_device(folder, ranks, case):
     assert paths[0].stat().st_size < paths[1].stat().st_size + 10_000
 
 
-@pytest.mark.parametrize("case", ["plain", "lean"])
+@pytest.mark.parametrize("case", ["plain", "lean", "muon"])
 def test_a_sharded_run_resumes_to_the_end_of_an_unbroken_one(ranks, alone, case):
     assert_same_end(ranks[f"resumed-{case}"][0], alone[case])
 
