@@ -11,6 +11,7 @@ from datamodules.batches import TokenBatch
 from datamodules.description import DataDescription
 from datamodules.errors import MetalmError, require_choice
 from lightning_modules.base import TaskModule
+from lightning_modules.network.branches import BranchingBatch
 from lightning_modules.network.head_loss import Head, TokenLosses, find_head, head_loss, logits_loss
 from lightning_modules.network.packed import PackedRunner
 from lightning_modules.training.metrics import LanguageModelMetrics
@@ -36,13 +37,13 @@ class CausalLM(TaskModule):
         self._settings["loss"] = loss
         self._head: Head | None = None
 
-    def forward(self, batch: TokenBatch, excluded: tuple[int, ...] = ()) -> TokenLosses:
+    def forward(self, batch: TokenBatch | BranchingBatch, excluded: tuple[int, ...] = ()) -> TokenLosses:
         """The loss of each position's next token. The `excluded` tokens are taken out of the softmax."""
         if self._head is None:
-            return logits_loss(self._run(self.model, batch), batch.labels, excluded=excluded)
+            return logits_loss(self.runner(self.model, batch), batch.labels, excluded=excluded)
         # Asked for each time, because growing the vocabulary or sharding may replace the layer.
         head = self._head._replace(layer=self.model.get_output_embeddings())
-        return head_loss(self._run(self.model.base_model, batch), head, batch.labels, excluded=excluded)
+        return head_loss(self.runner(self.model.base_model, batch), head, batch.labels, excluded=excluded)
 
     def _metric(self, stage: str) -> Metric:
         return LanguageModelMetrics()
@@ -62,7 +63,7 @@ class CausalLM(TaskModule):
                 "This model adds a router loss, which metalm does not compute. "
                 "To train without it, set model.config.output_router_logits=false."
             )
-        self._run = PackedRunner(self.model, causal=True, per_chunk=not self._settings["compile"])
+        self.runner = PackedRunner(self.model, causal=True, per_chunk=not self._settings["compile"])
         if self._settings["loss"] == "full":
             return
         adapts_head = self._lora and any("head" in name or "embed_out" in name for name in self._lora.targets or ())
@@ -72,4 +73,4 @@ class CausalLM(TaskModule):
 
     def _check(self, data: DataDescription) -> None:
         super()._check(data)
-        self._run.require_isolation(self.model, data.packed)
+        self.runner.require_isolation(self.model, data.packed)

@@ -9,6 +9,8 @@ from torch import Tensor
 from datamodules.batches import BatchInfo
 from datamodules.errors import MetalmError
 from lightning_modules.network import attention
+from lightning_modules.network.branches import BranchingBatch, sees_ancestors, trial_tree
+from lightning_modules.network.bypass import on_trial
 
 _MASKABLE_LAYERS = {"full_attention", "sliding_attention"}
 
@@ -37,6 +39,7 @@ class PackedRunner:
     Attributes:
         isolates: Whether the model can take several chunks in a row.
         per_chunk: Whether it can also drop the padding and attend chunk by chunk, where that is faster than a mask.
+        branches: Whether it can take rows of prefix trees.
     """
 
     def __init__(self, model: Any, causal: bool, per_chunk: bool = True) -> None:
@@ -54,6 +57,9 @@ class PackedRunner:
         if self.isolates and per_chunk and attention.enable(model):
             self.per_chunk = True
             self.per_chunk = self._passes_trial(model)
+        # GPT-Neo's own window counts columns, and is too wide for a trial to notice.
+        counts_columns = bool(getattr(config, "window_size", None))
+        self.branches = causal and self.isolates and not counts_columns and self._passes_tree_trial(model)
 
     def require_isolation(self, model: Any, packed: bool) -> None:
         if packed and not self.isolates:
@@ -62,7 +68,7 @@ class PackedRunner:
                 "Set data.rows=buckets or max_length."
             )
 
-    def __call__(self, network: Any, batch: PackedRows, **per_token: Tensor) -> Tensor:
+    def __call__(self, network: Any, batch: PackedRows | BranchingBatch, **per_token: Tensor) -> Tensor:
         """The first output of `network`, a model or its base model, as [rows, length, features]."""
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, **per_token}
         options = {"use_cache": False} if self.causal else {}
@@ -73,6 +79,10 @@ class PackedRunner:
         inputs["position_ids"] = batch.position_ids + self.first_position
         device, (rows, length) = batch.input_ids.device, batch.input_ids.shape
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else network.dtype
+        if isinstance(batch, BranchingBatch):
+            behind = batch.position_ids[:, None, :, None] - batch.position_ids[:, None, None, :]
+            masks = self._windowed(sees_ancestors(batch.branch_ends), behind, dtype)
+            return network(**inputs, attention_mask=masks, **options)[0]
         if not (
             self.per_chunk
             and len(batch.info.lengths)
@@ -100,6 +110,9 @@ class PackedRunner:
         behind = places[:, None] - places
         if self.causal:
             allowed = allowed & (behind >= 0)
+        return self._windowed(allowed, behind, dtype)
+
+    def _windowed(self, allowed: Tensor, behind: Tensor, dtype: torch.dtype) -> Tensor | dict[str, Tensor]:
         if not self._window:
             return additive_mask(allowed, dtype)
         # A ready mask replaces the model's own, window included.
@@ -131,6 +144,16 @@ class PackedRunner:
         exact = model.dtype.itemsize >= 4
         leak, error = float((one - other).abs().max()), float((one - alone).abs().max())
         return leak <= rounding * (32 if exact else 2) and error <= rounding * (1000 if exact else 16)
+
+    def _passes_tree_trial(self, model: Any) -> bool:
+        """A branch must come out as it does alone, which it does not if the model takes distances from columns."""
+        tree, path = trial_tree(model.device)
+        with on_trial(model):
+            alone = model.base_model(input_ids=tree.input_ids[:, path])[0].float()
+            error = (self(model.base_model, tree)[:, path].float() - alone).abs().max()
+            rounding = alone.abs().max() * torch.finfo(model.dtype).eps
+            return bool(error <= rounding * (200 if model.dtype.itemsize >= 4 else 4))
+        return False
 
 
 def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:

@@ -37,8 +37,8 @@ def test_packed_losses_and_gradients_equal_transformers_on_each_chunk_alone(name
     module = CausalLM(folder, loss="full" if path == "full" else "chunked")
     module.prepare(data.describe())
     assert (module._head is None) == (path == "full")
-    assert module._run.per_chunk or name == "gemma2"
-    module._run.per_chunk &= path != "mask"
+    assert module.runner.per_chunk or name == "gemma2"
+    module.runner.per_chunk &= path != "mask"
     (batch,) = data.train_dataloader()
     assert batch.segment_ids.max() > 1
     losses = module(batch)

@@ -1,0 +1,139 @@
+"""`metalm evaluate`, `score`, `attribute` and `harness`."""
+
+import itertools
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import PurePosixPath
+from typing import Any
+
+import fsspec
+import pandas as pd
+from jsonargparse import ArgumentError, ArgumentParser
+from rich.console import Console
+
+from datamodules.errors import MetalmError, suggestion
+from metalm.accelerators.launchers import launched_nodes
+from metalm.evaluation import attribution, tasks
+from metalm.evaluation.harness import harness_model
+from metalm.trainer import Trainer
+
+_NAMED_SOURCE = re.compile(r"([\w.-]+)=(.+)")
+_REPORT_HELP = "The report's folder. Default: a new one in runs/."
+
+
+def evaluate(arguments: Sequence[str]) -> None:
+    parser = _parser("evaluate", tasks.evaluate, own={"tasks", "shots_from"})
+    parser.add_argument("tasks", type=str, nargs="+", help="Each task's items, as NAME=SOURCE or as a file alone.")
+    parser.add_argument("--shots_from", type=str, nargs="+", default=[], help="A task's shots, as NAME=SOURCE.")
+    parser.add_argument("--output", type=str | None, default=None, help=_REPORT_HELP)
+    options = _parse(parser, arguments)
+    output = options.pop("output")
+    options |= {name: _named_sources(options[name]) for name in ("tasks", "shots_from")}
+    report = tasks.evaluate(**options)
+    if options["trainer"].is_global_zero:
+        _publish(report, report.items, output or _new_folder("runs/evaluate"))
+
+
+def attribute(arguments: Sequence[str]) -> None:
+    parser = _parser("attribute", attribution.attribute, own={"records", "key", "candidates"})
+    parser.add_argument("records", type=str, help="The texts: a file, a glob, a folder or a Hub data set.")
+    parser.add_argument("key", type=str, help="A key of the model's prefix, such as source.")
+    parser.add_argument("--candidates", type=str, nargs="+", help="The values to try. Default: those of the records.")
+    parser.add_argument("--output", type=str | None, default=None, help=_REPORT_HELP)
+    options = _parse(parser, arguments)
+    output = options.pop("output")
+    report = attribution.attribute(**options)
+    if options["trainer"].is_global_zero:
+        items = report.items.assign(nll=report.losses.to_dict("records"))
+        _publish(report, items, output or _new_folder("runs/attribute"))
+
+
+def harness(arguments: Sequence[str]) -> None:
+    parser = _parser("harness", harness_model, own=set())
+    parser.add_argument("tasks", type=str, nargs="+", help="The harness's names of tasks or groups.")
+    parser.add_argument("--shots", type=int | None, default=None, help="Solved examples. Default: the task's own.")
+    parser.add_argument("--limit", type=int | None, default=None, help="Score only the first items of each task.")
+    parser.add_argument("--include_path", type=str | None, default=None, help="A folder of your own task files.")
+    parser.add_argument("--output", type=str | None, default=None, help="A folder for the harness's results.json.")
+    options = _parse(parser, arguments)
+    own = {name: options.pop(name) for name in ("tasks", "shots", "limit", "include_path", "output")}
+    model = harness_model(**options)
+
+    from lm_eval import simple_evaluate
+    from lm_eval.tasks import TaskManager
+
+    manager = TaskManager(include_path=own["include_path"], include_defaults=False)
+    if not set(own["tasks"]) <= set(manager.all_tasks):  # Listing the harness's own tasks takes many seconds.
+        manager = TaskManager(include_path=own["include_path"])
+    for name in own["tasks"]:
+        if name not in manager.all_tasks:
+            raise MetalmError(f"The harness has no task {name!r}.{suggestion(name, manager.all_tasks)}")
+    results = simple_evaluate(
+        model, tasks=own["tasks"], num_fewshot=own["shots"], limit=own["limit"], task_manager=manager, log_samples=False
+    )
+    if options["trainer"].is_global_zero:
+        print(json.dumps(results["results"], indent=1, default=str))
+        results["metalm"] = {name: options[name] for name in ("model", "metadata", "seq_len")}
+        path = f"{own['output'] or _new_folder('runs/harness')}/results.json"
+        _write(path, json.dumps(results, indent=1, default=str))
+        print(f"The results are in {path}")
+
+
+def _parser(command: str, function: Callable[..., Any], own: set[str]) -> ArgumentParser:
+    """The function's arguments as options, but for the command's `own`."""
+    summary = (function.__doc__ or "").partition("\n")[0]
+    parser = ArgumentParser(prog=f"metalm {command}", description=summary, exit_on_error=False)
+    add = parser.add_argument
+    add("model", type=str, help="A checkpoint, an export, or a Hub name.")
+    parser.add_function_arguments(function, as_group=False, skip={"model", "trainer", *own})
+    add("--trainer.accelerator", type=str, default="auto", help="tpu, gpu, cpu, mlu, xla or auto.")
+    add("--trainer.devices", type=int | list[int] | str, default="auto", help="A count per node, or a list of indices.")
+    add("--trainer.strategy", type=str, default="auto", help="auto, ddp or fsdp.")
+    add("--trainer.precision", type=str | None, default=None, help="32-true, bf16-mixed, 16-mixed or bf16-true.")
+    add("--trainer.num_nodes", type=int, default=launched_nodes() or 1, help="The number of machines.")
+    return parser
+
+
+def _parse(parser: ArgumentParser, arguments: Sequence[str]) -> dict[str, Any]:
+    try:
+        options = parser.parse_args(list(arguments)).as_dict()
+    except ArgumentError as error:
+        raise MetalmError(f"{error}\nSee {parser.prog} --help.") from error
+    return options | {"trainer": Trainer(**options["trainer"], logger=False, enable_checkpointing=False)}
+
+
+def _named_sources(arguments: Sequence[str]) -> dict[str, str]:
+    """A source without a name takes that of its file.
+
+    >>> _named_sources(["arc=data/easy.jsonl", "data/blimp.jsonl.gz"])
+    {'arc': 'data/easy.jsonl', 'blimp': 'data/blimp.jsonl.gz'}
+    """
+    sources: dict[str, str] = {}
+    for argument in arguments:
+        named = _NAMED_SOURCE.fullmatch(argument)
+        name = named[1] if named else PurePosixPath(argument).name.partition(".")[0] or argument
+        if name in sources:
+            raise MetalmError(f"Two tasks are named {name!r}. Give each a name of its own, as NAME=SOURCE.")
+        sources[name] = named[2] if named else argument
+    return sources
+
+
+def _publish(report: Any, items: pd.DataFrame, folder: str) -> None:
+    Console().print(report)
+    report.save(folder)
+    _write(f"{folder}/items.jsonl", items.to_json(orient="records", lines=True, force_ascii=False))
+    print(f"The report is {folder}/report.html, and each item's result is in items.jsonl beside it.")
+
+
+def _write(path: str, text: str) -> None:
+    try:
+        with fsspec.open(path, "w", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise MetalmError(f"Cannot write {path}: {error}. Free space, or choose another --output.") from error
+
+
+def _new_folder(stem: str) -> str:
+    filesystem, path = fsspec.core.url_to_fs(stem)
+    return f"{stem}_{next(number for number in itertools.count() if not filesystem.exists(f'{path}_{number}'))}"

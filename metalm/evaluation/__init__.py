@@ -1,0 +1,1 @@
+"""Score a causal language model on documents and on downstream tasks."""

@@ -1,0 +1,177 @@
+"""A model's result on each item of a task."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import numpy as np
+
+from datamodules.errors import MetalmError, RecordError, require_at_least
+from lightning_modules.causal_lm import CausalLM
+from metalm.evaluation.items import Item, Task
+from metalm.evaluation.scorer import Scorer
+from metalm.evaluation.trees import Request, common_length
+
+_SHOT_SEPARATOR = "\n\n"
+_ITEMS_ENCODED_AT_ONCE = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answers:
+    """One value for each item, in order."""
+
+    ids: list[str]
+    groups: list[str]
+    correct: np.ndarray  # The right choice is the likeliest. For a cloze, each of its tokens is.
+    correct_norm: np.ndarray  # The same, by the loss for each character of a choice.
+    nats: np.ndarray  # The loss of the right answer.
+    bytes: np.ndarray  # The size of the right answer, with the space before it.
+    choices: np.ndarray  # How many the item has.
+    tied: np.ndarray  # Several choices are the likeliest, and the first was taken.
+    cut: np.ndarray  # The start of the query, or of the shots, did not fit.
+    prefixed: np.ndarray  # The item had a metadata prefix.
+
+    def figures(self, items: np.ndarray | slice = slice(None)) -> dict[str, Any]:
+        choices = self.choices[items]
+        return {
+            "items": len(choices),
+            "accuracy": float(self.correct[items].mean()),
+            "accuracy_norm": float(self.correct_norm[items].mean()),
+            "bits_per_byte": float(self.nats[items].sum() / self.bytes[items].sum() / math.log(2)),
+            "chance": float(np.where(choices > 1, 1 / choices, 0).mean()),
+        }
+
+
+def answer(
+    model: CausalLM | str | Path,
+    task: Task,
+    *,
+    shots: int = 0,
+    metadata: Mapping[str, Any] | None = None,
+    trainer: L.Trainer | None = None,
+) -> Answers:
+    """`metadata` replaces each item's own, so `{}` gives no prefix."""
+    return answer_with(Scorer(model, metadata or (), trainer=trainer), task, shots=shots, metadata=metadata)
+
+
+def answer_with(
+    scorer: Scorer,
+    task: Task,
+    *,
+    shots: int = 0,
+    metadata: Mapping[str, Any] | None = None,
+    examples: Task | None = None,
+    seed: int = 0,
+) -> Answers:
+    """The shots are drawn from `examples`, or else from the task's other items."""
+    items = task.items
+    contexts = _contexts(task, examples or task, shots, seed)
+    openings = [_opening(scorer, item, metadata) for item in items]
+    requests: list[Request] = []
+    cut = np.zeros(len(items), bool)
+    for number, (text, targets) in _encoded_choices(scorer, items, contexts):
+        try:
+            requests.append(scorer.request(openings[number], text, targets))
+        except RecordError as error:
+            raise MetalmError(f"{items[number].place}: {error}\nRaise seq_len, or remove the item.") from None
+        cut[number] |= len(requests[-1].tokens) < len(openings[number]) + len(text)
+    found = scorer.likelihoods(requests)
+
+    choices = np.array([len(item.choices) for item in items])
+    starts = choices.cumsum() - choices
+    right = starts + [item.gold for item in items]
+    characters = [len(choice) for item in items for choice in item.choices]
+    likeliest, tied = _lowest(found.nats, starts, choices)
+    likeliest_norm, _ = _lowest(found.nats / characters, starts, choices)
+    scored = [_scored_text(item, context) for item, context in zip(items, contexts, strict=True)]
+    return Answers(
+        ids=[item.id for item in items],
+        groups=[item.group for item in items],
+        correct=np.where(choices > 1, likeliest == right, found.greedy[right]),
+        correct_norm=np.where(choices > 1, likeliest_norm == right, found.greedy[right]),
+        nats=found.nats[right],
+        bytes=np.array([len(text.encode()) for text in scored]),
+        choices=choices,
+        tied=tied,
+        cut=cut,
+        prefixed=np.array([len(opening) > 1 for opening in openings]),
+    )
+
+
+def _opening(scorer: Scorer, item: Item, metadata: Mapping[str, Any] | None) -> np.ndarray:
+    if metadata is not None:
+        return scorer.opening(metadata)
+    values = scorer.own_values(item.record, item.place)
+    try:
+        return scorer.opening(values)
+    except MetalmError as error:
+        raise MetalmError(f"{item.place}: {error}") from None
+
+
+def _contexts(task: Task, examples: Task, shots: int, seed: int) -> list[str]:
+    """Every item gets the same shots, so that they are computed once for many. None is shown its own answer."""
+    require_at_least("shots", shots, 0)
+    if not shots:
+        return [item.query for item in task.items]
+    order = np.random.default_rng(seed).permutation(len(examples.items))
+    drawn: dict[Any, str] = {}
+    for example in (examples.items[index] for index in order):
+        drawn.setdefault(_question(example), example.query + example.continuation(example.gold) + _SHOT_SEPARATOR)
+        if len(drawn) > shots:
+            break
+    contexts = []
+    for item in task.items:
+        others = [text for question, text in drawn.items() if question != _question(item)]
+        if len(others) < shots:
+            raise MetalmError(
+                f"shots is {shots}, and the task {task.name!r} has only {len(others)} other examples. Lower it."
+            )
+        contexts.append("".join(others[:shots]) + item.query)
+    return contexts
+
+
+def _question(item: Item) -> Any:
+    return item.query, frozenset(item.choices)
+
+
+def _scored_text(item: Item, context: str) -> str:
+    return context[len(context.rstrip()) :] + item.continuation(item.gold)
+
+
+def _encoded_choices(
+    scorer: Scorer, items: list[Item], contexts: list[str]
+) -> Iterator[tuple[int, tuple[np.ndarray, int]]]:
+    """For each choice of each item: the item's number, the tokens of the whole text, and how many are scored.
+
+    The text is tokenised in one piece, as in training. Whitespace that ends a context belongs to the next token.
+    """
+    for first in range(0, len(items), _ITEMS_ENCODED_AT_ONCE):
+        numbers = range(first, min(first + _ITEMS_ENCODED_AT_ONCE, len(items)))
+        texts = [
+            contexts[number] + items[number].continuation(choice)
+            for number in numbers
+            for choice in range(len(items[number].choices))
+        ]
+        wholes = iter(scorer.encode(texts))
+        encoded_contexts = scorer.encode([contexts[number].rstrip() for number in numbers])
+        for number, context in zip(numbers, encoded_contexts, strict=True):
+            for choice in items[number].choices:
+                whole = next(wholes)
+                targets = len(whole) - common_length(context, whole)
+                if not targets:
+                    raise MetalmError(f"{items[number].place}: the choice {choice!r} has no tokens. Fix the item.")
+                yield number, (whole, targets)
+
+
+def _lowest(values: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each run of values, the index of its first lowest, and whether there are several.
+
+    >>> _lowest(np.array([2.0, 1.0, 3.0, 3.0]), np.array([0, 2]), np.array([2, 2]))
+    (array([1, 2]), array([False,  True]))
+    """
+    is_lowest = values == np.repeat(np.minimum.reduceat(values, starts), counts)
+    indices = np.flatnonzero(is_lowest)
+    return indices[indices.searchsorted(starts)], np.add.reduceat(is_lowest.astype(np.int64), starts) > 1

@@ -1,0 +1,250 @@
+"""`attribute`: rank the values of a key by how likely each makes a text."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import lightning as L
+import numpy as np
+import pandas as pd
+
+from datamodules.errors import MetalmError, RecordError, require_at_least, suggestion
+from datamodules.metadata.document import read_text
+from datamodules.metadata.formats import format_of
+from datamodules.sources import BadRecord, Source, read_records
+from lightning_modules.causal_lm import CausalLM
+from metalm.evaluation.scorer import BATCH_TOKENS, Scorer
+from metalm.evaluation.tasks import share_interval
+from metalm.evaluation.trees import Request
+from metalm.studies.report import Report, Table
+
+# Each candidate costs a pass over all the text, and a key such as `url` has a value for each record.
+_MOST_FOUND_CANDIDATES = 64
+_TOKENS_AT_ONCE = 2**23
+_MOST_TABLE_COLUMNS = 12
+
+
+class _Text(NamedTuple):
+    id: Any
+    tokens: np.ndarray
+    values: dict[str, Any]
+
+
+def attribute(
+    model: CausalLM | str | Path,
+    records: Source,
+    key: str,
+    candidates: Sequence[Any] | None = None,
+    *,
+    max_tokens: int | None = None,
+    keep_other_keys: bool = False,
+    text_field: str = "text",
+    seq_len: int | None = None,
+    batch_tokens: int = BATCH_TOKENS,
+    trainer: L.Trainer | None = None,
+) -> "Attribution":
+    """Score each text under each candidate value of a key, and say how often the true value is the likeliest.
+
+    Args:
+        model: A module, a checkpoint, an export, or a Hub name.
+        records: The texts. Those that have a value for the key count for the accuracy.
+        key: A key of the model's prefix, such as `source`.
+        candidates: The values to try. By default those that the records have, as the model's format writes them.
+        max_tokens: Score only the start of each text.
+        keep_other_keys: Also show each record's other metadata, which may give the answer away.
+        text_field: The field, or dotted path, that holds the text.
+        seq_len: The longest input. By default that of training, or else the model's positions up to 2,048.
+        batch_tokens: The size of a batch on each device.
+        trainer: Chooses the device and the precision. By default, as the model last ran.
+    """
+    if max_tokens is not None:
+        require_at_least("max_tokens", max_tokens, 1)
+    scorer = Scorer(model, [key], seq_len=seq_len, batch_tokens=batch_tokens, trainer=trainer)
+    keys = [name for name in scorer.config.keys if name not in scorer.config.suffix_keys]
+    if key not in keys:
+        raise MetalmError(f"The model's prefix has no key {key!r}, only {keys}.{suggestion(key, keys)}")
+    texts = list(_read_texts(scorer, records, text_field, max_tokens))
+    truths = [_written(scorer, key, text.values[key]) if key in text.values else None for text in texts]
+    values = _candidates(scorer, key, candidates, texts)
+    shown = [text.values if keep_other_keys else {} for text in texts]
+    nats = _nats(scorer, texts, [[others | {key: value} for value in values.values()] for others in shown])
+    losses = pd.DataFrame(nats, index=pd.Index([text.id for text in texts], name="id"), columns=list(values))
+    return Attribution(key, losses, truths, np.array([len(text.tokens) for text in texts]))
+
+
+def _read_texts(scorer: Scorer, records: Source, text_field: str, max_tokens: int | None) -> Iterator[_Text]:
+    for number, record in enumerate(read_records(records, split="test", expected=[text_field, *scorer.config.keys])):
+        if isinstance(record, BadRecord):
+            raise MetalmError(f"{record.place}: {record.cause}\nFix or remove the record.")
+        try:
+            text = read_text(record.fields, text_field)
+        except RecordError as error:
+            raise MetalmError(f"{record.place}: {error}\nFix the record, or set text_field.") from None
+        tokens = scorer.encode([text])[0][:max_tokens].copy()
+        yield _Text(record.fields.get("id", number), tokens, scorer.own_values(record.fields, record.place, text))
+
+
+def _written(scorer: Scorer, key: str, value: Any) -> str | None:
+    """A value as the prefix shows it, so that two dates of one year are one candidate. None if it cannot be read."""
+    try:
+        return format_of(key).value(key, value, scorer.config) or None
+    except ValueError:
+        return None
+
+
+def _candidates(scorer: Scorer, key: str, given: Sequence[Any] | None, texts: list[_Text]) -> dict[str, Any]:
+    """A value for each candidate, by how it is written."""
+    if isinstance(given, str):
+        raise MetalmError(f"candidates is a list. Write [{given!r}, ...].")
+    found = [text.values[key] for text in texts if key in text.values]
+    values: dict[str, Any] = {}
+    for value in found if given is None else given:
+        written = _written(scorer, key, value)
+        if written is not None:
+            values.setdefault(written, value)
+        elif given is not None:
+            raise MetalmError(f"The candidate {value!r} cannot be written as a value of {key!r}. Mend or remove it.")
+    if len(values) < 2:
+        raise MetalmError(f"There is nothing to rank: the values of {key!r} are {list(values)}. Give `candidates`.")
+    if given is None and len(values) > _MOST_FOUND_CANDIDATES:
+        raise MetalmError(
+            f"The records have {len(values):,} values of {key!r}, and each costs a pass over all the text. "
+            "Give `candidates`."
+        )
+    return dict(sorted(values.items())) if given is None else values
+
+
+def _nats(scorer: Scorer, texts: list[_Text], metadata: list[list[dict[str, Any]]]) -> np.ndarray:
+    """[texts, candidates]. A text is cut at the same places for every candidate, so that only the prefix differs."""
+    nats = np.zeros((len(texts), len(metadata[0]) if texts else 0))
+    requests: list[Request] = []
+    cells: list[tuple[int, int]] = []
+    waiting = 0
+    for number, text in enumerate(texts):
+        openings = [scorer.opening(values) for values in metadata[number]]
+        budget = scorer.seq_len - max(map(len, openings))
+        for start in range(0, len(text.tokens), budget):
+            chunk = text.tokens[start : start + budget]
+            requests += [scorer.request(opening, chunk, len(chunk)) for opening in openings]
+            cells += [(number, candidate) for candidate in range(len(openings))]
+        waiting += len(text.tokens) * len(openings)
+        if requests and (waiting >= _TOKENS_AT_ONCE or number == len(texts) - 1):
+            np.add.at(nats, tuple(np.array(cells).T), scorer.likelihoods(requests).nats)
+            requests = []
+            cells = []
+            waiting = 0
+    if not nats.any():
+        raise MetalmError("The records have no text. Check the source and text_field.")
+    return nats
+
+
+class Attribution(Report):
+    """The result of `attribute`.
+
+    `losses` is a DataFrame of summed nats, with a row for each record and a column for each candidate. `items` has
+    each record's true value, its likeliest one, and the rank of the true one.
+    """
+
+    _title: ClassVar[str] = "Which value makes a text likeliest?"
+
+    def __init__(self, key: str, losses: pd.DataFrame, truths: list[str | None], tokens: np.ndarray) -> None:
+        names = list(losses.columns)
+        nats = losses.to_numpy()
+        likeliest = nats.argmin(axis=1)
+        true = np.array([names.index(truth) if truth in names else -1 for truth in truths])
+        judged = (true >= 0) & (tokens > 0)
+        own = nats[np.arange(len(nats)), true]
+        # A tie counts against the true value, or a model that ignores the prefix would favour the first candidate.
+        ranks = (nats <= own[:, None]).sum(axis=1)
+        self.losses = losses
+        self.items = pd.DataFrame(
+            {
+                "id": losses.index,
+                "true": truths,
+                "likeliest": np.where(tokens > 0, np.array(names, object)[likeliest], np.array(None)),
+                "rank": pd.Series(ranks, dtype="Int64").where(judged),
+                "tokens": tokens,
+            }
+        )
+        by_truth = {}
+        for column in np.unique(true[judged]):
+            rows = judged & (true == column)
+            excess = (nats[rows] - own[rows, None]).sum(axis=0) / tokens[rows].sum()
+            by_truth[names[column]] = {
+                "texts": int(rows.sum()),
+                "accuracy": float((ranks[rows] == 1).mean()),
+                "likeliest": dict(zip(names, np.bincount(likeliest[rows], minlength=len(names)).tolist(), strict=True)),
+                "loss_minus_true": dict(zip(names, excess.tolist(), strict=True)),
+            }
+        figures = {"texts": len(nats), "judged": int(judged.sum())} | _accuracy(ranks[judged], true[judged])
+        data = {"kind": "attribution", "key": key, "candidates": names, **figures, "by_true_value": by_truth}
+        super().__init__(data | {"conclusions": _conclusions(data), "passages": {}})
+
+    def _tables(self) -> list[Table]:
+        names = self.data["candidates"]
+        by_truth = self.data["by_true_value"]
+        if not by_truth:
+            counts = self.items["likeliest"].value_counts()
+            rows = [[name, f"{counts.get(name, 0):,}"] for name in names]
+            return [Table("The likeliest value", [self.data["key"], "texts"], rows)]
+        rows = [[name, f"{row['texts']:,}", f"{row['accuracy']:.3f}"] for name, row in by_truth.items()]
+        tables = [Table("How often the true value is the likeliest", ["true value", "texts", "accuracy"], rows)]
+        matrices = [
+            ("Loss with the value given, minus that with the true one (nats per token)", "loss_minus_true", "+.4f"),
+            ("Texts for which each value is the likeliest", "likeliest", ","),
+        ]
+        for title, field, style in matrices if len(names) <= _MOST_TABLE_COLUMNS else ():
+            rows = [[name, *(format(row[field][given], style) for given in names)] for name, row in by_truth.items()]
+            tables.append(Table(title, ["true value", *names], rows))
+        return tables
+
+    def _figures(self) -> dict[str, Any]:
+        from matplotlib.figure import Figure
+
+        names = self.data["candidates"]
+        by_truth = self.data["by_true_value"]
+        if not by_truth:
+            return {}
+        excess = np.array([[row["loss_minus_true"][name] for name in names] for row in by_truth.values()])
+        figure = Figure(figsize=(8.5, min(2.5 + 0.35 * len(by_truth), 12)), layout="constrained")
+        axes = figure.add_subplot(xlabel="value given", ylabel="true value")
+        extent = max(np.abs(excess).max(), 1e-9)
+        image = axes.pcolormesh(excess, cmap="RdBu_r", vmin=-extent, vmax=extent, edgecolors="white", linewidth=0.5)
+        axes.set_xticks(np.arange(len(names)) + 0.5, names, rotation=45, ha="right", parse_math=False)
+        axes.set_yticks(np.arange(len(by_truth)) + 0.5, list(by_truth), parse_math=False)
+        axes.invert_yaxis()
+        figure.colorbar(image, label="loss minus true (nats per token)")
+        return {"The loss with each value given, minus that with the true one": figure}
+
+    def _scalars(self) -> Iterator[tuple[str, float, int]]:
+        if self.data["judged"]:
+            yield f"attribute/accuracy/{self.data['key']}", self.data["accuracy"], 0
+
+
+def _accuracy(ranks: np.ndarray, true: np.ndarray) -> dict[str, Any]:
+    if not len(ranks):
+        return dict.fromkeys(["accuracy", "accuracy_interval", "mean_rank", "commonest_share"])
+    return {
+        "accuracy": float((ranks == 1).mean()),
+        "accuracy_interval": share_interval(int((ranks == 1).sum()), len(ranks)),
+        "mean_rank": float(ranks.mean()),
+        "commonest_share": max(Counter(true.tolist()).values()) / len(true),
+    }
+
+
+def _conclusions(data: dict[str, Any]) -> list[str]:
+    lines = []
+    if data["judged"]:
+        low, high = data["accuracy_interval"]
+        lines.append(
+            f"The true {data['key']} is the likeliest of {len(data['candidates'])} for {data['accuracy']:.1%} of "
+            f"{data['judged']:,} texts (95%: {low:.1%} to {high:.1%}). "
+            f"Always naming the commonest would be right for {data['commonest_share']:.1%}."
+        )
+    if data["judged"] < data["texts"]:
+        lines.append(
+            f"{data['texts'] - data['judged']:,} texts count for no accuracy: "
+            "they are empty, or their true value is missing or no candidate."
+        )
+    return lines

@@ -1,0 +1,113 @@
+"""Read the items of a downstream task: multiple choice, cloze and minimal pairs."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from datamodules.errors import MetalmError, RecordError, require_at_least
+from datamodules.metadata.document import as_text
+from datamodules.sources import BadRecord, Source, read_records
+
+_FIELDS = ("query", "choices", "gold", "answer", "sentence_good", "sentence_bad")
+_LAYOUTS = "`query`, `choices` and `gold`; `query` and `answer`; or `sentence_good` and `sentence_bad`"
+_GROUP_FIELDS = ("group", "UID")
+
+
+@dataclass(frozen=True)
+class Item:
+    """A cloze has one choice. A minimal pair has two, and an empty query."""
+
+    id: str
+    group: str
+    query: str
+    choices: tuple[str, ...]
+    gold: int
+    place: str
+    record: Mapping[str, Any] = field(repr=False)
+
+    def continuation(self, choice: int) -> str:
+        """What follows the query. Without a query the choice opens the text, as a document would."""
+        return (" " if self.query else "") + self.choices[choice]
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    items: list[Item] = field(repr=False)
+
+    @property
+    def digest(self) -> str:
+        """A hash of the items and their metadata, which survives moving the source."""
+        content = [[item.id, dict(item.record)] for item in self.items]
+        return hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest()[:32]
+
+
+def read_task(name: str, source: Source, max_items: int | None = None) -> Task:
+    """`max_items` are spaced evenly over the source, because benchmarks are often sorted by subject."""
+    items = []
+    for number, record in enumerate(read_records(source, split="test", expected=_FIELDS)):
+        if isinstance(record, BadRecord):
+            raise MetalmError(f"{record.place}: {record.cause}\nFix or remove this item of the task {name!r}.")
+        try:
+            items.append(_item(record.fields, number, record.place))
+        except RecordError as error:
+            raise MetalmError(f"{record.place}: {error}\nFix or remove this item of the task {name!r}.") from None
+    if not items:
+        raise MetalmError(f"The task {name!r} has no items. Check its source.")
+    if max_items is not None:
+        require_at_least("max_items", max_items, 1)
+        count = min(max_items, len(items))
+        items = [items[index] for index in np.arange(count) * len(items) // count]
+    return Task(name, items)
+
+
+def _item(record: Mapping[str, Any], number: int, place: str) -> Item:
+    if record.get("choices") is not None and "query" in record:
+        choices = _listed(record["choices"])
+        gold = _gold(record.get("gold"), choices)
+    elif record.get("sentence_good") is not None and "sentence_bad" in record:
+        choices = [record["sentence_good"], record["sentence_bad"]]
+        gold = 0
+    elif "answer" in record and "query" in record:
+        choices = [record["answer"]]
+        gold = 0
+    else:
+        raise RecordError(f"it has the fields {list(record)[:20]}, and an item needs {_LAYOUTS}.")
+    query = "" if record.get("query") is None else _text("query", record["query"])
+    texts = tuple(_text("choice", choice) for choice in choices)
+    if not all(text.strip() for text in texts):
+        raise RecordError("one of its choices is empty.")
+    identifier = number if record.get("id") is None else record["id"]
+    group = next((record[name] for name in _GROUP_FIELDS if record.get(name) is not None), "")
+    return Item(as_text(identifier), as_text(group), query, texts, gold, place, record)
+
+
+def _text(role: str, value: Any) -> str:
+    if value is None or isinstance(value, list | tuple | Mapping):
+        raise RecordError(f"the {role} {value!r:.60} is not text.")
+    return as_text(value)
+
+
+def _listed(choices: Any) -> list[Any]:
+    if isinstance(choices, str):  # A table can hold a list only as JSON text.
+        try:
+            choices = json.loads(choices)
+        except (ValueError, RecursionError):
+            raise RecordError(f'`choices` is {choices!r:.60}. Write a JSON list, such as ["yes", "no"].') from None
+    if not isinstance(choices, list | tuple | np.ndarray) or not len(choices):
+        raise RecordError(f"`choices` is {choices!r:.60}, and must be a list of texts.")
+    return list(choices)
+
+
+def _gold(gold: Any, choices: list[Any]) -> int:
+    if gold is None and len(choices) == 1:
+        return 0
+    indices = {str(index): index for index in range(len(choices))}
+    written = as_text(gold).strip()
+    if written not in indices:
+        raise RecordError(f"`gold` is {gold!r:.60}, and must be the right choice's index, 0 to {len(choices) - 1}.")
+    return indices[written]
