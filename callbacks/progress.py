@@ -5,6 +5,7 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.callbacks import TQDMProgressBar
 
+from lightning_modules.lightning_internals import swap_validation_seconds
 from lightning_modules.training.logging import ends_step
 
 
@@ -38,13 +39,15 @@ class FinalValidation(L.Callback):
         last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
         last_step = trainer.global_step + 1 == trainer.max_steps or (last_epoch and trainer.is_last_batch)
         if last_step and ends_step(trainer, batch_idx):
-            self._usual = trainer.check_val_every_n_epoch, trainer._val_check_time_interval
-            trainer.check_val_every_n_epoch, trainer._val_check_time_interval = 1, None
+            self._usual = (trainer.check_val_every_n_epoch, swap_validation_seconds(trainer, None))
+            trainer.check_val_every_n_epoch = 1
             trainer.val_check_batch = 1  # Lightning sets this one afresh for the next fit.
 
     def on_train_end(self, trainer: Any, pl_module: L.LightningModule) -> None:
         if self._usual:
-            (trainer.check_val_every_n_epoch, trainer._val_check_time_interval), self._usual = self._usual, None
+            trainer.check_val_every_n_epoch, seconds = self._usual
+            swap_validation_seconds(trainer, seconds)
+            self._usual = None
 
     def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
         self.on_train_end(trainer, pl_module)

@@ -26,6 +26,6 @@ class RunRecord(L.Callback):
             with fsspec.open(f"{folder}/config.yaml", "w", encoding="utf-8") as file:
                 file.write(self.config)
         sources = {f"data.{name}": str(s) for name, s in data.sources.items() if isinstance(s, str | Path)}
-        model = {f"model.{name}": value for name, value in pl_module._settings.items()}
+        model = {f"model.{name}": value for name, value in pl_module.settings.items()}
         log_text(trainer, "config", self.config or yaml.safe_dump(model | sources | data._settings(), sort_keys=False))
         log_text(trainer, "sample_batch", repr(data.show(trainer.train_dataloader[0])))  # type: ignore[index]

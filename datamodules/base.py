@@ -122,7 +122,7 @@ class PlannedDataModule(L.LightningDataModule, abc.ABC):
     def _vocabulary(self) -> Vocabulary:
         tokenizer = self.tokenizer
         if tokenizer is None and self.trainer is not None:
-            tokenizer = getattr(self.trainer.lightning_module, "_default_tokenizer", lambda: None)()
+            tokenizer = getattr(self.trainer.lightning_module, "default_tokenizer", lambda: None)()
         if tokenizer is None:
             raise MetalmError("There is no tokenizer. Set data.tokenizer to a Hub name or a folder.")
         return Vocabulary(tokenizer, self.metadata.special_tokens)

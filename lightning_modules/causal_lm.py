@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from datamodules.batches import TokenBatch
@@ -13,28 +14,49 @@ from datamodules.errors import MetalmError, require_choice
 from lightning_modules.base import TaskModule
 from lightning_modules.network.branches import BranchingBatch
 from lightning_modules.network.head_loss import Head, TokenLosses, find_head, head_loss, logits_loss
+from lightning_modules.network.lora import Lora
 from lightning_modules.network.packed import PackedRunner
 from lightning_modules.training.metrics import LanguageModelMetrics
+from lightning_modules.training.optimization import OptimizerName, ScheduleName
 
 
 class CausalLM(TaskModule):
     """Any `AutoModelForCausalLM`, trained on the batches of `MetadataDataModule`.
 
-    It also takes what every module does: `learning_rate`, `schedule`, `lora` and more. See docs/configuration.md.
-
     Args:
         loss: `chunked` never builds the full logits. `full` takes them from the model. The result is the same.
     """
 
-    _task: ClassVar[str] = "causal_lm"
-    _auto_class: ClassVar[str] = "AutoModelForCausalLM"
+    task: ClassVar[str] = "causal_lm"
+    auto_class: ClassVar[str] = "AutoModelForCausalLM"
 
     def __init__(
-        self, name_or_path: str | Path | None = None, *, loss: Literal["chunked", "full"] = "chunked", **kwargs: Any
+        self,
+        name_or_path: str | Path | nn.Module | None = None,
+        *,
+        loss: Literal["chunked", "full"] = "chunked",
+        config: dict[str, Any] | None = None,
+        pretrained: bool = True,
+        learning_rate: float = 5e-5,
+        weight_decay: float = 0.01,
+        optimizer: OptimizerName | OptimizerCallable = "adamw",
+        betas: tuple[float, float] = (0.9, 0.999),
+        schedule: ScheduleName = "linear",
+        warmup_steps: float = 0.05,
+        min_lr_ratio: float = 0.0,
+        decay_fraction: float = 0.2,
+        lr_scheduler: LRSchedulerCallable | None = None,
+        lr_scheduler_interval: Literal["epoch", "step"] = "epoch",
+        max_grad_norm: float = 1.0,
+        activation_checkpointing: bool = False,
+        lora: Lora | None = None,
+        compile: bool = False,
+        weights_dtype: Literal["float32", "bfloat16"] = "float32",
+        trust_remote_code: bool = False,
+        allow_pickle: bool = False,
     ) -> None:
         require_choice("model.loss", loss, ("chunked", "full"))
-        super().__init__(name_or_path, **kwargs)
-        self._settings["loss"] = loss
+        super().__init__(locals())
         self._head: Head | None = None
 
     def forward(self, batch: TokenBatch | BranchingBatch, excluded: tuple[int, ...] = ()) -> TokenLosses:
@@ -63,8 +85,8 @@ class CausalLM(TaskModule):
                 "This model adds a router loss, which metalm does not compute. "
                 "To train without it, set model.config.output_router_logits=false."
             )
-        self.runner = PackedRunner(self.model, causal=True, per_chunk=not self._settings["compile"])
-        if self._settings["loss"] == "full":
+        self.runner = PackedRunner(self.model, causal=True, per_chunk=not self.hparams["compile"])
+        if self.hparams["loss"] == "full":
             return
         adapts_head = self._lora and any("head" in name or "embed_out" in name for name in self._lora.targets or ())
         self._head = None if adapts_head else find_head(self.model)

@@ -1,9 +1,11 @@
 """Predicting hidden tokens."""
 
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
 import torch
-from torch import Tensor
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from datamodules.batches import MaskedBatch
@@ -11,18 +13,46 @@ from datamodules.description import DataDescription
 from lightning_modules.base import TaskModule
 from lightning_modules.network.bypass import VocabularyLoss, gather, head_reads, run_head
 from lightning_modules.network.head_loss import TokenLosses
+from lightning_modules.network.lora import Lora
 from lightning_modules.network.packed import PackedRunner
+from lightning_modules.training.optimization import OptimizerName, ScheduleName
 from lightning_modules.training.text_metrics import MaskedMetrics
 
 
 class MaskedLM(TaskModule):
     """Any `AutoModelForMaskedLM`, trained on the batches of `MaskedLMDataModule`.
 
-    It also takes what every module does: `learning_rate`, `schedule`, `lora` and more. See docs/configuration.md.
+    Args:
     """
 
-    _task: ClassVar[str] = "masked_lm"
-    _auto_class: ClassVar[str] = "AutoModelForMaskedLM"
+    task: ClassVar[str] = "masked_lm"
+    auto_class: ClassVar[str] = "AutoModelForMaskedLM"
+
+    def __init__(
+        self,
+        name_or_path: str | Path | nn.Module | None = None,
+        *,
+        config: dict[str, Any] | None = None,
+        pretrained: bool = True,
+        learning_rate: float = 5e-5,
+        weight_decay: float = 0.01,
+        optimizer: OptimizerName | OptimizerCallable = "adamw",
+        betas: tuple[float, float] = (0.9, 0.999),
+        schedule: ScheduleName = "linear",
+        warmup_steps: float = 0.05,
+        min_lr_ratio: float = 0.0,
+        decay_fraction: float = 0.2,
+        lr_scheduler: LRSchedulerCallable | None = None,
+        lr_scheduler_interval: Literal["epoch", "step"] = "epoch",
+        max_grad_norm: float = 1.0,
+        activation_checkpointing: bool = False,
+        lora: Lora | None = None,
+        compile: bool = False,
+        weights_dtype: Literal["float32", "bfloat16"] = "float32",
+        trust_remote_code: bool = False,
+        allow_pickle: bool = False,
+    ) -> None:
+        super().__init__(locals())
 
     def forward(self, batch: MaskedBatch, excluded: tuple[int, ...] = (), *, fill: bool = False) -> Any:
         """The `TokenLosses` of the hidden tokens, with the `excluded` tokens taken out of the softmax.
@@ -49,7 +79,7 @@ class MaskedLM(TaskModule):
         }
 
     def on_predict_start(self) -> None:
-        self._tokenizer = self._default_tokenizer()
+        self._tokenizer = self.default_tokenizer()
 
     def _logits(self, batch: MaskedBatch, columns: Tensor) -> Tensor:
         if self._gathers:
@@ -70,7 +100,7 @@ class MaskedLM(TaskModule):
         self._gathers = head_reads(model, 2, per_token=True)
         self._loss = VocabularyLoss(model, lambda: model(input_ids=ids).logits)
         self._loss.is_chunked &= self._gathers
-        self._run = PackedRunner(model, causal=False, per_chunk=not self._settings["compile"])
+        self._run = PackedRunner(model, causal=False, per_chunk=not self.hparams["compile"])
 
     def _check(self, data: DataDescription) -> None:
         super()._check(data)

@@ -2,10 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal
 
 import torch
-from torch import Tensor
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from datamodules.batches import IGNORE, Kind, Seq2SeqBatch
@@ -13,17 +14,18 @@ from datamodules.description import DataDescription
 from datamodules.errors import MetalmError, require_at_least
 from lightning_modules import devices
 from lightning_modules.base import TaskModule
+from lightning_modules.lightning_internals import attached_trainer
 from lightning_modules.network.bypass import VocabularyLoss
 from lightning_modules.network.decoding import causal_mask, greedy, require_plain_greedy
+from lightning_modules.network.lora import Lora
 from lightning_modules.network.packed import additive_mask
-from lightning_modules.training.checkpoint import own_part, read_checkpoint
+from lightning_modules.training.checkpoint import own_part
+from lightning_modules.training.optimization import OptimizerName, ScheduleName
 from lightning_modules.training.text_metrics import TargetMetrics
 
 
 class Seq2SeqLM(TaskModule):
     """Any `AutoModelForSeq2SeqLM`, trained on the batches of `TextToTextDataModule`.
-
-    It also takes what every module does: `learning_rate`, `schedule`, `lora` and more. See docs/configuration.md.
 
     Args:
         label_smoothing: The share of each target that is spread over the vocabulary. `loss` stays the plain loss, and
@@ -32,24 +34,41 @@ class Seq2SeqLM(TaskModule):
         beams: The width of the search. 1 is greedy.
     """
 
-    _task: ClassVar[str] = "text_to_text"
-    _auto_class: ClassVar[str] = "AutoModelForSeq2SeqLM"
+    task: ClassVar[str] = "text_to_text"
+    auto_class: ClassVar[str] = "AutoModelForSeq2SeqLM"
 
     def __init__(
         self,
-        name_or_path: str | Path | None = None,
+        name_or_path: str | Path | nn.Module | None = None,
         *,
         label_smoothing: float = 0.0,
         generate: bool = True,
         beams: int = 1,
-        **kwargs: Any,
+        config: dict[str, Any] | None = None,
+        pretrained: bool = True,
+        learning_rate: float = 5e-5,
+        weight_decay: float = 0.01,
+        optimizer: OptimizerName | OptimizerCallable = "adamw",
+        betas: tuple[float, float] = (0.9, 0.999),
+        schedule: ScheduleName = "linear",
+        warmup_steps: float = 0.05,
+        min_lr_ratio: float = 0.0,
+        decay_fraction: float = 0.2,
+        lr_scheduler: LRSchedulerCallable | None = None,
+        lr_scheduler_interval: Literal["epoch", "step"] = "epoch",
+        max_grad_norm: float = 1.0,
+        activation_checkpointing: bool = False,
+        lora: Lora | None = None,
+        compile: bool = False,
+        weights_dtype: Literal["float32", "bfloat16"] = "float32",
+        trust_remote_code: bool = False,
+        allow_pickle: bool = False,
     ) -> None:
         if isinstance(label_smoothing, str) or not 0 <= label_smoothing < 1:
             raise MetalmError(f"model.label_smoothing is {label_smoothing!r}. Give a number from 0 to below 1.")
         require_at_least("model.beams", beams, 1)
         self._smoothing = label_smoothing
-        super().__init__(name_or_path, **kwargs)
-        self._settings |= {"label_smoothing": label_smoothing, "generate": generate, "beams": beams}
+        super().__init__(locals())
 
     def forward(self, batch: Seq2SeqBatch, *, generate: bool = False) -> Any:
         """The `TokenLosses` of the targets or, with `generate`, each example's output as text."""
@@ -82,27 +101,20 @@ class Seq2SeqLM(TaskModule):
         if str(self.trainer.precision).startswith("16") and "t5" in self.model.config.model_type:
             raise MetalmError("T5's activations overflow in fp16. Set trainer.precision to bf16-mixed or 32-true.")
         super().setup(stage)
-        generates = self._settings["generate"] or stage == "predict"
+        generates = self.hparams["generate"] or stage == "predict"
         if generates and devices.needs_fixed_shapes(self.trainer.strategy.root_device):
-            require_plain_greedy(self.model, self._settings["beams"])
+            require_plain_greedy(self.model, self.hparams["beams"])
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         # It is not part of the model's config, and may hold the token that picks the target language.
         checkpoint["metalm"]["generation_config"] = json.loads(self.model.generation_config.to_json_string())
 
-    @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, **overrides: Any) -> Self:  # type: ignore[override]
-        module = super().load_from_checkpoint(checkpoint_path, map_location, **overrides)
-        checkpoint, model = read_checkpoint(checkpoint_path), module.model
-        saved = own_part(checkpoint)
-        model.generation_config = type(model.generation_config).from_dict(saved["generation_config"])
-        if model.config.tie_word_embeddings and not saved["model_config"]["tie_word_embeddings"]:
-            # T5's config always ties the head, and one of the two saved matrices has replaced the other.
-            head, model.config.tie_word_embeddings = model.get_output_embeddings(), False
-            head.weight = torch.nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
-            module.load_state_dict(checkpoint["state_dict"])
-        return module
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if attached_trainer(self) is None:
+            saved = own_part(checkpoint)["generation_config"]
+            self.model.generation_config = type(self.model.generation_config).from_dict(saved)
 
     def _trimmed(self, batch: Seq2SeqBatch) -> Seq2SeqBatch:
         """Where a new shape costs nothing, drop the filler rows and the columns that are all padding."""
@@ -129,12 +141,12 @@ class Seq2SeqLM(TaskModule):
         if devices.needs_fixed_shapes(self.device):
             mask, fillers = self._input_mask(batch), batch.kinds[:, 0] == Kind.PADDING.value
             return greedy(self.model, batch.input_ids, mask, fillers, data.target_len, data.eos_id, data.pad_id)
-        strategy = self._trainer and self._trainer.strategy
+        strategy = getattr(attached_trainer(self), "strategy", None)
         return self.model.generate(
             input_ids=batch.input_ids,
             attention_mask=self._visible(batch).long(),
             max_length=data.target_len + 1,
-            num_beams=self._settings["beams"],
+            num_beams=self.hparams["beams"],
             do_sample=False,
             use_cache=True,
             # Sharded layers are gathered for each token, so no rank may stop before the others.
@@ -151,9 +163,8 @@ class Seq2SeqLM(TaskModule):
 
     def _evaluate(self, batch: Seq2SeqBatch, stage: str) -> None:
         super()._evaluate(batch, stage)
-        if self._settings["generate"]:
-            metric: Any = self._metrics[f"{stage}_"]
-            metric.add_texts(self(batch, generate=True), batch.references)
+        if self.hparams["generate"]:
+            self._scores[stage].add_texts(self(batch, generate=True), batch.references)
 
     def _adapt(self, data: DataDescription) -> None:
         model = self.model
@@ -161,8 +172,8 @@ class Seq2SeqLM(TaskModule):
         model.config.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
         super()._adapt(data)
         # A config made by hand has the defaults of someone else's tokenizer, or none.
-        if self._weights is None and self._settings["name_or_path"] is None:
-            given = self._settings["config"]
+        if self._is_new and self.hparams["name_or_path"] is None:
+            given = self.hparams["config"]
             for name in {"pad_token_id", "decoder_start_token_id"} - set(given):
                 setattr(model.config, name, data.pad_id)
             model.config.eos_token_id = given.get("eos_token_id", data.eos_id)

@@ -1,9 +1,10 @@
 """A class or a number for a text, or for a pair of texts."""
 
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torchmetrics import Metric
@@ -12,16 +13,18 @@ from datamodules.batches import ClassificationBatch
 from datamodules.description import DataDescription, match_label
 from datamodules.errors import MetalmError
 from lightning_modules.base import TaskModule
+from lightning_modules.lightning_internals import attached_trainer
 from lightning_modules.network.classifier import ClassifierRunner, has_own_labels, label_names, set_labels
+from lightning_modules.network.lora import Lora
 from lightning_modules.training.checkpoint import own_part
 from lightning_modules.training.label_metrics import ClassMetrics, RegressionMetrics
+from lightning_modules.training.optimization import OptimizerName, ScheduleName
 from lightning_modules.training.readback import readable
+from lightning_modules.training.scoreboard import STAGES
 
 
 class SequenceClassifier(TaskModule):
     """Any `AutoModelForSequenceClassification`, trained on the batches of `ClassificationDataModule`.
-
-    It also takes what every module does: `learning_rate`, `schedule`, `lora` and more. See docs/configuration.md.
 
     A model that has named classes keeps them, and the data's labels are matched to them. Any other takes the data's.
 
@@ -29,21 +32,44 @@ class SequenceClassifier(TaskModule):
         new_head: Replace the last layer and its classes, to train a classifier for another task.
     """
 
-    _task: ClassVar[str] = "classification"
-    _auto_class: ClassVar[str] = "AutoModelForSequenceClassification"
+    task: ClassVar[str] = "classification"
+    auto_class: ClassVar[str] = "AutoModelForSequenceClassification"
     _classes: Tensor  # For each of the data's labels, the model's output.
 
-    def __init__(self, name_or_path: str | Path | None = None, *, new_head: bool = False, **kwargs: Any) -> None:
-        super().__init__(name_or_path, **kwargs)
-        self._settings["new_head"] = new_head
+    def __init__(
+        self,
+        name_or_path: str | Path | nn.Module | None = None,
+        *,
+        new_head: bool = False,
+        config: dict[str, Any] | None = None,
+        pretrained: bool = True,
+        learning_rate: float = 5e-5,
+        weight_decay: float = 0.01,
+        optimizer: OptimizerName | OptimizerCallable = "adamw",
+        betas: tuple[float, float] = (0.9, 0.999),
+        schedule: ScheduleName = "linear",
+        warmup_steps: float = 0.05,
+        min_lr_ratio: float = 0.0,
+        decay_fraction: float = 0.2,
+        lr_scheduler: LRSchedulerCallable | None = None,
+        lr_scheduler_interval: Literal["epoch", "step"] = "epoch",
+        max_grad_norm: float = 1.0,
+        activation_checkpointing: bool = False,
+        lora: Lora | None = None,
+        compile: bool = False,
+        weights_dtype: Literal["float32", "bfloat16"] = "float32",
+        trust_remote_code: bool = False,
+        allow_pickle: bool = False,
+    ) -> None:
+        super().__init__(locals())
 
     def forward(self, batch: ClassificationBatch) -> Tensor:
         """Logits as [rows, slots, classes], in the order of the model's `id2label`."""
         return self._run(self.model, batch).float()
 
-    def _default_labels(self) -> list[str]:
+    def default_labels(self) -> list[str]:
         """What a data module without training data takes as its classes."""
-        settled = self._prepared or (has_own_labels(self.model) and not self._settings["new_head"])
+        settled = self._prepared or (has_own_labels(self.model) and not self.hparams["new_head"])
         return label_names(self.model) if settled and not self._regresses else []
 
     def predict_step(self, batch: ClassificationBatch, batch_idx: int) -> dict[int, dict[str, Any]]:
@@ -86,12 +112,13 @@ class SequenceClassifier(TaskModule):
 
     def _adapt(self, data: DataDescription) -> None:
         super()._adapt(data)
-        config, afresh = self.model.config, self._settings["new_head"]
+        config, afresh = self.model.config, self.hparams["new_head"]
         if config.problem_type == "multi_label_classification" and not afresh:
             raise MetalmError("This model gives a text several labels, and here each has one. Set model.new_head=true.")
         names = ["value"] if data.regression else data.label_names
         # An evaluation set may lack some classes, and a trained head must not be thrown away for that.
-        scores = self._trainer is not None and self._trainer.state.fn != "fit"
+        trainer = attached_trainer(self)
+        scores = trainer is not None and trainer.state.fn != "fit"
         is_trained = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
         keeps = has_own_labels(self.model) or (scores and is_trained and len(names) != config.num_labels)
         if scores and is_trained and afresh and set(names) <= set(label_names(self.model)):
@@ -105,7 +132,7 @@ class SequenceClassifier(TaskModule):
             set_labels(self.model, names, data.regression, afresh)
         if config.pad_token_id is None:
             config.pad_token_id = data.pad_id  # A decoder's head finds the last token by it.
-        self._run = ClassifierRunner(self.model, per_chunk=not self._settings["compile"])
+        self._run = ClassifierRunner(self.model, per_chunk=not self.hparams["compile"])
 
     def _check(self, data: DataDescription) -> None:
         super()._check(data)
@@ -125,10 +152,10 @@ class SequenceClassifier(TaskModule):
             )
         self.register_buffer("_classes", torch.tensor(classes or [0], device=self.device), persistent=False)
         positive = classes[1] if len(classes) == len(own) == 2 else None
-        for stage in self._metrics:
-            names = data.metrics if stage != "train_" and has_labels else ["accuracy"] * (not self._regresses)
+        for stage in STAGES:
+            names = data.metrics if stage != "train" and has_labels else ["accuracy"] * (not self._regresses)
             metric = RegressionMetrics(names) if self._regresses else ClassMetrics(names, len(own), positive)
-            self._metrics[stage] = metric.to(self.device)
+            self._scores[stage] = metric.to(self.device)
 
     def _trained_beside_adapters(self, data: DataDescription) -> list[nn.Parameter]:
         body = set(self.model.base_model.parameters())

@@ -1,8 +1,9 @@
-"""End a run, and say why, when one of its processes dies."""
+"""End a run, and say why, when one of its processes dies or is interrupted."""
 
 import contextlib
 import os
 import re
+import signal
 import threading
 from collections.abc import Iterator
 
@@ -55,3 +56,17 @@ def _watch(parent: int, done: threading.Event) -> None:
             with contextlib.suppress(OSError):
                 os.write(2, b"metalm: the first rank has died, so this one ends too.\n")
             os._exit(1)
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """On Ctrl-C Lightning exits, and ignores any further one. A notebook's kernel wants neither."""
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SystemExit as error:
+        if not isinstance(error.__context__, KeyboardInterrupt):
+            raise
+        if on_interrupt is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, on_interrupt)
+        raise KeyboardInterrupt from None

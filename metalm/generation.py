@@ -49,7 +49,7 @@ def generate(
     stored = stored_description(module) or {"metadata": {"keys": list(metadata or ())}, "seq_len": 512}
     config = MetadataConfig.from_dict(stored["metadata"])
     writer = Writer(
-        module.model, Vocabulary(module._default_tokenizer(), config.special_tokens), config, stored["seq_len"]
+        module.model, Vocabulary(module.default_tokenizer(), config.special_tokens), config, stored["seq_len"]
     )
     return writer.write(
         metadata or {},

@@ -33,14 +33,14 @@ def open_model(model: TaskModule | str | Path, task: str | None = None) -> TaskM
     else:
         stored = read_description(str(model)) or {"task": task or "causal_lm"}
         module = getattr(metalm, MODULES[stored["task"]])(model)
-    if task and module._task != task:
-        raise MetalmError(f"The model is a {MODULES[module._task]}, and this needs a {MODULES[task]}.")
+    if task and module.task != task:
+        raise MetalmError(f"The model is a {MODULES[module.task]}, and this needs a {MODULES[task]}.")
     return module
 
 
 def stored_description(module: TaskModule) -> dict[str, Any] | None:
     """The data that a module was trained on, or that the export which it came from was."""
-    name, known = module._settings["name_or_path"], module._trained_on
+    name, known = module.settings["name_or_path"], module.trained_on
     stored = known.to_dict() if known else (name and read_description(name)) or None
     stored = stored or (module.description.to_dict() if module.description else None)
     for key in (key for key in (stored or {}).get("custom_formats", ()) if not is_custom(key)):

@@ -2,55 +2,41 @@
 
 import contextlib
 import errno
-import signal
-import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import fsspec
 import lightning as L
 import torch
 from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
+from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities import rank_zero_info
 
 from callbacks.checkpointing.checkpoints import Checkpoints
 from callbacks.checkpointing.folder import CheckpointFolder
 from callbacks.checkpointing.io import use_atomic_io
-from callbacks.progress import FinalValidation, Progress
-from callbacks.run_record import RunRecord
-from callbacks.throughput import Throughput
-from callbacks.xla_report import XLAReport
 from datamodules.base import PlannedDataModule
 from datamodules.errors import MetalmError
 from lightning_modules.base import TaskModule
 from lightning_modules.devices import uses_whole_mesh
+from lightning_modules.lightning_internals import HookedTrainer, attached_trainer, start_method
 from metalm.accelerators.launchers import launched_nodes
 from metalm.accelerators.selection import device_arguments
-from metalm.dead_processes import ending_with_the_first_rank, explaining_deaths
+from metalm.dead_processes import ending_with_the_first_rank, explaining_deaths, interruptible
 from metalm.quiet import quieten
 from metalm.resuming import Start, find_start
+from metalm.run_logs import carry_on_logs, keep_csv_rows
+from metalm.trainer_defaults import with_our_defaults
+
+_PLACEMENT = ("accelerator", "devices", "strategy", "precision", "num_nodes")
 
 
-@contextlib.contextmanager
-def _interruptible() -> Iterator[None]:
-    """On Ctrl-C Lightning exits, and ignores any further one. A notebook's kernel wants neither."""
-    on_interrupt = signal.getsignal(signal.SIGINT)
-    try:
-        yield
-    except SystemExit as error:
-        if not isinstance(error.__context__, KeyboardInterrupt):
-            raise
-        if on_interrupt is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, on_interrupt)
-        raise KeyboardInterrupt from None
-
-
-class Trainer(L.Trainer):
-    """Every other argument is `lightning.Trainer`'s.
+class Trainer(HookedTrainer):
+    """Lightning's Trainer. The arguments that are not described here mean what they do there.
 
     Args:
         accelerator: tpu, gpu, cpu, mlu, xla or auto. A missing device is an error.
@@ -96,49 +82,48 @@ class Trainer(L.Trainer):
         enable_checkpointing: bool = True,
         enable_progress_bar: bool = True,
         enable_model_summary: bool = False,
-        **kwargs: Any,
+        accumulate_grad_batches: int = 1,
+        gradient_clip_val: int | float | None = None,
+        gradient_clip_algorithm: str | None = None,
+        val_check_interval: int | float | str | timedelta | dict[str, int] | None = None,
+        max_time: str | timedelta | dict[str, int] | None = None,
+        min_epochs: int | None = None,
+        min_steps: int | None = None,
+        limit_train_batches: int | float | None = None,
+        limit_val_batches: int | float | None = None,
+        limit_test_batches: int | float | None = None,
+        limit_predict_batches: int | float | None = None,
+        overfit_batches: int | float = 0.0,
+        fast_dev_run: int | bool = False,
+        deterministic: bool | Literal["warn"] | None = None,
+        benchmark: bool | None = None,
+        inference_mode: bool = True,
+        use_distributed_sampler: bool = True,
+        profiler: Profiler | str | None = None,
+        detect_anomaly: bool = False,
+        barebones: bool = False,
+        sync_batchnorm: bool = False,
+        reload_dataloaders_every_n_epochs: int = 0,
+        enable_autolog_hparams: bool = True,
+        model_registry: str | None = None,
     ) -> None:
+        options = {name: value for name, value in locals().items() if name not in ("self", "__class__", "run_name")}
         quieten()
         if run_name is not None and (not str(run_name).strip() or Path(str(run_name)).is_absolute()):
             raise MetalmError(f"trainer.run_name is {run_name!r}. Give a folder's name, and set default_root_dir.")
-        self._run_name = run_name = None if run_name is None else str(run_name)
-        self._configured_seed: int | None = None  # A config's `seed_everything`, which resuming may not change.
+        self._run_name = None if run_name is None else str(run_name)
+        self.configured_seed: int | None = None  # A config's `seed_everything`, which resuming may not change.
         self._unnamed_folder: str | None = None
         self._cut_short: tuple[L.LightningModule, CheckpointFolder] | None = None
-        self._start = Start()
-        placement = device_arguments(accelerator, devices, strategy, precision, num_nodes, plugins)
-        named = isinstance(accelerator, str) and isinstance(strategy, str) and not plugins
-        asked = {"accelerator": accelerator, "devices": devices, "strategy": strategy, "num_nodes": num_nodes}
-        self._placement: dict[str, Any] | None = asked | {"precision": precision} if named else None
         self._fitted: L.LightningModule | None = None  # Of the last fit, if it ran to its end.
-        if logger is None or logger is True:
-            logger = TensorBoardLogger(default_root_dir, name="", version=run_name, default_hp_metric=False)
-        if check_val_every_n_epoch is None and not isinstance(kwargs.get("val_check_interval"), int):
-            check_val_every_n_epoch = 1
-        given = [callbacks] if isinstance(callbacks, L.Callback) else list(callbacks or ())
-        ours: list[L.Callback] = [Throughput(), RunRecord(), FinalValidation()]
-        if getattr(placement["accelerator"], "device_type", None) == "xla":
-            ours.append(XLAReport())
-        if enable_checkpointing:
-            ours.append(Checkpoints())
-        if enable_progress_bar and not any(isinstance(callback, ProgressBar) for callback in given):
-            ours.append(Progress())
-        given += [own for own in ours if not any(isinstance(callback, type(own)) for callback in given)]
-        super().__init__(
-            **placement,
-            default_root_dir=default_root_dir,
-            max_epochs=1 if max_epochs is None and max_steps < 0 else max_epochs,
-            max_steps=max_steps,
-            logger=logger,
-            callbacks=given,
-            log_every_n_steps=log_every_n_steps,
-            check_val_every_n_epoch=check_val_every_n_epoch,
-            num_sanity_val_steps=num_sanity_val_steps,
-            enable_checkpointing=enable_checkpointing,
-            enable_progress_bar=enable_progress_bar,
-            enable_model_summary=enable_model_summary,
-            **kwargs,
-        )
+        self._start = Start()
+        self._placement: dict[str, Any] | None = None
+        if isinstance(accelerator, str) and isinstance(strategy, str) and not plugins:
+            self._placement = {name: options[name] for name in _PLACEMENT}
+        for name in (*_PLACEMENT, "plugins"):
+            del options[name]
+        options |= device_arguments(accelerator, devices, strategy, precision, num_nodes, plugins)
+        super().__init__(**with_our_defaults(options, self._run_name))
         use_atomic_io(self)
 
     @property
@@ -170,7 +155,7 @@ class Trainer(L.Trainer):
         """As Lightning's, but a named or interrupted run carries on, and Ctrl-C raises KeyboardInterrupt."""
         self._prepare_before_forking(model, datamodule or train_dataloaders)
         try:
-            with _interruptible(), ending_with_the_first_rank(self.strategy), explaining_deaths():
+            with interruptible(), ending_with_the_first_rank(self.strategy), explaining_deaths():
                 super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, weights_only)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -180,14 +165,14 @@ class Trainer(L.Trainer):
                 "Earlier checkpoints are intact.\nFree some space, then resume the run."
             ) from error
 
-    validate = _interruptible()(L.Trainer.validate)
-    test = _interruptible()(L.Trainer.test)
-    predict = _interruptible()(L.Trainer.predict)
+    validate = interruptible()(L.Trainer.validate)
+    test = interruptible()(L.Trainer.test)
+    predict = interruptible()(L.Trainer.predict)
 
     @property
     def _forks(self) -> bool:
         """Whether the ranks are copies of this process, which gets back only the weights."""
-        return hasattr(self.strategy.launcher, "_start_method")
+        return start_method(self) is not None
 
     def _prepare_before_forking(self, model: L.LightningModule, data: Any) -> None:
         """Adapters and added tokens must exist here too, or their trained weights would have nowhere to go."""
@@ -196,7 +181,7 @@ class Trainer(L.Trainer):
             model.trainer = data.trainer = self
             data._forget()
             model.prepare(data.describe())
-            model._trained_on = model.description
+            model.trained_on = model.description
 
     def save_checkpoint(
         self, filepath: str | Path, weights_only: bool | None = None, storage_options: Any = None
@@ -204,19 +189,22 @@ class Trainer(L.Trainer):
         with getattr(self.strategy, "saving", contextlib.nullcontext)():
             super().save_checkpoint(filepath, bool(weights_only), storage_options)
 
-    def _run(self, model: L.LightningModule, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:
-        if getattr(self.strategy.launcher, "_start_method", None) == "fork":
+    def around_run(self, run: Callable[[Any], Any], model: L.LightningModule, ckpt_path: Any) -> Any:
+        if start_method(self) == "fork":
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and a rank would wait for them for ever.
         loggers = self.loggers
+        fits = self.state.fn == "fit"
         self._start = self._find_start(model, ckpt_path and str(ckpt_path))
-        if fits := self.state.fn == "fit":
+        if fits:
             self._require_unused(model)
         if self._start.finished:
             self.loggers = []  # Opening one would add a file to the run.
         elif self._start.step is not None:
-            _hide_logs_after(loggers, self._start.step)
+            carry_on_logs(loggers, self._start.step)
+        elif fits and self._start.path and self._start.path.endswith(".ckpt"):
+            keep_csv_rows(loggers, self._start.path)
         try:
-            result = super()._run(model, self._start.path, weights_only)
+            result = run(self._start.path)
         except (RuntimeError, MemoryError, ValueError) as error:
             from metalm.doctor.advice import is_out_of_memory, out_of_memory_advice
 
@@ -251,9 +239,9 @@ class Trainer(L.Trainer):
             return find_start(self, self._cut_short[1], given)
         return Start(given)
 
-    def _run_stage(self) -> Any:
+    def around_loop(self, loop: Callable[[], Any]) -> Any:
         if self.state.fn != "fit" or (self._checkpoints is None and self._run_name is None):
-            return super()._run_stage()
+            return loop()
         folder = CheckpointFolder(str(self.log_dir))
         if self.strategy.broadcast(self.global_step) != self.global_step:
             raise MetalmError(f"The ranks found different checkpoints in {folder.url}. Use a folder that all share.")
@@ -266,14 +254,14 @@ class Trainer(L.Trainer):
             )
             return None
         self._cut_short = (self.lightning_module, folder)
-        super()._run_stage()
+        loop()
         self._cut_short = None
         return None
 
 
 def scoring_trainer(module: TaskModule, **options: Any) -> Trainer:
     """A Trainer that writes nothing, on the devices that `module` last ran on. An XLA process can use no others."""
-    last = module._trainer
+    last = attached_trainer(module)
     placement: dict[str, Any]
     if isinstance(last, Trainer) and last._placement:
         placement = last._placement | ({"devices": 1, "strategy": "auto"} if last._forks else {})
@@ -284,12 +272,3 @@ def scoring_trainer(module: TaskModule, **options: Any) -> Trainer:
     else:
         placement = {"devices": 1}
     return Trainer(**placement, logger=False, enable_checkpointing=False, **options)
-
-
-def _hide_logs_after(loggers: Iterable[Logger], step: int) -> None:
-    """A killed process may have logged steps that are about to be done again. TensorBoard can drop those."""
-    for logger in loggers:
-        if isinstance(logger, TensorBoardLogger):
-            logger.finalize("resumed")
-            logger._experiment = None
-            logger._kwargs["purge_step"] = step + 1

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import lightning as L
 import torch
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, WeightAveraging
 from lightning.pytorch.utilities import rank_zero_info
 
 from callbacks.checkpointing.folder import CheckpointFolder
@@ -14,6 +14,7 @@ from callbacks.checkpointing.io import AtomicCheckpointIO, use_atomic_io
 from callbacks.checkpointing.run_state import RunState, stopped_for_good
 from callbacks.checkpointing.stop_signals import StopSignals, leave
 from datamodules.errors import MetalmError, require_at_least, require_choice, suggestion
+from lightning_modules.lightning_internals import may_stop_early, validates_after_this_batch
 from lightning_modules.training.logging import ends_step
 
 _DEFAULT_MONITOR = "val/loss"
@@ -118,13 +119,17 @@ class Checkpoints(Checkpoint):
         last_epoch = self._state.epochs == trainer.max_epochs
         self._out_of_steps = trainer.global_step == trainer.max_steps or (self._ends_epoch and last_epoch)
         # A step is saved after all that follows it, so that other callbacks' states are complete.
-        loop = trainer.fit_loop
-        if not self._ends_epoch and not loop.epoch_loop._should_check_val_fx(loop._data_fetcher):  # type: ignore[arg-type]
+        if not self._ends_epoch and not validates_after_this_batch(trainer):
             self._save_if_due(trainer)
 
     def on_validation_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any, **__: Any) -> None:
-        if self._training and self._may_save(trainer) and (number := self._agree(trainer, False)[0]):
-            self._state.owes_validation, self._stopping = True, number
+        # WeightAveraging swaps the weights with their average for the pass, and a save now would mix the two up.
+        averages = any(isinstance(callback, WeightAveraging) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+        if not self._training or averages or not self._may_save(trainer):
+            return
+        self._stopping = self._agree(trainer, False)[0]
+        if self._stopping:
+            self._state.owes_validation = True
             self._save(trainer)
             self._leave(trainer)
 
@@ -161,7 +166,7 @@ class Checkpoints(Checkpoint):
         self._signals.release()
 
     def _may_save(self, trainer: L.Trainer) -> bool:
-        ending = self._out_of_steps or (trainer.should_stop and trainer.fit_loop._can_stop_early)
+        ending = self._out_of_steps or (trainer.should_stop and may_stop_early(trainer))
         return self._between_steps and not ending
 
     def _save_if_due(self, trainer: L.Trainer) -> None:

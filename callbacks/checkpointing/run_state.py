@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import EarlyStopping, Timer
 from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules.errors import MetalmError
+from lightning_modules.lightning_internals import timer_seconds
 
 _KEY = "metalm_run"
 _SEED = "seed_everything"  # In a config it stands beside `trainer`, not under it.
@@ -65,7 +66,7 @@ def stopped_for_good(trainer: L.Trainer) -> bool:
 
 def _fixed(trainer: L.Trainer) -> dict[str, Any]:
     algorithm = trainer.gradient_clip_algorithm
-    seed = getattr(trainer, "_configured_seed", None)
+    seed = getattr(trainer, "configured_seed", None)
     return ({} if seed is None else {_SEED: seed}) | {
         "precision": str(trainer.precision),
         "gradient_clip_val": trainer.gradient_clip_val,
@@ -79,7 +80,7 @@ def _limits(trainer: L.Trainer) -> dict[str, Any]:
     return {
         "max_steps": trainer.max_steps,
         "max_epochs": -1 if trainer.max_epochs is None else trainer.max_epochs,
-        "max_time": timers[0]._duration if timers else None,
+        "max_time": timer_seconds(timers[0]) if timers else None,
     }
 
 

@@ -79,7 +79,7 @@ class ClassificationDataModule(PairedDataModule):
         if self._labels or self._fields.numeric:
             return self._labels
         if self.sources["train"] is None and self.trainer is not None:
-            known: list[str] = getattr(self.trainer.lightning_module, "_default_labels", list)()
+            known: list[str] = getattr(self.trainer.lightning_module, "default_labels", list)()
             # The inputs of a prediction may have a label column, and it says nothing about the model.
             if known or self.trainer.state.fn == "predict":
                 return known

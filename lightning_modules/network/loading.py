@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,10 +12,62 @@ from torch import nn
 
 from datamodules.description import DataDescription
 from datamodules.errors import MetalmError, suggestion
-from lightning_modules.network.fused import fuse_gelu
+from lightning_modules.network.fused import fuse_gelu, fuse_llama_layers
 
 # Settings that models read although their config class may not declare them.
 _UNDECLARED = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id", "head_dim")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    is_new: bool = False  # Its weights are random, and so is its idea of the tokenizer.
+
+
+def open_model(auto_class: str, arguments: Mapping[str, Any], saved_config: dict[str, Any] | None) -> Loaded:
+    """The model that a module's arguments ask for. With a `saved_config`, an empty one for a checkpoint to fill."""
+    source = arguments["name_or_path"]
+    dtype = getattr(torch, arguments["weights_dtype"])
+    trust = arguments["trust_remote_code"]
+    if isinstance(source, nn.Module):
+        loaded = Loaded(_adopt(source, auto_class, dtype, arguments))
+    elif saved_config is not None:
+        config = load_config(None, saved_config, trust)
+        loaded = Loaded(load_model(auto_class, config, None, dtype, trust, False))
+    else:
+        name = None if source is None else str(source)
+        weights = name if arguments["pretrained"] else None
+        config = load_config(name, arguments["config"] or {}, trust)
+        model = load_model(auto_class, config, weights, dtype, trust, arguments["allow_pickle"])
+        loaded = Loaded(model, is_new=weights is None)
+    fuse_llama_layers(loaded.model)
+    return loaded
+
+
+def _adopt(model: Any, auto_class: str, dtype: torch.dtype, arguments: Mapping[str, Any]) -> Any:
+    """Take a model that the user has built. It is trained in place."""
+    import transformers
+
+    kind = type(model).__name__
+    if hasattr(model, "peft_config"):
+        raise MetalmError(f"This {kind} has adapters. Give the plain model and model.lora, or the adapters' folder.")
+    if not isinstance(model, transformers.PreTrainedModel):
+        raise MetalmError(f"The model is a {kind}. Give a transformers model, a Hub name or a folder.")
+    classes = getattr(transformers, auto_class)._model_mapping
+    is_stock = type(model).__module__.startswith("transformers.")
+    if is_stock and not isinstance(model, classes.get(type(model.config), ())):
+        raise MetalmError(f"The model is a {kind}, which is for another task. Build it with {auto_class}.")
+    if arguments["config"] or not arguments["pretrained"]:
+        raise MetalmError("model.config and model.pretrained cannot change a model that is built. Leave them out.")
+    if model.dtype != dtype:
+        rank_zero_info(f"The model's weights are cast from {model.dtype} to {dtype}, as model.weights_dtype says.")
+        # Not its buffers: rotary frequencies must stay in float32.
+        for weight in model.parameters():
+            if weight.is_floating_point():
+                weight.data = weight.data.to(dtype)
+        model.config.dtype = dtype
+    fuse_gelu(model)
+    return model.train()
 
 
 def load_config(name_or_path: str | None, overrides: Mapping[str, Any], trust_remote_code: bool = False) -> Any:

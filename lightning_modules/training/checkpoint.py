@@ -9,12 +9,13 @@ import fsspec
 import lightning as L
 import torch
 from fsspec.implementations.local import LocalFileSystem
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from datamodules.description import DescribedData
 from datamodules.errors import MetalmError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def read_checkpoint(path: str, mapped: bool = True) -> dict[str, Any]:
@@ -60,6 +61,19 @@ def require_same_data(module: L.LightningModule, checkpoint: Mapping[str, Any]) 
         missing = f"position for a {name}" if name not in checkpoint else "optimizer state"
         raise MetalmError(f"Cannot resume: the checkpoint has no {missing}.\nStart a new run from an export of it.")
     data.load_state_dict(checkpoint[name])  # type: ignore[attr-defined]
+
+
+def trains_own_weights(module: Any, checkpoint: Mapping[str, Any]) -> bool:
+    """Whether the saved optimizer has a subclass's own weights. That of format version 1 has only the model's."""
+    saved = sum(
+        len(group["params"]) for state in checkpoint.get("optimizer_states", ()) for group in state["param_groups"]
+    )
+    in_model = sum(weight.requires_grad for weight in module.model.parameters())
+    in_module = sum(weight.requires_grad for weight in module.parameters())
+    if saved == in_model < in_module:
+        rank_zero_warn("The saved run did not train this subclass's own weights, so it carries on without them.")
+        return False
+    return True
 
 
 def random_states(module: L.LightningModule) -> dict[str, Tensor]:

@@ -70,6 +70,10 @@ def make_optimizer(
     return torch.optim.AdamW(groups, lr=rate, betas=betas, fused=(may_fuse and device.type in ("cpu", "cuda")) or None)
 
 
+def scales_loss(trainer: Any) -> bool:
+    return getattr(trainer.precision_plugin, "scaler", None) is not None
+
+
 def allocate_state(optimizer: torch.optim.Optimizer) -> None:
     """Make AdamW's moments now, on the CPU. Made after a step, they would lie scattered over the heap for good."""
     if type(optimizer) is not torch.optim.AdamW:

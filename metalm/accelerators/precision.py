@@ -9,6 +9,8 @@ from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch.optim import Optimizer
 
+from lightning_modules.lightning_internals import run_pre_step_hooks
+
 MixedName = Literal["16-mixed", "bf16-mixed"]
 
 
@@ -28,7 +30,7 @@ class AutocastPrecision(MixedPrecision):
             # The step was skipped, so there are no gradients for the scaler to check.
             return None
         self.scaler.unscale_(optimizer)  # type: ignore[arg-type]
-        self._after_closure(model, optimizer)
+        run_pre_step_hooks(self, model, optimizer)
         output = self.scaler.step(optimizer, **kwargs)  # type: ignore[arg-type]
         self.scaler.update()
         return output

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from typing import Any, cast
 
 import torch
-from lightning.fabric.connector import _convert_precision_to_unified_args
 from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.plugins import ClusterEnvironment, Precision
 from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
 
 from datamodules.errors import MetalmError
+from lightning_modules.lightning_internals import unified_precision
 from metalm.accelerators.indices import Devices, device_indices
 from metalm.accelerators.launchers import check_process_count, launched_per_node
 from metalm.accelerators.mlu.accelerator import MLUAccelerator, MLUPrecision, require_mlu_bf16
@@ -187,7 +187,7 @@ def _strategy(device_type: str, name: str, indices: list[int], num_nodes: int) -
 def precision_name(precision: str | int | None) -> str:
     """Lightning's current name for a precision, which has older spellings too."""
     try:
-        return _convert_precision_to_unified_args(precision) or "32-true"  # type: ignore[arg-type]
+        return unified_precision(precision) or "32-true"
     except ValueError:
         raise MetalmError(
             f"trainer.precision={precision} is not known. Choose 32-true, bf16-mixed, 16-mixed or bf16-true."

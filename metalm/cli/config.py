@@ -4,17 +4,19 @@ import itertools
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import lightning as L
 from jsonargparse import ArgumentError, Namespace
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from torch.optim import Optimizer
 
 import metalm
 from datamodules.base import PlannedDataModule
 from datamodules.errors import MetalmError
 from lightning_modules.base import TaskModule
+from lightning_modules.lightning_internals import UnseededCLI
 from metalm.cli.mistakes import explain
 from metalm.cli.recipes import find_config
 from metalm.trainer import Trainer
@@ -29,7 +31,7 @@ class _Parser(LightningArgumentParser):
         return text
 
 
-class RunConfig(LightningCLI):
+class RunConfig(UnseededCLI):
     """Parses when it is made. The model, the data and the Trainer are built only when asked for."""
 
     def __init__(
@@ -66,11 +68,18 @@ class RunConfig(LightningCLI):
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.add_subclass_arguments(TaskModule, "model", default={"class_path": "metalm.CausalLM"})
         parser.add_subclass_arguments(PlannedDataModule, "data", default={"class_path": "metalm.MetadataDataModule"})
+        parser.add_optimizer_args((Optimizer,))
+        parser.add_lr_scheduler_args()
         if self._more:
             self._more(parser)
 
-    def _set_seed(self) -> None:
-        pass  # Parsing alone leaves the random state as it is.
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        """LightningCLI's `--optimizer` and `--lr_scheduler` are the model's arguments of those names."""
+        super().parse_arguments(parser, args)
+        for name in ("optimizer", "lr_scheduler"):
+            given = self.config.pop(name, None)
+            if given is not None:
+                self.config.model.init_args[name] = given
 
     def instantiate_classes(self) -> None:
         pass
@@ -88,8 +97,8 @@ class RunConfig(LightningCLI):
             built = self.parser.instantiate(Namespace({part: config}))[part]
             if part != "trainer":
                 return built
-            trainer = cast(Trainer, self._instantiate_trainer({**built}, []))
-            trainer._configured_seed = self.config.seed_everything
+            trainer = Trainer(**built)
+            trainer.configured_seed = self.config.seed_everything
             return trainer
         except (ValueError, TypeError, MisconfigurationException) as error:
             raise _own_error(error) or MetalmError(f"{part}: {error}") from error

@@ -40,7 +40,7 @@ def predict(arguments: Sequence[str]) -> None:
         model = load_checkpoint(
             settings.ckpt_path, **{name: given[name] for name in _FROM_THE_COMMAND if name in given}
         )
-        data.tokenizer = model._default_tokenizer()
+        data.tokenizer = model.default_tokenizer()
     else:
         model = config.build("model")
     if trainer.is_global_zero:

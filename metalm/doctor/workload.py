@@ -76,19 +76,19 @@ def from_config(config: Mapping[str, Any], visible: Mapping[str, int]) -> Worklo
 def from_trainer(trainer: Trainer, module: LightningModule) -> Workload:
     task: Any = module
     data = getattr(trainer, "datamodule", None)
-    if not hasattr(task, "_settings") or not hasattr(data, "seq_len"):
+    if not hasattr(task, "settings") or not hasattr(data, "seq_len"):
         raise MetalmError("The estimate needs one of metalm's modules and data modules.")
     strategy = trainer.strategy
     return Workload(
         model_config=task.model.config,
-        auto_class=task._auto_class,
+        auto_class=task.auto_class,
         device_type=strategy.root_device.type,
         devices=trainer.world_size * getattr(strategy, "devices_per_process", 1),
         sharded=getattr(strategy, "shard_weights", False),
         precision=trainer.precision,
         accumulate_grad_batches=trainer.accumulate_grad_batches,
         adds_tokens=bool(task.description and task.description.added_tokens),
-        **_shared_settings(task._settings, vars(data)),
+        **_shared_settings(task.settings, vars(data)),
     )
 
 
@@ -96,6 +96,8 @@ def _shared_settings(model: Mapping[str, Any], data: Mapping[str, Any]) -> dict[
     names = ("optimizer", "activation_checkpointing", "weights_dtype", "loss", "trust_remote_code")
     settings = {name: model[name] for name in names if name in model}
     settings |= {name: data[name] for name in ("batch_size", "seq_len") if name in data}
+    if not isinstance(settings.get("optimizer", ""), str):
+        settings["optimizer"] = "adamw"  # Of a user's own optimizer, two moments for each weight are the best guess.
     settings["target_len"] = data.get("target_len")
     settings["lora"] = Lora(**lora) if isinstance(lora := model.get("lora"), Mapping) else lora
     return settings

@@ -54,7 +54,7 @@ def compare(
     if not config.keys:
         raise MetalmError("There is no metadata to compare. Set data.metadata.keys.")
     data = data._with_metadata(always_shown(config, "real"))
-    data.tokenizer = module._default_tokenizer() if data.tokenizer is None else data.tokenizer
+    data.tokenizer = module.default_tokenizer() if data.tokenizer is None else data.tokenizer
     if stored and split == "validation" and data._holds_out:
         if not stored.get("held_out"):
             raise MetalmError("The model held nothing out, so it may have seen these documents. Set data.validation.")

@@ -109,7 +109,7 @@ def test_a_checkpoint_holds_tied_weights_once_and_rebuilds_without_its_source(tm
     assert load(1)["metalm"]["format_version"] == 1
     rebuilt = metalm.CausalLM.load_from_checkpoint(path)
     assert_same_weights(rebuilt, module)
-    assert rebuilt._default_tokenizer()("the café 🌊") == tiny.tokenizer()("the café 🌊")
+    assert rebuilt.default_tokenizer()("the café 🌊") == tiny.tokenizer()("the café 🌊")
 
 
 @pytest.mark.parametrize("place", ["a [b] é/state.ckpt", "memory://archive/state.ckpt"])

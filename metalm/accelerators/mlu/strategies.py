@@ -3,15 +3,15 @@
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.distributed import _init_dist_connection
 from lightning.fabric.utilities.seed import reset_seed
-from lightning.fabric.utilities.types import _PATH, ReduceOp
+from lightning.fabric.utilities.types import ReduceOp
 from lightning.pytorch.plugins import MixedPrecision, Precision
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
+from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from callbacks.checkpointing.io import AtomicCheckpointIO
+from lightning_modules.lightning_internals import HookedDDPStrategy
 from metalm.accelerators.mlu.accelerator import MLUPrecision
 from metalm.accelerators.mlu.runtime import mlu_backend
 from metalm.accelerators.tensors import keeping_ties, map_tensors
@@ -31,7 +31,7 @@ class _MLUStrategy(Strategy):
         # The stock Trainer turns `precision="16-mixed"` into a plugin for CUDA, which does nothing on an MLU.
         if type(plugin) is MixedPrecision and plugin.device == "cuda":
             plugin = MLUPrecision(plugin.precision)  # type: ignore[arg-type]
-        self._precision_plugin = plugin
+        Strategy.precision_plugin.fset(self, plugin)  # type: ignore[attr-defined]
 
     def model_to_device(self) -> None:
         with keeping_ties(self.lightning_module):
@@ -41,7 +41,7 @@ class _MLUStrategy(Strategy):
         with keeping_ties(self.lightning_module):
             super().teardown()
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         # A file with MLU tensors in it cannot be opened without torch_mlu. Our writer moves them one at a time.
         if self.is_global_zero and not isinstance(self.checkpoint_io, AtomicCheckpointIO):
             checkpoint = map_tensors(checkpoint, Tensor.cpu)
@@ -72,7 +72,7 @@ class SingleMLUStrategy(_MLUStrategy, SingleDeviceStrategy):
         super().__init__(torch.device("mlu", device))
 
 
-class MLUDDPStrategy(_MLUStrategy, DDPStrategy):
+class MLUDDPStrategy(_MLUStrategy, HookedDDPStrategy):
     """Train with a copy of the model on each MLU.
 
     Args:
@@ -91,14 +91,13 @@ class MLUDDPStrategy(_MLUStrategy, DDPStrategy):
         # As Lightning's, without the `device_id` that torch 2.6 takes only for CUDA. The current MLU is already set.
         reset_seed()
         self.set_world_ranks()
-        assert self.cluster_environment is not None
-        _init_dist_connection(self.cluster_environment, "cncl", timeout=self._timeout)
+        self.join_process_group("cncl")
 
-    def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
+    def wrap_model(self, model: nn.Module, options: dict[str, Any]) -> DistributedDataParallel:
         # The side stream that Lightning builds DDP on, but the MLU's instead of CUDA's.
         mlu = mlu_backend()
         with mlu.stream(mlu.Stream()):
-            return DistributedDataParallel(model, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs)
+            return DistributedDataParallel(model, device_ids=self.determine_ddp_device_ids(), **options)
 
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: ReduceOp | str | None = "mean") -> Tensor:
         if not isinstance(tensor, Tensor) or not torch.distributed.is_initialized():

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.plugins import CheckpointIO, MixedPrecision, Precision, XLAPrecision
-from lightning.pytorch.strategies import SingleDeviceStrategy, SingleDeviceXLAStrategy
+from lightning.pytorch.strategies import SingleDeviceStrategy, SingleDeviceXLAStrategy, Strategy
 from lightning.pytorch.utilities import find_shared_parameters
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from callbacks.checkpointing.io import AtomicCheckpointIO
 from datamodules.errors import MetalmError
 from lightning_modules.devices import cut_graph
+from lightning_modules.lightning_internals import given_checkpoint_io, set_root_device
 from metalm.accelerators.tensors import keeping_ties
 from metalm.accelerators.xla import precision as xla_precision
 from metalm.accelerators.xla import runtime as xla_runtime
@@ -62,7 +63,7 @@ class PJRTStrategy(SingleDeviceXLAStrategy):
             raise MetalmError(f"PJRTStrategy cannot run on {devices[0].type}. Pass accelerator=PJRTAccelerator().")
         if self.shard_weights and len(devices) == 1:
             raise MetalmError("strategy=fsdp needs several devices to shard over. Add devices, or set strategy=auto.")
-        self._root_device = xla_runtime.claim(devices)
+        set_root_device(self, xla_runtime.claim(devices))
         self._mesh = DeviceMesh(len(devices)) if len(devices) > 1 else None
         self._devices = devices
 
@@ -77,7 +78,7 @@ class PJRTStrategy(SingleDeviceXLAStrategy):
 
     @property  # type: ignore[override]
     def precision_plugin(self) -> Precision:
-        return self._precision_plugin or Precision()
+        return Strategy.precision_plugin.fget(self)  # type: ignore[attr-defined]
 
     @precision_plugin.setter
     def precision_plugin(self, plugin: Any) -> None:
@@ -87,20 +88,21 @@ class PJRTStrategy(SingleDeviceXLAStrategy):
             os.environ.pop("XLA_USE_F16", None)
         if isinstance(plugin, XLAPrecision | MixedPrecision):
             plugin = xla_precision.precision_plugin(plugin.precision)
-        self._precision_plugin = plugin
+        Strategy.precision_plugin.fset(self, plugin)  # type: ignore[attr-defined]
 
     @property  # type: ignore[override]
     def checkpoint_io(self) -> CheckpointIO:
-        if self._checkpoint_io is None:
-            self._checkpoint_io = AtomicCheckpointIO()
-        elif getattr(self._checkpoint_io, "checkpoint_io", ...) is None:
+        plugin = given_checkpoint_io(self)
+        if plugin is None:
+            plugin = self.checkpoint_io = AtomicCheckpointIO()
+        elif getattr(plugin, "checkpoint_io", ...) is None:
             # A wrapper, such as AsyncCheckpointIO, that was given nothing to wrap.
-            self._checkpoint_io.checkpoint_io = AtomicCheckpointIO()  # type: ignore[attr-defined]
-        return self._checkpoint_io
+            plugin.checkpoint_io = AtomicCheckpointIO()
+        return plugin
 
     @checkpoint_io.setter
     def checkpoint_io(self, plugin: CheckpointIO | None) -> None:
-        self._checkpoint_io = plugin
+        Strategy.checkpoint_io.fset(self, plugin)  # type: ignore[attr-defined]
 
     @property
     def _module(self) -> LightningModule:

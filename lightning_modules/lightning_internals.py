@@ -1,0 +1,180 @@
+"""Every use of a name that Lightning keeps private.
+
+`tests/lightning_modules/test_lightning_internals.py` fails when a release moves one, or when another file uses one.
+pyproject.toml caps Lightning at the last release that passed it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.fabric.connector import _convert_precision_to_unified_args
+from lightning.fabric.utilities.distributed import _init_dist_connection
+from lightning.pytorch.callbacks import Timer, WeightAveraging
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.tuner.lr_finder import _LRCallback
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
+
+
+class HookedTrainer(L.Trainer):
+    """Lets a subclass wrap two parts of a run. Both happen inside each rank's own process."""
+
+    def around_run(self, run: Callable[[Any], Any], model: L.LightningModule, ckpt_path: Any) -> Any:
+        """`run(ckpt_path)` sets up, restores the checkpoint, runs the loop and tears down."""
+        return run(ckpt_path)
+
+    def around_loop(self, loop: Callable[[], Any]) -> Any:
+        """`loop()` fits, scores or predicts. Everything has been set up and restored by now."""
+        return loop()
+
+    def _run(self, model: L.LightningModule, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:
+        return self.around_run(functools.partial(super()._run, model, weights_only=weights_only), model, ckpt_path)
+
+    def _run_stage(self) -> Any:
+        return self.around_loop(super()._run_stage)
+
+
+class UnseededCLI(LightningCLI):
+    """Parsing a config leaves the random state as it is."""
+
+    def _set_seed(self) -> None:
+        pass
+
+
+def attached_trainer(module: L.LightningModule) -> L.Trainer | None:
+    """`module.trainer` raises an error when there is none."""
+    return module._trainer
+
+
+def start_method(trainer: L.Trainer) -> str | None:
+    """`fork` or `spawn` if the ranks are copies of this process, which then gets back only the weights."""
+    return getattr(trainer.strategy.launcher, "_start_method", None)
+
+
+def log_at_global_step(trainer: L.Trainer) -> None:
+    """Set the step that `LightningModule.log` uses, which Lightning counts apart from the optimizer's steps."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
+
+
+def validates_after_this_batch(trainer: L.Trainer) -> bool:
+    loop: Any = trainer.fit_loop
+    return loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
+
+
+def may_stop_early(trainer: L.Trainer) -> bool:
+    """Whether `min_steps` and `min_epochs` have been reached."""
+    return trainer.fit_loop._can_stop_early
+
+
+def swap_validation_seconds(trainer: Any, seconds: float | None) -> float | None:
+    """Set the time between validations, and give the one from before. None validates by batches."""
+    before = trainer._val_check_time_interval
+    trainer._val_check_time_interval = seconds
+    return before
+
+
+def timer_seconds(timer: Timer) -> float | None:
+    return timer._duration
+
+
+def is_finding_learning_rate(trainer: Any) -> bool:
+    return any(isinstance(callback, _LRCallback) for callback in trainer.callbacks)
+
+
+def seek(trainer: L.Trainer, epoch: int, step: int) -> None:
+    """Put the fit loop at a step of an epoch.
+
+    Lightning restores its counters as they were at the moment of saving, in batches. What they mean depends on which
+    hook saved, and on the accumulation of that run. Setting them from the step gives one answer for every checkpoint.
+    """
+    fit = trainer.fit_loop
+    _set_count(fit.epoch_progress.total, epoch)
+    _set_count(fit.epoch_progress.current, epoch)
+    batches = fit.epoch_loop.batch_progress
+    _set_count(batches.total, trainer.global_step * trainer.accumulate_grad_batches)
+    _set_count(batches.current, step * trainer.accumulate_grad_batches)
+    batches.is_last_batch = False
+    validation = fit.epoch_loop.val_loop.batch_progress
+    _set_count(validation.total, 0)
+    _set_count(validation.current, 0)
+    validation.is_last_batch = False
+    # Without this a loop that seems to be at the start of an epoch forgets the batches.
+    fit._restarting = fit.epoch_loop.restarting = step > 0
+    fit.epoch_loop.val_loop.restarting = False
+    for config in trainer.lr_scheduler_configs:
+        if isinstance(config.scheduler, LambdaLR):
+            # The optimizer's state holds the next step's rate under the old schedule, and the run's length may be new.
+            refresh_rates(config.scheduler)
+
+
+def refresh_rates(scheduler: LambdaLR) -> None:
+    """Give the optimizer the rates that the schedule now has for the coming step."""
+    groups = scheduler.optimizer.param_groups
+    for group, peak, factor in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
+        group["lr"] = peak * factor(scheduler.last_epoch)
+
+
+def _set_count(tracker: Any, count: int) -> None:
+    tracker.ready = tracker.started = tracker.processed = tracker.completed = count
+
+
+def reopen_tensorboard(logger: TensorBoardLogger, purge_step: int) -> None:
+    """Start a new event file that hides what earlier ones hold from `purge_step` on."""
+    logger.finalize("resumed")
+    logger._experiment = None
+    logger._kwargs["purge_step"] = purge_step
+
+
+def close_csv(logger: CSVLogger) -> None:
+    """Forget the writer and its unwritten rows. The next use of `logger.experiment` makes a new one."""
+    logger._experiment = None
+
+
+def average_only_what_changes(callback: WeightAveraging) -> None:
+    """A moving average of a constant is rounded: the position id 7 becomes 6, and frozen bfloat16 weights drift."""
+    average = callback._average_model
+    if average is not None and average.avg_fn is not None:
+        average.avg_fn = functools.partial(_average_if_changed, average.avg_fn)
+
+
+def _average_if_changed(average: Callable[..., Tensor], old: Tensor, new: Tensor, count: Any) -> Tensor:
+    return torch.where(old == new, old, average(old, new, count).to(old.dtype))
+
+
+def unified_precision(precision: Any) -> str | None:
+    """Lightning's current name for a precision, which has older spellings too. An unknown one is a ValueError."""
+    return _convert_precision_to_unified_args(precision)
+
+
+def run_pre_step_hooks(plugin: Any, module: L.LightningModule, optimizer: Any) -> None:
+    """What a precision plugin does between the backward pass and the step: the hooks, and then clipping."""
+    plugin._after_closure(module, optimizer)
+
+
+def given_checkpoint_io(strategy: Strategy) -> Any:
+    """The plugin, or None. The public property would make Lightning's default."""
+    return strategy._checkpoint_io
+
+
+def set_root_device(strategy: Any, device: torch.device) -> None:
+    strategy._root_device = device
+
+
+class HookedDDPStrategy(DDPStrategy):
+    """DDP with the two steps opened up in which Lightning takes any accelerator for CUDA."""
+
+    def join_process_group(self, backend: str) -> None:
+        assert self.cluster_environment is not None
+        _init_dist_connection(self.cluster_environment, backend, timeout=self._timeout)
+
+    def wrap_model(self, model: nn.Module, options: dict[str, Any]) -> Any:
+        """Give a DistributedDataParallel, made with these of the user's options."""
+        return super()._setup_model(model)
+
+    def _setup_model(self, model: nn.Module) -> Any:
+        return self.wrap_model(model, self._ddp_kwargs)

@@ -1,0 +1,100 @@
+"""The steps of a run, as every task takes them: one gradient however a step is split, and few reads from the device."""
+
+import abc
+from typing import Any
+
+import lightning as L
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_modules import devices
+from lightning_modules.lightning_internals import is_finding_learning_rate, log_at_global_step
+from lightning_modules.training.logging import logs_now
+from lightning_modules.training.optimization import allocate_state, clip_gradients, scales_loss
+from lightning_modules.training.scoreboard import Scoreboard
+
+
+class SummedLossModule(L.LightningModule, abc.ABC):
+    """Trains and scores a loss that is a sum over a batch's targets. It knows nothing of transformers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._scores = Scoreboard(self._metric)
+
+    @abc.abstractmethod
+    def _metric(self, stage: str) -> Metric:
+        """A metric whose `compute` gives the figures of `train`, `val` or `test` by name, as numbers."""
+
+    @abc.abstractmethod
+    def _summed_loss(self, batch: Any, metric: Metric) -> Tensor:
+        """Call `self(batch)`, update the metric, and give the loss summed over the batch's targets."""
+
+    def extra_loss(self, batch: Any) -> Tensor | None:
+        """For a subclass: a term to add to the training loss, as its mean over this batch.
+
+        Unlike `training_step`, it may use the weights of a sharded module.
+        """
+        return None
+
+    def on_fit_start(self) -> None:
+        self.train()
+
+    def on_train_start(self) -> None:
+        allocate_state(self.trainer.optimizers[0])
+        self._scores.start_training(self.global_step)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        # Lightning frees the last step's gradients only after the forward pass, which is when memory is fullest.
+        if batch_idx % self.trainer.accumulate_grad_batches == 0:
+            self.trainer.optimizers[0].zero_grad()
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        log_at_global_step(self.trainer)  # After a resume at a validation point, Lightning counts one too many.
+        loss = self._summed_loss(batch, self._scores["train"])
+        self._scores.note_loss(loss)
+        # Lightning averages over accumulated batches and over ranks. Undo both, and divide by the whole step's targets.
+        loss = loss * (self.trainer.accumulate_grad_batches * self.trainer.world_size) / batch.step_targets.clamp(min=1)
+        extra = self.extra_loss(batch)
+        return loss if extra is None else loss + extra
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
+    ) -> None:
+        limit = self.hparams["max_grad_norm"] if gradient_clip_val is None else gradient_clip_val
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        norm = clip_gradients(self.trainer.strategy.model, weights, limit, by_value=gradient_clip_algorithm == "value")
+        self._scores.note_step(optimizer.param_groups[0]["lr"] or 0.0, norm, may_overflow=scales_loss(self.trainer))
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        devices.cut_graph(self.device)
+        if logs_now(self.trainer, batch_idx) and not is_finding_learning_rate(self.trainer):
+            self._scores.log_training(self.trainer)
+
+    def on_train_end(self) -> None:
+        if is_finding_learning_rate(self.trainer):
+            self._scores.start_training(0)  # The search is meant to diverge, and its weights are thrown away.
+        self._scores.require_finite()
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self._evaluate(batch, "val")
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self._evaluate(batch, "test")
+
+    def _evaluate(self, batch: Any, stage: str) -> None:
+        self._summed_loss(batch, self._scores[stage])
+        devices.cut_graph(self.device)
+
+    def on_validation_epoch_start(self) -> None:
+        if self.trainer.state.fn == "fit":
+            log_at_global_step(self.trainer)  # Lightning would log this pass one step before the training figures.
+        self._scores["val"].reset()  # An interrupted pass leaves its sums.
+
+    def on_test_epoch_start(self) -> None:
+        self._scores["test"].reset()
+
+    def on_validation_epoch_end(self) -> None:
+        self._scores.log_evaluation(self, "val")
+
+    def on_test_epoch_end(self) -> None:
+        self._scores.log_evaluation(self, "test")

@@ -1,0 +1,106 @@
+"""A module's arguments: checked, and turned into the plain values that loggers and checkpoints can hold."""
+
+import dataclasses
+import inspect
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.parsing import get_init_args
+from torch import nn
+
+from datamodules.errors import MetalmError, require_at_least, require_choice
+from lightning_modules.network.lora import Lora
+from lightning_modules.training.factories import describe_factory, take_learning_rate
+from lightning_modules.training.optimization import OptimizerName, ScheduleName
+
+_NOT_NEGATIVE = ("weight_decay", "warmup_steps", "min_lr_ratio", "decay_fraction", "max_grad_norm")
+# They say how the model is loaded, computed or decoded, so a resumed run may change them.
+_FREE_ON_RESUME = {
+    "activation_checkpointing",
+    "compile",
+    "trust_remote_code",
+    "allow_pickle",
+    "loss",
+    "beams",
+    "generation",
+}
+
+
+def task_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the arguments of a task's constructor, and give them as JSON values."""
+    settings = dict(arguments)
+    if isinstance(settings["optimizer"], str):
+        require_choice("model.optimizer", settings["optimizer"], get_args(OptimizerName))
+    else:
+        settings["optimizer"] = describe_factory("model.optimizer", settings["optimizer"])
+        settings["learning_rate"] = take_learning_rate(settings["optimizer"], settings["learning_rate"])
+    if settings["lr_scheduler"] is not None:
+        settings["lr_scheduler"] = describe_factory("model.lr_scheduler", settings["lr_scheduler"])
+    if settings["learning_rate"] is not None or isinstance(settings["optimizer"], str):
+        require_at_least("model.learning_rate", settings["learning_rate"], 0)
+    for name in _NOT_NEGATIVE:
+        require_at_least(f"model.{name}", settings[name], 0)
+    require_choice("model.schedule", settings["schedule"], get_args(ScheduleName))
+    require_choice("model.lr_scheduler_interval", settings["lr_scheduler_interval"], ("epoch", "step"))
+    require_choice("model.weights_dtype", settings["weights_dtype"], ("float32", "bfloat16"))
+    if settings["lora"] is not None:
+        lora = Lora(**settings["lora"]) if isinstance(settings["lora"], Mapping) else settings["lora"]
+        settings["lora"] = dataclasses.asdict(lora)
+    if isinstance(settings["name_or_path"], nn.Module):
+        settings["name_or_path"] = getattr(settings["name_or_path"], "name_or_path", None) or None
+    return json.loads(json.dumps(settings, default=str))
+
+
+def constructor_calls(instance: object) -> list[dict[str, Any]]:
+    """The arguments of each `__init__` that is now running on `instance`, with the outermost call last."""
+    calls = []
+    frame = inspect.currentframe()
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "__init__" and code.co_argcount and frame.f_locals.get(code.co_varnames[0]) is instance:
+            calls.append(get_init_args(frame) or _named_arguments(frame))
+        frame = frame.f_back
+    return calls
+
+
+def _named_arguments(frame: Any) -> dict[str, Any]:
+    """For a constructor that calls its base class by name, which Lightning's helper passes over."""
+    found = inspect.getargvalues(frame)
+    return {name: found.locals[name] for name in found.args[1:]} | found.locals.get(found.keywords or "", {})
+
+
+def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that a checkpoint can hold without pickled objects. A path becomes its text."""
+    spelt = {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
+    return {name: value for name, value in spelt.items() if _is_plain(value)}
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is dict:
+        return all(_is_plain(key) and _is_plain(item) for key, item in value.items())
+    if type(value) in (list, tuple):
+        return all(_is_plain(item) for item in value)
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def require_same_settings(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+    """The optimizer's state holds the old rate and decay, so on resuming a new value would be ignored."""
+    for name, old in saved.items():
+        new = current.get(name)
+        moved = name == "name_or_path" and old and new and Path(old).name == Path(new).name
+        if name not in _FREE_ON_RESUME and old != new and not moved:
+            raise MetalmError(
+                f"Cannot resume: model.{name} was {old!r} and is {new!r}.\n"
+                "Undo the change, or start a new run from an export of the checkpoint."
+            )
+
+
+def warn_of_rounded_updates(settings: Mapping[str, Any]) -> None:
+    if settings["weights_dtype"] == "bfloat16" and settings["lora"] is None:
+        rank_zero_warn(
+            "model.weights_dtype=bfloat16 is meant for the frozen weights under LoRA. Here all weights train, and "
+            "small updates are lost to rounding. Leave it at float32, and set trainer.precision=bf16-mixed."
+        )

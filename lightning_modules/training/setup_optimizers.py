@@ -1,0 +1,94 @@
+"""From a module's settings to what `configure_optimizers` returns."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+
+from datamodules.description import DescribedData
+from lightning_modules.lightning_internals import refresh_rates
+from lightning_modules.training.factories import find_factory
+from lightning_modules.training.muon import muon_groups
+from lightning_modules.training.optimization import Schedule, decay_groups, make_optimizer, scales_loss
+
+DEFAULT_WEIGHT_DECAY = 0.01
+
+
+def build_optimizer(module: Any, trained: nn.Module, given: Any) -> Optimizer:
+    """An optimizer for the weights of `trained`. `given` is the module's `optimizer` argument, as it was passed."""
+    settings = module.hparams
+    groups = decay_groups(trained, settings["weight_decay"])
+    if not isinstance(settings["optimizer"], str):
+        return _users_optimizer(settings, trained, given)
+    if settings["optimizer"] == "muon":
+        groups = muon_groups(module.model, groups)
+    # A fused optimizer unscales fp16 gradients itself, too late for clipping.
+    may_fuse = not scales_loss(module.trainer)
+    return make_optimizer(settings["optimizer"], groups, settings["learning_rate"], tuple(settings["betas"]), may_fuse)
+
+
+def _users_optimizer(settings: Mapping[str, Any], trained: nn.Module, given: Any) -> Optimizer:
+    factory = find_factory("model.optimizer", given, settings["optimizer"], Optimizer)
+    rate = settings["learning_rate"]
+    groups = decay_groups(trained, 1.0)
+    for group in groups:
+        if group["weight_decay"] and settings["weight_decay"] == DEFAULT_WEIGHT_DECAY:
+            del group["weight_decay"]  # The optimizer's own applies.
+        else:
+            group["weight_decay"] *= settings["weight_decay"]
+    if "callable" in settings["optimizer"]:
+        optimizer = factory(groups)
+        if rate is not None:
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+        return optimizer
+    options = inspect.signature(factory).parameters
+    if "weight_decay" not in options:  # Such an optimizer may take one group alone, as L-BFGS does.
+        groups = [{"params": [weight for group in groups for weight in group["params"]]}]
+    return factory(groups, lr=rate)
+
+
+def build_scheduler(module: L.LightningModule, optimizer: Optimizer, given: Any) -> dict[str, Any]:
+    """Lightning's `lr_scheduler` mapping. `given` is the module's `lr_scheduler` argument, as it was passed."""
+    settings = module.hparams
+    if settings["lr_scheduler"] is None:
+        schedule = _schedule(settings, module.trainer)
+        # A function and not the bound method, whose object LambdaLR would put into checkpoints.
+        return {"scheduler": LambdaLR(optimizer, lambda step: schedule.factor(step)), "interval": "step"}
+    scheduler = find_factory("model.lr_scheduler", given, settings["lr_scheduler"], LRScheduler)(optimizer)
+    config = {"scheduler": scheduler, "interval": settings["lr_scheduler_interval"]}
+    if config["interval"] == "epoch" and module.trainer.max_epochs in (None, -1, 1):
+        rank_zero_warn(
+            "model.lr_scheduler is stepped after each epoch, and this run may have only one. "
+            "To step it with the optimizer, set model.lr_scheduler_interval=step."
+        )
+    if isinstance(scheduler, ReduceLROnPlateau):
+        config["monitor"] = getattr(scheduler, "monitor", "val/loss")
+    return config
+
+
+def _schedule(settings: Mapping[str, Any], trainer: Any) -> Schedule:
+    warmup = settings["warmup_steps"]
+    total = 0
+    if 0 < warmup < 1 or settings["schedule"] not in ("constant", "inverse_sqrt"):
+        data = trainer.datamodule
+        total = data.total_steps() if isinstance(data, DescribedData) else int(trainer.estimated_stepping_batches)
+    if warmup < 1:
+        warmup *= total
+    return Schedule(settings["schedule"], total, round(warmup), settings["min_lr_ratio"], settings["decay_fraction"])
+
+
+def set_peak_rate(trainer: L.Trainer, rate: float) -> None:
+    """Change the rate that the running schedule scales. `LearningRateFinder` sets only the next step's."""
+    for config in trainer.lr_scheduler_configs:
+        scheduler: Any = config.scheduler
+        for group in scheduler.optimizer.param_groups:
+            group["lr"] = group["initial_lr"] = rate
+        scheduler.base_lrs = [rate] * len(scheduler.optimizer.param_groups)
+        if isinstance(scheduler, LambdaLR):
+            refresh_rates(scheduler)
