@@ -106,7 +106,7 @@ def test_a_checkpoint_holds_tied_weights_once_and_rebuilds_without_its_source(tm
     with zipfile.ZipFile(path) as file:
         sizes = [entry.file_size for entry in file.infolist()]
     assert sizes.count(len(tiny.tokenizer()) * 64 * 4) == 3  # The embedding and AdamW's two moments, and no head.
-    assert load(1)["metalm"]["format_version"] == 1
+    assert load(1)["metalm"]["format_version"] == 2
     rebuilt = metalm.CausalLM.load_from_checkpoint(path)
     assert_same_weights(rebuilt, module)
     assert rebuilt.default_tokenizer()("the café 🌊") == tiny.tokenizer()("the café 🌊")
@@ -149,8 +149,8 @@ def test_a_file_that_would_run_code_or_is_too_new_is_refused():
     torch.save({"metalm": Path("x")}, "object.ckpt")
     with pytest.raises(MetalmError, match=r"holds a pathlib\..*PosixPath"):
         fit(ckpt_path="object.ckpt")
-    torch.save({"metalm": {"format_version": 2}}, "new.ckpt")
-    with pytest.raises(MetalmError, match=r"format version 2\. Upgrade"):
+    torch.save({"metalm": {"format_version": 99}}, "new.ckpt")
+    with pytest.raises(MetalmError, match=r"format version 99\. Upgrade"):
         metalm.CausalLM.load_from_checkpoint("new.ckpt")
 
 
