@@ -17,7 +17,8 @@ from lightning_modules.causal_lm import CausalLM
 from metalm.evaluation.scorer import BATCH_TOKENS, Scorer
 from metalm.evaluation.tasks import share_interval
 from metalm.evaluation.trees import Request
-from metalm.studies.report import Report, Table
+from metalm.reports.report import Report
+from metalm.reports.tables import Table
 
 # Each candidate costs a pass over all the text, and a key such as `url` has a value for each record.
 _MOST_FOUND_CANDIDATES = 64

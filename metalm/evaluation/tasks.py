@@ -15,7 +15,8 @@ from lightning_modules.causal_lm import CausalLM
 from metalm.evaluation.answers import Answers, answer_with
 from metalm.evaluation.items import read_task
 from metalm.evaluation.scorer import BATCH_TOKENS, Scorer
-from metalm.studies.report import Report, Table
+from metalm.reports.report import Report
+from metalm.reports.tables import Table
 
 _COLUMNS = ["items", "accuracy [95%]", "accuracy_norm", "chance", "bits per byte"]
 

@@ -14,11 +14,12 @@ from datamodules.preview import printable
 from datamodules.tasks.causal_lm import MetadataDataModule
 from lightning_modules.base import TaskModule
 from metalm.models import open_model, stored_description
+from metalm.reports.report import Report
+from metalm.reports.statistics import Interval, over_documents
+from metalm.reports.tables import Table
 from metalm.studies import plots
 from metalm.studies.groups import document_groups
-from metalm.studies.report import Report, Table
 from metalm.studies.scoring import POSITION_BANDS, Scores, passage, score
-from metalm.studies.statistics import Interval, over_documents
 from metalm.trainer import scoring_trainer
 
 _DIFFERENCE = "loss minus real [95%]"

@@ -16,9 +16,9 @@ from datamodules.tasks.causal_lm import MetadataDataModule
 from lightning_modules.training.logging import ends_step
 from metalm.studies.arms import Arms, as_arguments
 from metalm.studies.findings import Findings, findings
-from metalm.studies.report import FORMAT_VERSION
 from metalm.studies.scoring import score
 
+FORMAT_VERSION = 1
 _TRAINER_SETTINGS = (
     "max_steps",
     "max_epochs",

@@ -5,10 +5,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from metalm.reports.report import Report
+from metalm.reports.statistics import Interval, over_documents, over_seeds
+from metalm.reports.tables import Table
 from metalm.studies import plots
-from metalm.studies.report import Report, Table
+from metalm.studies.curves import tokens_to_reach
 from metalm.studies.scoring import passage
-from metalm.studies.statistics import Interval, over_documents, over_seeds, tokens_to_reach
 
 Runs = list[dict[str, Any]]  # One arm's results, seed by seed.
 

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from metalm.studies.statistics import Interval
+from metalm.reports.statistics import Interval
 
 
 def intervals(rows: Mapping[str, Interval], label: str) -> Figure:

@@ -1,0 +1,1 @@
+"""What every report shares: intervals, tables, figures and the page."""

@@ -1,0 +1,156 @@
+"""Intervals for paired differences: over documents, over seeds, and over both."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+# With fewer, skewed differences make any interval too short. tests/metalm/studies/test_statistics.py simulates that.
+LEAST_DOCUMENTS = 20
+LEAST_EFFECTIVE_DOCUMENTS = 5
+# A small sample often misses a long tail altogether, and no resampling can see that. The error shrinks as 1 / n.
+# This much more width holds a 95% interval to 7% of false findings when the differences are lognormal.
+_UNSEEN_TAIL = 4
+_RESAMPLES = 2000
+# With more documents than this, Student's interval needs no help from the bootstrap.
+_MOST_RESAMPLED = 2000
+
+
+class Interval(NamedTuple):
+    """An estimate and its interval. With too few observations there is no interval."""
+
+    mean: float
+    low: float | None = None
+    high: float | None = None
+
+    @property
+    def sign(self) -> int:
+        """1 or -1 if the whole interval is on that side of zero, else 0."""
+        if self.low is None or self.high is None:
+            return 0
+        return (self.low > 0) - (self.high < 0)
+
+    @property
+    def bound(self) -> float | None:
+        """The largest effect, in either direction, that the interval allows."""
+        if self.low is None or self.high is None:
+            return None
+        return max(abs(self.low), abs(self.high))
+
+    def __format__(self, style: str) -> str:
+        style = style or "+.4f"
+        if self.low is None or self.high is None:
+            return f"{self.mean:{style}} [no interval]"
+        between = " to " if "," in style else ", "
+        return f"{self.mean:{style}} [{self.low:{style}}{between}{self.high:{style}}]"
+
+    def __str__(self) -> str:
+        return format(self)
+
+
+def level_for(comparisons: int) -> float:
+    """Bonferroni's level for each of several intervals, so that all of them hold together 95% of the time."""
+    return 1 - 0.05 / max(comparisons, 1)
+
+
+def effective_documents(tokens: np.ndarray) -> float:
+    """How many documents of equal length would give as steady a mean (Kish's effective sample size)."""
+    weights = tokens.astype(np.float64)
+    return float(weights.sum() ** 2 / max((weights**2).sum(), 1))
+
+
+def why_no_interval(tokens: np.ndarray, unit: str = "documents") -> str | None:
+    """The reason that documents with these token counts get no interval, or None if they get one."""
+    count = np.count_nonzero(tokens)
+    if count < LEAST_DOCUMENTS:
+        return f"an honest interval needs {LEAST_DOCUMENTS} {unit}, and this has {count}"
+    effective = effective_documents(tokens)
+    if effective < LEAST_EFFECTIVE_DOCUMENTS:
+        return (
+            f"a few long {unit} hold most of the text, so that {count} count as {effective:.1f}, "
+            f"and an honest interval needs {LEAST_EFFECTIVE_DOCUMENTS}"
+        )
+    return None
+
+
+def over_documents(differences: np.ndarray, tokens: np.ndarray, level: float = 0.95) -> Interval:
+    """The difference per token, from each document's summed difference and token count.
+
+    The unit is the document, because its tokens are far from independent. On each side the interval is the wider of
+    Student's, which allows for few or unequal documents, and the studentised bootstrap's, which allows for skew.
+    """
+    sums = differences[tokens > 0].astype(np.float64)
+    counts = tokens[tokens > 0].astype(np.float64)
+    mean = float(sums.sum() / max(counts.sum(), 1))
+    if why_no_interval(counts):
+        return Interval(mean)
+    error = float(standard_error(sums, counts))
+    tail = (1 - level) / 2
+    effective = effective_documents(counts)
+    below = above = stats.t.ppf(1 - tail, effective - 1)
+    if error and len(counts) <= _MOST_RESAMPLED:
+        pivots = _resampled_pivots(sums, counts, mean, error)
+        below = max(below, np.quantile(pivots, 1 - tail))
+        above = max(above, -np.quantile(pivots, tail))
+    unit = error * (1 + _UNSEEN_TAIL / effective)
+    return Interval(mean, float(mean - below * unit), float(mean + above * unit))
+
+
+def standard_error(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The jackknife's standard error of `sums.sum() / counts.sum()`, along the last axis."""
+    total = counts.sum(axis=-1, keepdims=True)
+    residuals = sums - counts * sums.sum(axis=-1, keepdims=True) / total
+    return np.sqrt(((residuals / (total - counts)) ** 2).sum(axis=-1))
+
+
+def _resampled_pivots(sums: np.ndarray, counts: np.ndarray, mean: float, error: float) -> np.ndarray:
+    picks = np.random.default_rng(0).integers(len(counts), size=(_RESAMPLES, len(counts)))
+    picked_sums = sums[picks]
+    picked_counts = counts[picks]
+    means = picked_sums.sum(axis=1) / picked_counts.sum(axis=1)
+    # Where most differences are exactly zero, some resamples have no spread, and the interval would have no end.
+    return (means - mean) / np.maximum(standard_error(picked_sums, picked_counts), error / 10)
+
+
+def over_seeds(values: Sequence[float] | np.ndarray, level: float = 0.95) -> Interval:
+    """Student's interval for the mean of one value per seed."""
+    mean = float(np.mean(values))
+    count = len(values)
+    if count < 2:
+        return Interval(mean)
+    margin = float(stats.t.ppf((1 + level) / 2, count - 1) * np.std(values, ddof=1) / math.sqrt(count))
+    return Interval(mean, mean - margin, mean + margin)
+
+
+def lasting_error(differences: np.ndarray, tokens: np.ndarray) -> float:
+    """The standard error over documents that remains with any number of seeds. `differences` is [seeds, documents].
+
+    A document's difference is in part its own and in part chance in one run. The seeds' spread holds the second part.
+    """
+    sums = differences[:, tokens > 0].astype(np.float64)
+    counts = tokens[tokens > 0].astype(np.float64)
+    seeds = len(sums)
+    of_mean = float(standard_error(sums.mean(axis=0), counts)) ** 2
+    of_one_seed = float((standard_error(sums, counts) ** 2).mean())
+    chance = (of_one_seed - of_mean) / (seeds - 1)
+    return math.sqrt(max(of_mean - chance, 0))
+
+
+def over_both(differences: np.ndarray, tokens: np.ndarray, level: float = 0.95) -> Interval:
+    """An interval that holds for other seeds and other documents at once. `differences` is [seeds, documents].
+
+    The two margins add in quadrature. Asking only that each interval exclude zero would be wrong in one study of six.
+    """
+    seeds = over_seeds(differences.sum(axis=1) / tokens.sum(), level)
+    averaged = differences.mean(axis=0)
+    documents = over_documents(averaged, tokens, level)
+    if seeds.high is None or documents.low is None or documents.high is None:
+        return Interval(seeds.mean)
+    error = float(standard_error(averaged[tokens > 0], tokens[tokens > 0]))
+    share = lasting_error(differences, tokens) / error if error else 0.0
+    margin = seeds.high - seeds.mean
+    below = math.hypot(margin, share * (documents.mean - documents.low))
+    above = math.hypot(margin, share * (documents.high - documents.mean))
+    return Interval(seeds.mean, seeds.mean - below, seeds.mean + above)
