@@ -1,4 +1,4 @@
-"""How `v1` was made: `python tests/release/record.py FOLDER`, with commit 7f53269 on PYTHONPATH.
+"""How `v1` was made: `python -m tests.release.record FOLDER`, with this folder copied into commit 7f53269.
 
 The fixtures stand for users' files. Never make them again with later code.
 """
@@ -12,7 +12,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import cases
 import lightning as L
 import yaml
 
@@ -20,6 +19,7 @@ import metalm
 from metalm.cli.main import main
 from tests import tiny, tiny_tasks
 from tests.batches import span, tagged_records
+from tests.release import cases
 
 COMMANDS = "demo fit validate test predict inspect compare experiment generate export annotate doctor"
 MEMBERS = {
