@@ -51,6 +51,10 @@ class Scorer:
         self.vocabulary = Vocabulary(self.module.tokenizer, self.config.special_tokens)
         if self.vocabulary.bos_id is None:
             raise MetalmError("The tokenizer has no BOS or EOS token to open a text with. Set its eos_token.")
+        # Buckets, because every model can take those. Rows are still packed where the model allows it.
+        self._description = MetadataDataModule(
+            tokenizer=self.vocabulary.tokenizer, seq_len=self.seq_len, metadata=self.config, rows="buckets"
+        ).describe()
         self.batch_tokens = batch_tokens
         self.trainer = trainer or scoring_trainer(self.module)
         self._openings: dict[str, np.ndarray] = {}
@@ -95,7 +99,4 @@ class Scorer:
     def likelihoods(self, requests: Sequence[Request]) -> Likelihoods:
         if not requests:
             return Likelihoods(np.zeros(0), np.zeros(0, bool))
-        data = MetadataDataModule(
-            tokenizer=self.vocabulary.tokenizer, seq_len=self.seq_len, metadata=self.config, rows="buckets"
-        )
-        return likelihoods(self.module, data.describe(), requests, self.trainer, self.batch_tokens)
+        return likelihoods(self.module, self._description, requests, self.trainer, self.batch_tokens)

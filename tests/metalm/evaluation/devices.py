@@ -1,0 +1,21 @@
+"""An evaluation to repeat on other devices."""
+
+import metalm
+from tests import tiny
+
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+
+
+def items(count):
+    records = tiny.records(count, max_words=8)
+    return [
+        {"query": record["text"], "choices": [record["title"], "salt marsh", "ledger"][: 1 + number % 3], "gold": 0}
+        for number, record in enumerate(records)
+    ]
+
+
+def losses(model, trainer, count=30):
+    """Of each item, in several batches with trees and without."""
+    trainer = metalm.Trainer(**QUIET | trainer)
+    report = metalm.evaluate(model, {"quiz": items(count)}, batch_tokens=128, trainer=trainer)
+    return [*report.items["nll"].tolist(), report.data["tasks"]["quiz"]["accuracy"]]
