@@ -8,7 +8,6 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import fsspec
-import pandas as pd
 from jsonargparse import ArgumentError, ArgumentParser
 from rich.console import Console
 
@@ -32,7 +31,7 @@ def evaluate(arguments: Sequence[str]) -> None:
     options |= {name: _named_sources(options[name]) for name in ("tasks", "shots_from")}
     report = tasks.evaluate(**options)
     if options["trainer"].is_global_zero:
-        _publish(report, report.items, output or _new_folder("runs/evaluate"))
+        _publish(report, output or _new_folder("runs/evaluate"))
 
 
 def attribute(arguments: Sequence[str]) -> None:
@@ -45,8 +44,7 @@ def attribute(arguments: Sequence[str]) -> None:
     output = options.pop("output")
     report = attribution.attribute(**options)
     if options["trainer"].is_global_zero:
-        items = report.items.assign(nll=report.losses.to_dict("records"))
-        _publish(report, items, output or _new_folder("runs/attribute"))
+        _publish(report, output or _new_folder("runs/attribute"))
 
 
 def harness(arguments: Sequence[str]) -> None:
@@ -119,11 +117,10 @@ def _named_sources(arguments: Sequence[str]) -> dict[str, str]:
     return sources
 
 
-def _publish(report: Any, items: pd.DataFrame, folder: str) -> None:
+def _publish(report: Any, folder: str) -> None:
     Console().print(report)
     report.save(folder)
-    _write(f"{folder}/items.jsonl", items.to_json(orient="records", lines=True, force_ascii=False))
-    print(f"The report is {folder}/report.html, and each item's result is in items.jsonl beside it.")
+    print(f"The report is {folder}/report.html, and each item's result is in report_tables/items.csv.")
 
 
 def _write(path: str, text: str) -> None:

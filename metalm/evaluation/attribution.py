@@ -8,9 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 import lightning as L
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 from datamodules.errors import MetalmError, RecordError, require_at_least, suggestion
-from datamodules.metadata.document import read_text
+from datamodules.metadata.document import as_text, read_text
 from datamodules.metadata.formats import format_of
 from datamodules.sources import BadRecord, Source, read_records
 from lightning_modules.causal_lm import CausalLM
@@ -18,7 +19,7 @@ from metalm.evaluation.scorer import BATCH_TOKENS, Scorer
 from metalm.evaluation.tasks import share_interval
 from metalm.evaluation.trees import Request
 from metalm.reports.report import Report
-from metalm.reports.tables import Table
+from metalm.reports.tables import Cell, Number, Table
 
 # Each candidate costs a pass over all the text, and a key such as `url` has a value for each record.
 _MOST_FOUND_CANDIDATES = 64
@@ -27,7 +28,7 @@ _MOST_TABLE_COLUMNS = 12
 
 
 class _Text(NamedTuple):
-    id: Any
+    id: str
     tokens: np.ndarray
     values: dict[str, Any]
 
@@ -83,7 +84,8 @@ def _read_texts(scorer: Scorer, records: Source, text_field: str, max_tokens: in
         except RecordError as error:
             raise MetalmError(f"{record.place}: {error}\nFix the record, or set text_field.") from None
         tokens = scorer.encode([text])[0][:max_tokens].copy()
-        yield _Text(record.fields.get("id", number), tokens, scorer.own_values(record.fields, record.place, text))
+        identifier = as_text(number if record.fields.get("id") is None else record.fields["id"])
+        yield _Text(identifier, tokens, scorer.own_values(record.fields, record.place, text))
 
 
 def _written(scorer: Scorer, key: str, value: Any) -> str | None:
@@ -180,35 +182,40 @@ class Attribution(Report):
             }
         figures = {"texts": len(nats), "judged": int(judged.sum())} | _accuracy(ranks[judged], true[judged])
         data = {"kind": "attribution", "key": key, "candidates": names, **figures, "by_true_value": by_truth}
-        super().__init__(data | {"conclusions": _conclusions(data), "passages": {}})
+        super().__init__(data | _sentences(data))
 
     def _tables(self) -> list[Table]:
         names = self.data["candidates"]
         by_truth = self.data["by_true_value"]
+        rows: list[list[Cell]]
         if not by_truth:
             counts = self.items["likeliest"].value_counts()
-            rows = [[name, f"{counts.get(name, 0):,}"] for name in names]
+            rows = [[name, Number(counts.get(name, 0), ",")] for name in names]
             return [Table("The likeliest value", [self.data["key"], "texts"], rows)]
-        rows = [[name, f"{row['texts']:,}", f"{row['accuracy']:.3f}"] for name, row in by_truth.items()]
-        tables = [Table("How often the true value is the likeliest", ["true value", "texts", "accuracy"], rows)]
+        rows = [[name, Number(row["texts"], ","), Number(row["accuracy"], ".3f")] for name, row in by_truth.items()]
+        tables = [
+            Table("How often the true value is the likeliest", ["true value", "texts", "accuracy"], rows, "accuracy")
+        ]
         matrices = [
             ("Loss with the value given, minus that with the true one (nats per token)", "loss_minus_true", "+.4f"),
             ("Texts for which each value is the likeliest", "likeliest", ","),
         ]
         for title, field, style in matrices if len(names) <= _MOST_TABLE_COLUMNS else ():
-            rows = [[name, *(format(row[field][given], style) for given in names)] for name, row in by_truth.items()]
-            tables.append(Table(title, ["true value", *names], rows))
+            rows = [[name, *(Number(row[field][given], style) for given in names)] for name, row in by_truth.items()]
+            tables.append(Table(title, ["true value", *names], rows, field))
         return tables
 
-    def _figures(self) -> dict[str, Any]:
-        from matplotlib.figure import Figure
+    def _details(self) -> dict[str, pd.DataFrame]:
+        return {"items": self.items, "losses": self.losses.reset_index(allow_duplicates=True)}
 
+    def _figures(self) -> dict[str, Any]:
         names = self.data["candidates"]
         by_truth = self.data["by_true_value"]
         if not by_truth:
             return {}
         excess = np.array([[row["loss_minus_true"][name] for name in names] for row in by_truth.values()])
         figure = Figure(figsize=(8.5, min(2.5 + 0.35 * len(by_truth), 12)), layout="constrained")
+        figure.set_label("loss_minus_true")
         axes = figure.add_subplot(xlabel="value given", ylabel="true value")
         extent = max(np.abs(excess).max(), 1e-9)
         image = axes.pcolormesh(excess, cmap="RdBu_r", vmin=-extent, vmax=extent, edgecolors="white", linewidth=0.5)
@@ -234,18 +241,18 @@ def _accuracy(ranks: np.ndarray, true: np.ndarray) -> dict[str, Any]:
     }
 
 
-def _conclusions(data: dict[str, Any]) -> list[str]:
-    lines = []
+def _sentences(data: dict[str, Any]) -> dict[str, Any]:
+    sentences: dict[str, Any] = {"conclusions": []}
     if data["judged"]:
         low, high = data["accuracy_interval"]
-        lines.append(
+        sentences["answer"] = (
             f"The true {data['key']} is the likeliest of {len(data['candidates'])} for {data['accuracy']:.1%} of "
             f"{data['judged']:,} texts (95%: {low:.1%} to {high:.1%}). "
             f"Always naming the commonest would be right for {data['commonest_share']:.1%}."
         )
     if data["judged"] < data["texts"]:
-        lines.append(
+        sentences["conclusions"].append(
             f"{data['texts'] - data['judged']:,} texts count for no accuracy: "
             "they are empty, or their true value is missing or no candidate."
         )
-    return lines
+    return sentences

@@ -16,7 +16,8 @@ from metalm.evaluation.answers import Answers, answer_with
 from metalm.evaluation.items import read_task
 from metalm.evaluation.scorer import BATCH_TOKENS, Scorer
 from metalm.reports.report import Report
-from metalm.reports.tables import Table
+from metalm.reports.statistics import Interval
+from metalm.reports.tables import Cell, Number, Table
 
 _COLUMNS = ["items", "accuracy [95%]", "accuracy_norm", "chance", "bits per byte"]
 
@@ -87,7 +88,7 @@ class Evaluation(Report):
         tasks = {name: _figures(found) for name, found in answers.items()}
         notes = [note for name, found in answers.items() for note in _notes(name, found, settings["seq_len"])]
         conclusions = [_conditions(settings, answers), *notes]
-        super().__init__(settings | {"tasks": tasks, "conclusions": conclusions, "passages": {}})
+        super().__init__(settings | {"tasks": tasks, "conclusions": conclusions})
         self.items = pd.concat([_frame(name, found) for name, found in answers.items()], ignore_index=True)
 
     def _tables(self) -> list[Table]:
@@ -98,6 +99,9 @@ class Evaluation(Report):
                 rows = [_row(group, figures) for group, figures in task["groups"].items()]
                 tables.append(Table(f"{name}, by group", ["group", *_COLUMNS], rows))
         return tables
+
+    def _details(self) -> dict[str, pd.DataFrame]:
+        return {"items": self.items}
 
     def _figures(self) -> dict[str, Any]:
         return {}
@@ -154,13 +158,12 @@ def _frame(name: str, answers: Answers) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def _row(name: str, figures: dict[str, Any]) -> list[str]:
-    low, high = figures["accuracy_interval"]
+def _row(name: str, figures: dict[str, Any]) -> list[Cell]:
     return [
         name,
-        f"{figures['items']:,}",
-        f"{figures['accuracy']:.4f} [{low:.3f}, {high:.3f}]",
-        f"{figures['accuracy_norm']:.4f}",
-        f"{figures['chance']:.2f}",
-        f"{figures['bits_per_byte']:.4f}",
+        Number(figures["items"], ","),
+        Number(Interval(figures["accuracy"], *figures["accuracy_interval"]), ".4f"),
+        Number(figures["accuracy_norm"]),
+        Number(figures["chance"], ".2f"),
+        Number(figures["bits_per_byte"]),
     ]

@@ -1,5 +1,3 @@
-import json
-
 import pandas as pd
 import pytest
 
@@ -56,7 +54,9 @@ def test_dates_of_one_year_are_one_candidate(gpt2):
     assert metalm.attribute(module, RECORDS, "timestamp").items["true"][:3].tolist() == ["2019", "2019", "2021"]
     report = metalm.attribute(module, RECORDS, "timestamp", [2021, "2019", 1990])
     assert report.data["candidates"] == ["2021", "2019", "1990"]
-    assert report.losses["1990"][0] == pytest.approx(nats(gpt2, "", RECORDS[0]["text"], "Year: 1990 |||"), rel=1e-6)
+    assert report.losses["1990"].iloc[0] == pytest.approx(
+        nats(gpt2, "", RECORDS[0]["text"], "Year: 1990 |||"), rel=1e-6
+    )
     with pytest.raises(metalm.MetalmError, match="'soon' cannot be written"):
         metalm.attribute(module, RECORDS, "timestamp", [2021, "soon"])
 
@@ -64,7 +64,7 @@ def test_dates_of_one_year_are_one_candidate(gpt2):
 def test_other_keys_are_shown_only_on_request(gpt2):
     module = described(gpt2, keys=["source", "title"])
     for keep, prefix in [(False, "source: letter |||"), (True, "source: letter | Title: dawn |||")]:
-        found = metalm.attribute(module, RECORDS, "source", keep_other_keys=keep).losses["letter"][0]
+        found = metalm.attribute(module, RECORDS, "source", keep_other_keys=keep).losses["letter"].iloc[0]
         assert found == pytest.approx(nats(gpt2, "", RECORDS[0]["text"], prefix), rel=1e-6)
 
 
@@ -77,7 +77,7 @@ def test_a_long_text_is_cut_alike_for_every_candidate(gpt2):
     for value, opening in openings.items():
         chunks = [tokens[start : start + budget] for start in range(0, 40, budget)]
         expected = sum(float(token_losses(gpt2, opening + chunk)[-len(chunk) :].sum()) for chunk in chunks)
-        assert report.losses[value][0] == pytest.approx(expected, rel=1e-6)
+        assert report.losses[value].iloc[0] == pytest.approx(expected, rel=1e-6)
     assert report.data["accuracy"] is None
 
 
@@ -85,5 +85,5 @@ def test_the_command_writes_the_report_and_each_text(gpt2, tmp_path):
     records = tiny.write_jsonl(tmp_path / "texts.jsonl", [*RECORDS, {"text": "salt", "source": "<b>$x_$"}])
     main(["attribute", gpt2, records, "source", "--output", "out"])
     assert "<b>" not in (tmp_path / "out/report.html").read_text()
-    first = json.loads((tmp_path / "out/items.jsonl").read_text().splitlines()[0])
-    assert first["nll"]["log"] == pytest.approx(nats(gpt2, "", RECORDS[0]["text"], "source: log |||"), rel=1e-6)
+    first = pd.read_parquet(tmp_path / "out/report_tables/losses.parquet").iloc[0]
+    assert first["log"] == pytest.approx(nats(gpt2, "", RECORDS[0]["text"], "source: log |||"), rel=1e-6)

@@ -199,5 +199,5 @@ def test_the_command_writes_the_report_and_each_item(gpt2, tmp_path, capsys):
     main(["evaluate", gpt2, source, f"again={source}", "--metadata", "{source: log}", "--output", "out"])
     assert "with the metadata source: log" in " ".join(capsys.readouterr().out.split())
     assert list(json.loads((tmp_path / "out/report.json").read_text())["tasks"]) == ["quiz", "again"]
-    first = pd.read_json(tmp_path / "out/items.jsonl", lines=True).iloc[0]
+    first = pd.read_csv(tmp_path / "out/report_tables/items.csv").iloc[0]
     assert first["nll"] == pytest.approx(nats(gpt2, ITEMS[0]["query"], " dawn", "source: log |||"), rel=1e-6)
