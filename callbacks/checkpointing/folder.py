@@ -6,11 +6,14 @@ import posixpath
 import re
 
 import fsspec
+import psutil
 from fsspec.implementations.local import LocalFileSystem
 
 from callbacks.checkpointing.io import PARTIAL, partial_name, rename_durably
 from datamodules.errors import MetalmError, log
 from lightning_modules.training.archive import archive_damage
+
+_DRIVE_FOLDERS = {"MyDrive", "My Drive", "Shareddrives"}
 
 
 class CheckpointFolder:
@@ -81,6 +84,8 @@ class CheckpointFolder:
 
     def _remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
+            if self._local:
+                _empty_if_on_drive(f"{self._path}/{name}")
             self._filesystem.rm_file(f"{self._path}/{name}")
 
     def _names(self) -> list[str]:
@@ -89,6 +94,19 @@ class CheckpointFolder:
             return [posixpath.basename(path) for path in self._filesystem.ls(self._path, detail=False)]
         except (FileNotFoundError, NotADirectoryError):
             return []
+
+
+def _empty_if_on_drive(path: str) -> None:
+    """A file deleted on a mounted Google Drive goes to its Trash, where it still counts against the quota."""
+    real = os.path.realpath(path)
+    if _DRIVE_FOLDERS.isdisjoint(real.split("/")) or os.path.islink(path) or os.stat(path).st_nlink > 1:
+        return
+    if os.path.realpath(f"{os.path.dirname(path)}/best.ckpt") == real:
+        return
+    # Tensors from the checkpoint that this run resumed from may still read its pages.
+    if not psutil.LINUX or all(mapped.path != real for mapped in psutil.Process().memory_maps()):
+        with contextlib.suppress(OSError):
+            os.truncate(path, 0)
 
 
 def _name(step: int) -> str:

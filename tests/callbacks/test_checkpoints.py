@@ -15,6 +15,7 @@ from fsspec.spec import AbstractBufferedFile
 
 import metalm
 from callbacks.checkpointing import checkpoints
+from callbacks.checkpointing.folder import CheckpointFolder
 from callbacks.checkpointing.io import AtomicCheckpointIO
 from lightning_modules.training import archive
 from metalm import Checkpoints, MetalmError
@@ -216,3 +217,20 @@ def test_saving_resuming_and_finishing_warn_of_nothing(caplog):
         fit(max_steps=7)
         fit(max_steps=7)
     assert [str(warning.message) for warning in caught] + caplog.messages == []
+
+
+@pytest.mark.parametrize(("root", "emptied"), [("drive/MyDrive/run", [1]), ("runs/run", [])])
+def test_on_drive_a_file_is_emptied_before_it_goes_to_the_trash_unless_it_is_in_use(
+    tmp_path, monkeypatch, root, emptied
+):
+    folder = CheckpointFolder(str(tmp_path / root))
+    Path(folder.url).mkdir(parents=True)
+    for step in (1, 2, 3, 4):
+        torch.save(torch.ones(4096), folder.at(step))
+    os.link(folder.at(2), folder.best)
+    mapped = torch.load(folder.at(3), mmap=True)
+    monkeypatch.setattr(os, "remove", lambda path: os.rename(path, tmp_path / Path(path).name))
+    folder.keep_last(1)
+    assert folder.steps() == [4]
+    assert [file.name for file in tmp_path.glob("*.ckpt") if not file.stat().st_size] == names(*emptied)
+    assert mapped.sum() == torch.load(folder.best).sum() == 4096
