@@ -31,6 +31,11 @@ class RunState:
     def read(cls, checkpoint: Mapping[str, Any]) -> Self | None:
         return cls(**checkpoint[_KEY]) if _KEY in checkpoint else None
 
+    @staticmethod
+    def forget(checkpoint: dict[str, Any]) -> None:
+        """Cut a checkpoint loose from the run that wrote it, so that another can begin with it."""
+        checkpoint.pop(_KEY, None)
+
     def write(self, checkpoint: dict[str, Any], trainer: L.Trainer) -> None:
         checkpoint[_KEY] = dataclasses.asdict(self) | {"fixed": _fixed(trainer), "limits": _limits(trainer)}
 

@@ -73,11 +73,16 @@ def build_scheduler(module: L.LightningModule, optimizer: Optimizer, given: Any)
 
 
 def _schedule(settings: Mapping[str, Any], trainer: Any) -> Schedule:
-    warmup = settings["warmup_steps"]
     total = 0
-    if 0 < warmup < 1 or settings["schedule"] not in ("constant", "inverse_sqrt"):
+    if 0 < settings["warmup_steps"] < 1 or settings["schedule"] not in ("constant", "inverse_sqrt"):
         data = trainer.datamodule
         total = data.total_steps() if isinstance(data, DescribedData) else int(trainer.estimated_stepping_batches)
+    return schedule_for(settings, total)
+
+
+def schedule_for(settings: Mapping[str, Any], total: int) -> Schedule:
+    """The schedule that a module's settings give a run of `total` steps."""
+    warmup = settings["warmup_steps"]
     if warmup < 1:
         warmup *= total
     return Schedule(settings["schedule"], total, round(warmup), settings["min_lr_ratio"], settings["decay_fraction"])
