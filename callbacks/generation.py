@@ -10,6 +10,9 @@ from datamodules.errors import MetalmError, require_at_least
 from datamodules.metadata.config import MetadataConfig
 from datamodules.prompts import opening_tokens
 from datamodules.vocabulary import Vocabulary
+from lightning_modules.network.generation import stop_tokens
+
+_LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Writer:
                 f"The prefix and the prompt take {len(given)} of the model's {positions} positions. "
                 "Lower max_new_tokens, or shorten the prompt."
             )
+        stops = stop_tokens(model, vocabulary.eos_id)
         ids = torch.tensor([given], device=device)
         options: dict[str, Any] = {"do_sample": temperature > 0}
         if temperature:
@@ -67,11 +71,22 @@ class Writer:
                     ids,
                     attention_mask=torch.ones_like(ids),
                     max_new_tokens=max_new_tokens,
-                    eos_token_id=vocabulary.eos_id,
+                    max_length=None,
+                    eos_token_id=stops,
                     pad_token_id=vocabulary.pad_id,
                     **options,
                 )[0, len(given) :].tolist()
         finally:
             model.train(was_training)
-        whole = vocabulary.decode(text + [token for token in written if token != vocabulary.eos_id])
-        return whole.removeprefix(vocabulary.decode(text))
+        return _continuation(vocabulary, text, [token for token in written if token not in stops])
+
+
+def _continuation(vocabulary: Vocabulary, prompt: list[int], written: list[int]) -> str:
+    """Decoded after the prompt, since some tokenizers drop the space that starts a text."""
+    before = vocabulary.decode(prompt)
+    # Byte fallback decodes a run of bytes together. If the last character is unfinished, the prompt's end is lost too.
+    for stop in range(len(written), max(len(written) - _LONGEST_CHARACTER, -1), -1):
+        whole = vocabulary.decode(prompt + written[:stop])
+        if whole.startswith(before):
+            return whole.removeprefix(before) + vocabulary.decode(written[stop:])
+    return vocabulary.decode(written)

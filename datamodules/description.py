@@ -37,6 +37,12 @@ class DataDescription:
                 raise MetalmError(f"The stored tokenizer names the file {name!r}, outside its folder. It is damaged.")
             (folder / name).write_text(content, encoding="utf-8")
 
+    def usage_snippet(self) -> str:
+        """Python that gives this data's tokens for any metadata and text, with transformers alone."""
+        from datamodules.snippet import usage_snippet
+
+        return usage_snippet(self)
+
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 

@@ -1,44 +1,50 @@
 """What every task shares: a transformers model, its settings, and its checkpoints and exports."""
 
 import abc
-import copy
-import inspect
+import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import WeightAveraging
-from torch import Tensor, nn
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
 
 from datamodules.description import DataDescription, DescribedData
 from datamodules.errors import MetalmError
 from lightning_modules import devices
 from lightning_modules.lightning_internals import attached_trainer, average_only_what_changes
 from lightning_modules.network import loading
-from lightning_modules.network.lora import Lora, add_adapters
+from lightning_modules.network.embeddings import first_new_token, fit_vocabulary, vocabulary_size
+from lightning_modules.network.generation import edited_settings, start_generation_config
+from lightning_modules.network.lora import (
+    Adapters,
+    Lora,
+    adapters_of_version_1,
+    add_adapters,
+    extend_new_tokens,
+    plan_adapters,
+    remove_adapters,
+)
+from lightning_modules.network.opening import open_model
 from lightning_modules.network.packed import first_position
 from lightning_modules.training import checkpoint as checkpoints
 from lightning_modules.training import rebuilding
-from lightning_modules.training.export import write_export
+from lightning_modules.training.arguments import KeepsArguments, plain_values
+from lightning_modules.training.export import Trained, write_export
 from lightning_modules.training.loop import SummedLossModule
-from lightning_modules.training.settings import (
-    constructor_calls,
-    plain_values,
-    require_same_settings,
-    task_settings,
-    warn_of_rounded_updates,
-)
+from lightning_modules.training.settings import require_same_settings, task_settings, warn_of_rounded_updates
 from lightning_modules.training.setup_optimizers import build_optimizer, build_scheduler, set_peak_rate
 
 
-class TaskModule(SummedLossModule, abc.ABC):
+class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
     """A transformers model at `.model`, and how to train it. `hparams` holds the arguments.
 
     Args:
-        name_or_path: A Hub name, a local folder, or a transformers model that is already built.
+        name_or_path: A Hub name, a folder with a model or with peft adapters, or a transformers model that is built.
         config: Changes to the model's config. With a `model_type` and no name, a new model.
         pretrained: Whether to load the weights, or only the shape.
         learning_rate: The peak of the schedule.
@@ -64,6 +70,7 @@ class TaskModule(SummedLossModule, abc.ABC):
 
     task: ClassVar[str]
     auto_class: ClassVar[str]
+    generates: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         """Append the shared arguments to a task's docstring, which ends with its own, so that `help` shows them all."""
@@ -75,67 +82,23 @@ class TaskModule(SummedLossModule, abc.ABC):
         arguments = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
         settings = task_settings(arguments)
         super().__init__()
-        self._setting_names = list(settings)
-        self._factories = {name: arguments[name] for name in ("optimizer", "lr_scheduler")}
         self._keep_arguments(arguments, settings)
-        self._lora = settings["lora"] and Lora(**settings["lora"])
+        self._factories = {name: arguments[name] for name in ("optimizer", "lr_scheduler")}
+        saved = rebuilding.saved_part(type(self))
+        self._opened = open_model(self.auto_class, arguments, saved and saved["model_config"])
+        self.model = self._opened.model
         self.description: DataDescription | None = None
         self.trained_on: DataDescription | None = None  # Scoring other data does not change this one.
-        loaded = loading.open_model(self.auto_class, arguments, rebuilding.saved_config(type(self)))
-        self.model = loaded.model
-        self._is_new = loaded.is_new
+        self.adapters: Adapters | None = None  # What trains under LoRA, once the model has met its data.
+        self._generation: dict[str, Any] = {}  # The settings of generation that the user chose.
+        if self.generates:
+            self._generation = start_generation_config(self._opened, settings, saved)
+            self._generation_as_set = self.model.generation_config.to_diff_dict()
         self._prepared = False
+        self._prepared_early = False  # For the run that is being set up.
         self._compiled = False
         self._trains_own_weights = True
-        self._rate_set_since_setup = False
         self._random_states: dict[str, Tensor] | None = None
-
-    def _keep_arguments(self, arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-        """Put the settings and a subclass's own arguments into `hparams`, and note the call for rebuilding."""
-        calls = constructor_calls(self)[1:]
-        for call in calls:
-            self.hparams.update(plain_values(call))
-        self.hparams.update(settings)
-        # An argument that came through unchanged has a plain form among the settings, even if it is a whole model.
-        self._passed_through = {}
-        for name, value in calls[-1].items():
-            setting = "name_or_path" if isinstance(value, nn.Module) else name
-            if setting in arguments and value is arguments[setting]:
-                self._passed_through[name] = setting
-        others = {name: value for name, value in calls[-1].items() if name not in self._passed_through}
-        self._own_arguments = copy.deepcopy(plain_values(others))
-        self._unsaved_arguments = [name for name in others if name not in self._own_arguments]
-
-    def save_hyperparameters(
-        self, *args: Any, ignore: Sequence[str] | str | None = None, frame: Any = None, logger: bool = True
-    ) -> None:
-        """As Lightning's, but the task's own settings stay as they are. Plain arguments are saved without it."""
-        settings = self.settings
-        left_out = [ignore] if isinstance(ignore, str) else list(ignore or ())
-        if not args:
-            left_out += [*settings, *self._passed_through]
-        caller = frame or inspect.currentframe().f_back  # type: ignore[union-attr]
-        super().save_hyperparameters(*args, ignore=left_out, frame=caller, logger=logger)
-        self.hparams.update(settings)
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The task's own arguments, as JSON values."""
-        return {name: self.hparams[name] for name in self._setting_names}
-
-    @property
-    def hparams_initial(self) -> Any:
-        """What loggers are given: the values in use, so that a rate from `lr_find` shows."""
-        return copy.copy(self.hparams)
-
-    @property
-    def learning_rate(self) -> float | None:
-        return self.hparams["learning_rate"]
-
-    @learning_rate.setter
-    def learning_rate(self, rate: float) -> None:
-        self.hparams["learning_rate"] = float(rate)
-        self._rate_set_since_setup = True
 
     @property
     def tokenizer(self) -> Any:
@@ -150,7 +113,7 @@ class TaskModule(SummedLossModule, abc.ABC):
     def default_tokenizer(self) -> Any:
         """What a data module without a tokenizer uses: a tokenizer, its name, or None."""
         known = self.trained_on or self.description
-        return known.load_tokenizer() if known else self.hparams["name_or_path"]
+        return known.load_tokenizer() if known else self._opened.tokenizer
 
     def default_labels(self) -> list[str]:
         """What a data module without training data takes as its classes."""
@@ -159,7 +122,7 @@ class TaskModule(SummedLossModule, abc.ABC):
     def _adapt(self, data: DataDescription) -> None:
         """Once, on the host and before any adapters: fit the model to the data."""
         given = "vocab_size" in (self.hparams["config"] or {})
-        loading.fit_vocabulary(self.model, data, exactly=self._is_new and not given)
+        fit_vocabulary(self.model, data, exactly=self._opened.is_new and not given)
 
     def _check(self, data: DataDescription) -> None:
         """Before each run: refuse data that the model cannot take."""
@@ -169,10 +132,13 @@ class TaskModule(SummedLossModule, abc.ABC):
         if data.seq_len > positions > 0:
             raise MetalmError(f"data.seq_len is {data.seq_len}, and the model has {positions} positions. Lower it.")
 
-    def _trained_beside_adapters(self, data: DataDescription) -> list[nn.Parameter]:
-        """Weights that are new, and so cannot stay frozen under LoRA."""
-        layers = (self.model.get_input_embeddings(), self.model.get_output_embeddings()) if data.added_tokens else ()
-        return [layer.weight for layer in layers if layer is not None]
+    def _head_weights(self) -> list[str]:
+        """Names of pretrained weights that train under LoRA too."""
+        return []
+
+    def _generation_config(self, data: DataDescription) -> Any:
+        """For a task that generates: the model's generation config, in step with this data."""
+        return None
 
     def prepare(self, data: DataDescription) -> None:
         """Make the model ready for this data. A Trainer calls it, so it is only needed without one."""
@@ -180,17 +146,40 @@ class TaskModule(SummedLossModule, abc.ABC):
             raise MetalmError(
                 f"The model is for the task {self.task} and the data for {data.task}. Change one of them."
             )
+        size = vocabulary_size(self.model)
         if not self._prepared:
             self._adapt(data)
-            if self._lora:
-                add_adapters(self.model, self._lora, self._trained_beside_adapters(data))
+            if self.hparams["lora"]:
+                self._add_adapters(self.adapters or self._plan_adapters(data, size))
             self._prepared = True
-        elif data.vocab_size > self.model.get_input_embeddings().weight.shape[0]:
-            loading.fit_vocabulary(self.model, data, exactly=False)
-            for weight in self._trained_beside_adapters(data):
-                weight.requires_grad_(True)
+        elif self.description and data.vocab_size > self.description.vocab_size:
+            size = min(size, self.description.vocab_size)
+            fit_vocabulary(self.model, data, exactly=False)
+            new_tokens = range(size, min(data.vocab_size, vocabulary_size(self.model)))
+            if self.adapters and new_tokens:
+                self.adapters = extend_new_tokens(self.model, self.adapters, new_tokens)
         self._check(data)
         self.description = data
+        if self.generates:
+            self._note_generation_edits()
+            self.model.generation_config = self._generation_config(data)
+            self._generation_as_set = self.model.generation_config.to_diff_dict()
+
+    def _note_generation_edits(self) -> None:
+        """A change to `model.generation_config`, as transformers' users make it, counts as the user's choice."""
+        self._generation |= edited_settings(self._generation_as_set, self.model.generation_config)
+
+    def _plan_adapters(self, data: DataDescription, pretrained_size: int) -> Adapters:
+        if self._opened.is_new:
+            rank_zero_warn("The model is new, so all its weights train, and model.lora saves nothing. Leave it out.")
+        first = first_new_token(data, pretrained_size, self._opened.tokenizer)
+        new_tokens = range(first, min(data.vocab_size, vocabulary_size(self.model)))
+        whole = [*self._opened.new_weights, *self._head_weights()]
+        return plan_adapters(self.model, Lora(**self.hparams["lora"]), whole, new_tokens)
+
+    def _add_adapters(self, adapters: Adapters) -> None:
+        add_adapters(self.model, Lora(**self.hparams["lora"]), adapters)
+        self.adapters = adapters
 
     def configure_callbacks(self) -> list[L.Callback]:
         """Callbacks are set up before the module, and some copy or freeze it then. By then it must have its layers."""
@@ -206,8 +195,10 @@ class TaskModule(SummedLossModule, abc.ABC):
             raise MetalmError(
                 f"The accelerator is {wanted}, but the strategy would run on {device}. Use metalm.Trainer."
             )
-        self._prepare_for_trainer()
-        self._rate_set_since_setup = False
+        if not self._prepared_early:
+            self._prepare_for_trainer()
+        self._prepared_early = False
+        self._rate_was_set = False
         if stage == "fit":
             warn_of_rounded_updates(self.hparams)
             for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
@@ -228,10 +219,9 @@ class TaskModule(SummedLossModule, abc.ABC):
             raise MetalmError(
                 "Pass the data module itself to the Trainer, or first call model.prepare(data.describe())."
             )
-        if isinstance(data, DescribedData):
-            self.prepare(description)
         if self.trainer.state.fn == "fit":
             self.trained_on = description
+        self.prepare(description)
 
     def configure_optimizers(self) -> Any:
         optimizer = build_optimizer(
@@ -246,7 +236,7 @@ class TaskModule(SummedLossModule, abc.ABC):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        if self._rate_set_since_setup:
+        if self._rate_was_set:
             set_peak_rate(self.trainer, self.hparams["learning_rate"])
         if self._random_states:
             checkpoints.restore_random_states(self, self._random_states)
@@ -256,36 +246,50 @@ class TaskModule(SummedLossModule, abc.ABC):
         self._scores.require_finite()
         data = self.trained_on or self.description
         assert data is not None
-        passed_through = {name: self.hparams[setting] for name, setting in self._passed_through.items()}
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain_values(self.hparams)
         checkpoint["metalm"] = {
             "format_version": checkpoints.FORMAT_VERSION,
             "settings": self.settings,
-            "constructor": {
-                "class": type(self).__qualname__,
-                "arguments": self._own_arguments | passed_through,
-                "unsaved": self._unsaved_arguments,
-            },
+            "constructor": self._constructor_call(),
             "model_config": json.loads(self.model.config.to_json_string(use_diff=False)),
+            "adapters": self.adapters and dataclasses.asdict(self.adapters),
             "description": data.to_dict(),
             "random_states": checkpoints.random_states(self),
         }
+        if self.generates:
+            checkpoint["metalm"]["generation_config"] = json.loads(self._trained_generation_config().to_json_string())
+            checkpoint["metalm"]["generation"] = self._generation
+
+    def _trained_generation_config(self) -> Any:
+        self._note_generation_edits()
+        if self.trained_on is None or self.trained_on == self.description:
+            return self.model.generation_config
+        return self._generation_config(self.trained_on)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         own = checkpoints.own_part(checkpoint)
         trainer = attached_trainer(self)
         if trainer is None:
             return
-        if trainer.state.fn != "fit":
-            if own["settings"]["lora"] != self.hparams["lora"] or own["description"]["task"] != self.task:
-                raise MetalmError(
-                    "The checkpoint has another task or model.lora. Use the config of the run that saved it."
-                )
-            return
-        checkpoints.require_same_data(self, checkpoint)
-        require_same_settings(own["settings"], self.settings)
+        if trainer.state.fn == "fit":
+            checkpoints.require_same_data(self, checkpoint)
+            require_same_settings(own["settings"], self.settings)
+            self._random_states = own["random_states"]
+        elif own["settings"]["lora"] != self.hparams["lora"] or own["description"]["task"] != self.task:
+            raise MetalmError("The checkpoint has another task or model.lora. Use the config of the run that saved it.")
+        saved = self._saved_adapters(checkpoint)
+        if saved is not None and saved != self.adapters:
+            remove_adapters(self.model)
+            self._add_adapters(saved)
         self._trains_own_weights = checkpoints.trains_own_weights(self, checkpoint)
-        self._random_states = own["random_states"]
+
+    def _saved_adapters(self, checkpoint: Mapping[str, Any]) -> Adapters | None:
+        own = checkpoint["metalm"]
+        if own["settings"]["lora"] is None:
+            return None
+        if "adapters" in own:
+            return Adapters(**own["adapters"])
+        return adapters_of_version_1(self.model, checkpoint, self._head_weights())
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -298,39 +302,52 @@ class TaskModule(SummedLossModule, abc.ABC):
         data = DataDescription(**own["description"])
         if data.task != cls.task:
             raise MetalmError(f"{checkpoint_path} is for the task {data.task}, not {cls.task}. Use that task's module.")
-        with torch.random.fork_rng(devices=[]):
-            with rebuilding.building_from(cls, own["model_config"]):
-                module = cls(**rebuilding.constructor_arguments(cls, own, overrides))
-            module.prepare(data)
-        module.trained_on = data
-        if overrides.keys() <= module.settings.keys() - {"learning_rate", "optimizer"}:
-            module.hparams["learning_rate"] = own["settings"]["learning_rate"]  # It may have been found by `lr_find`.
-        module.on_load_checkpoint(checkpoint)
         state = checkpoint["state_dict"]
         if TaskModule in cls.__bases__:  # A task itself can open a subclass's checkpoint, to score or export its model.
             state = {name: weight for name, weight in state.items() if name.startswith("model.")}
-        if rebuilding.untie_what_differs(module, state):
-            module.model.config.tie_word_embeddings = False
+        with torch.random.fork_rng(devices=[]):
+            module = rebuilding.rebuild(cls, own, overrides)
+            rebuilding.untie_what_differs(module, state)
+            module.adapters = module._saved_adapters(checkpoint)
+            module.trained_on = data
+            module.prepare(data)
+        module.on_load_checkpoint(checkpoint)
         module.load_state_dict(state, strict=module.strict_loading if strict is None else strict)
         return module.to(map_location or "cpu")
 
-    def export(self, folder: str | Path) -> None:
-        """Write safetensors, the tokenizer and the metadata format to a folder that plain transformers loads.
+    def export(self, folder: str | Path, adapters: bool = False) -> None:
+        """Write the model, its tokenizer and a model card to a folder that plain transformers loads.
 
         During a run on several ranks, every rank must call it.
+
+        Args:
+            folder: A new or empty folder, or an earlier export.
+            adapters: Write what LoRA trained as a peft folder, instead of merging it into the model.
         """
-        if self.description is None:
+        data = self.trained_on or self.description
+        if data is None:
             raise MetalmError("There is nothing to export yet. Fit the module, or call model.prepare(data.describe()).")
         self._scores.require_finite()
         trainer = attached_trainer(self)
         running = trainer is not None and trainer.strategy.lightning_module is self
         state = trainer.strategy.lightning_module_state_dict() if trainer and running else self.state_dict()
-        if trainer is None or trainer.is_global_zero:
-            own = {name.removeprefix("model."): weight for name, weight in state.items() if name.startswith("model.")}
-            write_export(self.model, own, self._lora, self.trained_on or self.description, str(folder))
+        if trainer is not None and not trainer.is_global_zero:
+            return
+        trained = Trained(
+            model=self.model,
+            auto_class=self.auto_class,
+            state={name.removeprefix("model."): weight for name, weight in state.items() if name.startswith("model.")},
+            settings=self.settings,
+            adapters=self.adapters,
+            generation_config=self._trained_generation_config() if self.generates else None,
+            chosen_generation=self._generation,
+            data=data,
+        )
+        write_export(trained, str(folder), adapters)
 
 
 class _PrepareFirst(L.Callback):
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if isinstance(pl_module, TaskModule):
             pl_module._prepare_for_trainer()
+            pl_module._prepared_early = True

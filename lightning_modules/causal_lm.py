@@ -13,6 +13,7 @@ from datamodules.description import DataDescription
 from datamodules.errors import MetalmError, require_choice
 from lightning_modules.base import TaskModule
 from lightning_modules.network.branches import BranchingBatch
+from lightning_modules.network.generation import causal_settings, in_step
 from lightning_modules.network.head_loss import Head, TokenLosses, find_head, head_loss, logits_loss
 from lightning_modules.network.lora import Lora
 from lightning_modules.network.packed import PackedRunner
@@ -25,16 +26,19 @@ class CausalLM(TaskModule):
 
     Args:
         loss: `chunked` never builds the full logits. `full` takes them from the model. The result is the same.
+        generation: Settings of transformers' `GenerationConfig`, for generating and for the export.
     """
 
     task: ClassVar[str] = "causal_lm"
     auto_class: ClassVar[str] = "AutoModelForCausalLM"
+    generates: ClassVar[bool] = True
 
     def __init__(
         self,
         name_or_path: str | Path | nn.Module | None = None,
         *,
         loss: Literal["chunked", "full"] = "chunked",
+        generation: dict[str, Any] | None = None,
         config: dict[str, Any] | None = None,
         pretrained: bool = True,
         learning_rate: float = 5e-5,
@@ -61,11 +65,18 @@ class CausalLM(TaskModule):
 
     def forward(self, batch: TokenBatch | BranchingBatch, excluded: tuple[int, ...] = ()) -> TokenLosses:
         """The loss of each position's next token. The `excluded` tokens are taken out of the softmax."""
-        if self._head is None:
+        # Asked for each time, because LoRA or sharding may replace the layer.
+        layer = self.model.get_output_embeddings()
+        if self._head is None or type(layer) is not nn.Linear:
             return logits_loss(self.runner(self.model, batch), batch.labels, excluded=excluded)
-        # Asked for each time, because growing the vocabulary or sharding may replace the layer.
-        head = self._head._replace(layer=self.model.get_output_embeddings())
-        return head_loss(self.runner(self.model.base_model, batch), head, batch.labels, excluded=excluded)
+        hidden = self._keep_hidden(self.runner(self.model.base_model, batch))
+        return head_loss(hidden, self._head._replace(layer=layer), batch.labels, excluded=excluded)
+
+    def _hidden_states(self, batch: TokenBatch) -> Tensor:
+        return self.runner(self.model.base_model, batch)
+
+    def _generation_config(self, data: DataDescription) -> Any:
+        return in_step(self.model.generation_config, causal_settings(self.model, data), self._generation)
 
     def _metric(self, stage: str) -> Metric:
         return LanguageModelMetrics()
@@ -88,8 +99,7 @@ class CausalLM(TaskModule):
         self.runner = PackedRunner(self.model, causal=True, per_chunk=not self.hparams["compile"])
         if self.hparams["loss"] == "full":
             return
-        adapts_head = self._lora and any("head" in name or "embed_out" in name for name in self._lora.targets or ())
-        self._head = None if adapts_head else find_head(self.model)
+        self._head = find_head(self.model)
         if self._head is None:
             rank_zero_info(f"The chunked loss cannot reproduce this {config.model_type} head, so full logits are used.")
 

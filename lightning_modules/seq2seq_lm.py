@@ -1,6 +1,5 @@
 """Text to text, with an encoder and a decoder."""
 
-import json
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -17,9 +16,9 @@ from lightning_modules.base import TaskModule
 from lightning_modules.lightning_internals import attached_trainer
 from lightning_modules.network.bypass import VocabularyLoss
 from lightning_modules.network.decoding import causal_mask, greedy, require_plain_greedy
+from lightning_modules.network.generation import in_step, target_settings
 from lightning_modules.network.lora import Lora
 from lightning_modules.network.packed import additive_mask
-from lightning_modules.training.checkpoint import own_part
 from lightning_modules.training.optimization import OptimizerName, ScheduleName
 from lightning_modules.training.text_metrics import TargetMetrics
 
@@ -31,11 +30,13 @@ class Seq2SeqLM(TaskModule):
         label_smoothing: The share of each target that is spread over the vocabulary. `loss` stays the plain loss, and
             `smoothed_loss` is logged beside it.
         generate: Whether validation and testing also generate, for exact match, BLEU and chrF.
-        beams: The width of the search. 1 is greedy.
+        beams: The width of the search. 1 is greedy. It is short for `generation: {num_beams: ...}`.
+        generation: Settings of transformers' `GenerationConfig`, for generating and for the export.
     """
 
     task: ClassVar[str] = "text_to_text"
     auto_class: ClassVar[str] = "AutoModelForSeq2SeqLM"
+    generates: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -44,6 +45,7 @@ class Seq2SeqLM(TaskModule):
         label_smoothing: float = 0.0,
         generate: bool = True,
         beams: int = 1,
+        generation: dict[str, Any] | None = None,
         config: dict[str, Any] | None = None,
         pretrained: bool = True,
         learning_rate: float = 5e-5,
@@ -67,6 +69,8 @@ class Seq2SeqLM(TaskModule):
         if isinstance(label_smoothing, str) or not 0 <= label_smoothing < 1:
             raise MetalmError(f"model.label_smoothing is {label_smoothing!r}. Give a number from 0 to below 1.")
         require_at_least("model.beams", beams, 1)
+        if ((generation or {}).get("num_return_sequences") or 1) > 1:
+            raise MetalmError("Each input is scored by one output. Remove model.generation.num_return_sequences.")
         self._smoothing = label_smoothing
         super().__init__(locals())
 
@@ -79,18 +83,24 @@ class Seq2SeqLM(TaskModule):
                 skip_special_tokens=True,
                 clean_up_tokenization_spaces=False,
             )
-        targets, mask = batch.target_ids, self._input_mask(batch)
-        start = torch.full_like(targets[:, :1], self.model.config.decoder_start_token_id)
+        inputs = self._inputs(batch)
+        return self._loss(self.model, lambda: self.model(**inputs).logits, batch.labels, self._smoothing)
+
+    def _inputs(self, batch: Seq2SeqBatch) -> dict[str, Any]:
+        targets = batch.target_ids
+        mask = self._input_mask(batch)
+        start = torch.full_like(targets[:, :1], self.model.generation_config.decoder_start_token_id)
         # Ready masks, since transformers reads a 2D one on the host.
-        inputs = {
+        return {
             "input_ids": batch.input_ids,
             "attention_mask": mask,
             "decoder_input_ids": torch.cat([start, targets[:, :-1]], dim=1),
             "decoder_attention_mask": causal_mask(targets.shape[1], mask),
+            "use_cache": False,
         }
-        return self._loss(
-            self.model, lambda: self.model(**inputs, use_cache=False).logits, batch.labels, self._smoothing
-        )
+
+    def _hidden_states(self, batch: Seq2SeqBatch) -> Tensor:
+        return self.model(**self._inputs(batch), output_hidden_states=True).decoder_hidden_states[-1]
 
     def predict_step(self, batch: Seq2SeqBatch, batch_idx: int) -> dict[int, dict[str, Any]]:
         """By example: the generated `text`."""
@@ -103,18 +113,12 @@ class Seq2SeqLM(TaskModule):
         super().setup(stage)
         generates = self.hparams["generate"] or stage == "predict"
         if generates and devices.needs_fixed_shapes(self.trainer.strategy.root_device):
-            require_plain_greedy(self.model, self.hparams["beams"])
+            require_plain_greedy(self.model.generation_config)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        # It is not part of the model's config, and may hold the token that picks the target language.
-        checkpoint["metalm"]["generation_config"] = json.loads(self.model.generation_config.to_json_string())
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        if attached_trainer(self) is None:
-            saved = own_part(checkpoint)["generation_config"]
-            self.model.generation_config = type(self.model.generation_config).from_dict(saved)
+    def _generation_config(self, data: DataDescription) -> Any:
+        tokenizer = self._tokenizer if data == self.description else data.load_tokenizer()
+        from_data = target_settings(self.model, data, tokenizer, is_trained=self.trained_on is not None)
+        return in_step(self.model.generation_config, from_data, self._generation)
 
     def _trimmed(self, batch: Seq2SeqBatch) -> Seq2SeqBatch:
         """Where a new shape costs nothing, drop the filler rows and the columns that are all padding."""
@@ -136,18 +140,13 @@ class Seq2SeqLM(TaskModule):
         return (batch.kinds != Kind.PADDING.value) | first
 
     def _generate(self, batch: Seq2SeqBatch) -> Tensor:
-        data = self.description
-        assert data is not None and data.target_len is not None and data.eos_id is not None
         if devices.needs_fixed_shapes(self.device):
             mask, fillers = self._input_mask(batch), batch.kinds[:, 0] == Kind.PADDING.value
-            return greedy(self.model, batch.input_ids, mask, fillers, data.target_len, data.eos_id, data.pad_id)
+            return greedy(self.model, batch.input_ids, mask, fillers)
         strategy = getattr(attached_trainer(self), "strategy", None)
         return self.model.generate(
             input_ids=batch.input_ids,
             attention_mask=self._visible(batch).long(),
-            max_length=data.target_len + 1,
-            num_beams=self.hparams["beams"],
-            do_sample=False,
             use_cache=True,
             # Sharded layers are gathered for each token, so no rank may stop before the others.
             synced_gpus=getattr(strategy, "shard_weights", False) or "FSDP" in type(strategy).__name__,
@@ -168,23 +167,17 @@ class Seq2SeqLM(TaskModule):
 
     def _adapt(self, data: DataDescription) -> None:
         model = self.model
-        # Flan-T5 has a head of its own though its config says otherwise, and new tokens would tie it.
-        model.config.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        config = model.config
+        is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        if not is_tied and getattr(config, "scale_decoder_outputs", True) is False:
+            config.tie_word_embeddings = False  # As Flan-T5's config was published. transformers sets it on loading.
         super()._adapt(data)
         # A config made by hand has the defaults of someone else's tokenizer, or none.
-        if self._is_new and self.hparams["name_or_path"] is None:
+        if self._opened.is_new and self.hparams["name_or_path"] is None:
             given = self.hparams["config"]
             for name in {"pad_token_id", "decoder_start_token_id"} - set(given):
-                setattr(model.config, name, data.pad_id)
-            model.config.eos_token_id = given.get("eos_token_id", data.eos_id)
-            for name in ("pad_token_id", "decoder_start_token_id", "eos_token_id"):
-                setattr(model.generation_config, name, getattr(model.config, name))
-            if "forced_eos_token_id" not in given:
-                model.generation_config.forced_eos_token_id = None
-        if getattr(model.config, "decoder_start_token_id", None) is None:
-            raise MetalmError(
-                "The model does not say which token starts its decoder. Set model.config.decoder_start_token_id."
-            )
+                setattr(config, name, data.pad_id)
+            config.eos_token_id = given.get("eos_token_id", data.eos_id)
         ids = torch.arange(5, 10, device=model.device)[None]
         self._loss = VocabularyLoss(model, lambda: model(input_ids=ids, decoder_input_ids=ids, use_cache=False).logits)
 
@@ -195,4 +188,5 @@ class Seq2SeqLM(TaskModule):
             raise MetalmError(
                 f"data.target_len is {data.target_len}, and the model has {positions} positions. Lower it."
             )
-        self._tokenizer = data.load_tokenizer()
+        if data != self.description:
+            self._tokenizer = data.load_tokenizer()

@@ -65,7 +65,8 @@ class SequenceClassifier(TaskModule):
 
     def forward(self, batch: ClassificationBatch) -> Tensor:
         """Logits as [rows, slots, classes], in the order of the model's `id2label`."""
-        return self._run(self.model, batch).float()
+        hidden = self._keep_hidden(self._hidden_states(batch)) if self._run.rows else None
+        return self._run(self.model, batch, hidden).float()
 
     def default_labels(self) -> list[str]:
         """What a data module without training data takes as its classes."""
@@ -157,6 +158,9 @@ class SequenceClassifier(TaskModule):
             metric = RegressionMetrics(names) if self._regresses else ClassMetrics(names, len(own), positive)
             self._scores[stage] = metric.to(self.device)
 
-    def _trained_beside_adapters(self, data: DataDescription) -> list[nn.Parameter]:
+    def _head_weights(self) -> list[str]:
         body = set(self.model.base_model.parameters())
-        return super()._trained_beside_adapters(data) + [w for w in self.model.parameters() if w not in body]
+        return [name for name, weight in self.model.named_parameters() if weight not in body]
+
+    def _hidden_states(self, batch: ClassificationBatch) -> Tensor:
+        return self._run.hidden_states(self.model, batch)

@@ -7,8 +7,8 @@ import metalm
 from datamodules.errors import MetalmError
 from datamodules.metadata.formats import is_custom
 from lightning_modules.base import TaskModule
+from lightning_modules.network.opening import read_description
 from lightning_modules.training.checkpoint import own_part, read_checkpoint
-from lightning_modules.training.export import read_description
 
 MODULES = {
     "causal_lm": "CausalLM",
@@ -50,13 +50,14 @@ def stored_description(module: TaskModule) -> dict[str, Any] | None:
     return stored
 
 
-def export_checkpoint(checkpoint: str, folder: str, trust_remote_code: bool = False) -> None:
+def export_checkpoint(checkpoint: str, folder: str, trust_remote_code: bool = False, adapters: bool = False) -> None:
     """Write a checkpoint as a folder that plain transformers loads.
 
     Args:
         checkpoint: A .ckpt file.
         folder: A new or empty folder, or an earlier export.
         trust_remote_code: Run the code that comes with the model.
+        adapters: Write what LoRA trained as a peft folder, instead of merging it into the model.
     """
-    load_checkpoint(checkpoint, trust_remote_code=trust_remote_code).export(folder)
+    load_checkpoint(checkpoint, trust_remote_code=trust_remote_code).export(folder, adapters)
     print(f"Exported the model to {folder}")

@@ -29,16 +29,29 @@ class ClassifierRunner:
                 f"This {model.config.model_type} classifier takes one example in a row. Set data.rows=buckets."
             )
 
-    def __call__(self, model: Any, batch: ClassificationBatch) -> Tensor:
-        """Logits as [rows, slots, classes]."""
-        types = {"token_type_ids": batch.token_type_ids} if getattr(model.config, "type_vocab_size", 0) > 1 else {}
+    def hidden_states(self, model: Any, batch: ClassificationBatch) -> Tensor:
+        """The base model's output, as [rows, length, features]."""
         if self.rows is None:
-            # A filler row copies the first: some heads refuse a row without an EOS.
-            filled = batch.scored[:, :1]
-            inputs = {"input_ids": batch.input_ids, "attention_mask": (batch.segment_ids > 0).long(), **types}
-            return model(**{name: rows.where(filled, rows[:1]) for name, rows in inputs.items()}).logits[:, None]
-        hidden = gather(self.rows(model.base_model, batch, **types), batch.ends if self.rows.causal else batch.starts)
-        return run_head(model, hidden.flatten(0, 1)[:, None]).view(*batch.scored.shape, -1)
+            return model.base_model(**_padded_inputs(model, batch))[0]
+        return self.rows(model.base_model, batch, **_token_types(model, batch))
+
+    def __call__(self, model: Any, batch: ClassificationBatch, hidden: Tensor | None) -> Tensor:
+        """Logits as [rows, slots, classes]. A head that reads one token needs the `hidden` states."""
+        if self.rows is None or hidden is None:
+            return model(**_padded_inputs(model, batch)).logits[:, None]
+        read = gather(hidden, batch.ends if self.rows.causal else batch.starts)
+        return run_head(model, read.flatten(0, 1)[:, None]).view(*batch.scored.shape, -1)
+
+
+def _token_types(model: Any, batch: ClassificationBatch) -> dict[str, Tensor]:
+    return {"token_type_ids": batch.token_type_ids} if getattr(model.config, "type_vocab_size", 0) > 1 else {}
+
+
+def _padded_inputs(model: Any, batch: ClassificationBatch) -> dict[str, Tensor]:
+    """A filler row copies the first: some heads refuse a row without an EOS."""
+    filled = batch.scored[:, :1]
+    inputs = {"input_ids": batch.input_ids, "attention_mask": (batch.segment_ids > 0).long()}
+    return {name: rows.where(filled, rows[:1]) for name, rows in (inputs | _token_types(model, batch)).items()}
 
 
 def label_names(model: Any) -> list[str]:

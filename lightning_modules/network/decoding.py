@@ -19,7 +19,21 @@ from lightning_modules.training.readback import readable
 # Their decoders take the position from a tensor. The others read it on the host, so they go without a cache.
 _CACHED_TYPES = ("t5", "mt5")
 _LOOK_EVERY = 8
-_UNSUPPORTED = ("forced_bos_token_id", "no_repeat_ngram_size", "min_length", "bad_words_ids", "suppress_tokens")
+# Each with the value at which it does nothing.
+_UNSUPPORTED = {
+    "num_beams": 1,
+    "do_sample": False,
+    "repetition_penalty": 1,
+    "encoder_repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+}
 
 
 def causal_mask(length: int, like: Tensor) -> Tensor:
@@ -27,27 +41,40 @@ def causal_mask(length: int, like: Tensor) -> Tensor:
     return additive_mask(places[:, None] >= places, like.dtype)[None, None]
 
 
-def require_plain_greedy(model: Any, beams: int) -> None:
-    asked = [name for name in _UNSUPPORTED if getattr(model.generation_config, name, None) not in (None, 0, [])]
-    if beams > 1 or asked:
-        raise MetalmError(
-            f"On XLA, generation is plain greedy search, and cannot honour {'model.beams' if beams > 1 else asked[0]}. "
-            "Set model.generate=false, and score the export on another device."
-        )
+def require_plain_greedy(generation: Any) -> None:
+    for name, idle in _UNSUPPORTED.items():
+        if getattr(generation, name, None) not in (None, idle):
+            setting = "model.beams" if name == "num_beams" else name
+            raise MetalmError(
+                f"On XLA, generation is plain greedy search, and cannot honour {setting}. "
+                "Unset it in model.generation, or set model.generate=false and score the export on another device."
+            )
 
 
-def greedy(model: Any, input_ids: Tensor, mask: Tensor, finished: Tensor, length: int, end: int, pad: int) -> Tensor:
-    """Up to `length` tokens for each row. `mask` is additive, [rows, 1, 1, input length]. `finished` marks fillers."""
-    device, rows = input_ids.device, len(input_ids)
+def greedy(model: Any, input_ids: Tensor, mask: Tensor, finished: Tensor) -> Tensor:
+    """What `model.generate` gives, padded. `mask` is additive, [rows, 1, 1, input length]. `finished` marks fillers."""
+    generation = model.generation_config
+    length = generation.max_new_tokens or generation.max_length - 1
+    pad = generation.pad_token_id
+    ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    forced = {0: generation.forced_bos_token_id, length - 1: generation.forced_eos_token_id}
+    device = input_ids.device
+    rows = len(input_ids)
     encoded = model.get_encoder()(input_ids=input_ids, attention_mask=mask)
     places = torch.arange(length + 1, device=device)
-    tokens = torch.where(places == 0, model.config.decoder_start_token_id, pad).expand(rows, -1).contiguous()
+    tokens = torch.where(places == 0, generation.decoder_start_token_id, pad).expand(rows, -1).contiguous()
     step = torch.zeros(1, dtype=torch.long, device=device)
     next_logits = (_cached if model.config.model_type in _CACHED_TYPES else _uncached)(model, encoded, mask, length)
     cut_graph(device)
     for count in range(1, length + 1):
-        chosen = torch.where(finished, pad, next_logits(tokens[:, :-1], step).argmax(dim=-1))
-        finished, step = finished | (chosen == end), step + 1
+        chosen = next_logits(tokens[:, :-1], step).argmax(dim=-1)
+        for place, token in forced.items():
+            if token is not None:
+                chosen = torch.where(step == place, token, chosen)
+        chosen = torch.where(finished, pad, chosen)
+        for end in ends:
+            finished = finished | (chosen == end)
+        step = step + 1
         tokens = torch.where(places == step, chosen[:, None], tokens)
         all_finished = finished.all()
         cut_graph(device)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from datamodules.batches import IGNORE
 from lightning_modules.devices import needs_fixed_shapes, row_shards
+from lightning_modules.network.new_weights import weight_in_use
 
 # Logits per block. Fewer would spend the time on rereading the head and its gradient.
 _LEAST_ROWS = 256
@@ -41,9 +42,9 @@ def head_loss(
         # Elsewhere a shape that depends on the data would wait for the device, or recompile.
         index = (targets != IGNORE).nonzero()[:, 0]
         flat, targets = flat[index], targets[index]
-    total, *per_token = _HeadLoss.apply(
-        flat, head.layer.weight, head.layer.bias, targets, head, smoothing, excluded, torch.is_grad_enabled()
-    )
+    weight = weight_in_use(head.layer, "weight")
+    bias = weight_in_use(head.layer, "bias")
+    total, *per_token = _HeadLoss.apply(flat, weight, bias, targets, head, smoothing, excluded, torch.is_grad_enabled())
     if index is not None:
         per_token = [values.new_zeros(labels.numel()).index_copy(0, index, values) for values in per_token]
     return TokenLosses(total, *(values.view(labels.shape) for values in per_token))

@@ -1,13 +1,19 @@
-"""Low-rank adapters: adding them to a model, and merging them into its weights."""
+"""Low-rank adapters: which layers get them, and what trains beside them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
-from datamodules.errors import MetalmError
+from datamodules.errors import MetalmError, suggestion
+from lightning_modules.network.bypass import on_trial
+from lightning_modules.network.embeddings import plain_name, vocabulary_weights
+from lightning_modules.network.new_weights import settle_rows, train_rows, train_whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,8 +23,9 @@ class Lora:
     Args:
         rank: The adapters' rank.
         alpha: An adapter's output is scaled by alpha / rank.
-        dropout: Dropout on an adapter's input.
-        targets: Names of the layers to adapt. The default is every linear layer but the head.
+        dropout: Dropout on an adapter's input. Fused experts have none.
+        targets: Names of the layers, or of fused experts' weights, to adapt. The default is every linear layer but
+            the head, and a mixture's experts.
     """
 
     rank: int = 8
@@ -27,38 +34,183 @@ class Lora:
     targets: list[str] | None = None
 
 
-def add_adapters(model: Any, lora: Lora, also_train: list[nn.Parameter]) -> None:
+@dataclass(frozen=True, kw_only=True)
+class Adapters:
+    """All that trains under LoRA. A checkpoint keeps it, since a model rebuilt from a config cannot tell what was new.
+
+    Names are those of the model without adapters.
+    """
+
+    layers: list[str]  # peft's `target_modules`.
+    fused: list[str] = field(default_factory=list)  # peft's `target_parameters`.
+    whole: list[str] = field(default_factory=list)  # Weights that train as they would without LoRA.
+    new_tokens: list[int] = field(default_factory=list)  # The first one's id and the end, if there are any.
+
+
+def plan_adapters(model: Any, lora: Lora, whole: Sequence[str] = (), new_tokens: range = range(0)) -> Adapters:
+    layers = []
+    fused = []
+    for target in [lora.targets] if isinstance(lora.targets, str) else lora.targets or ["all-linear"]:
+        if target == "all-linear":
+            layers += _linear_layers(model)
+            fused += _expert_weights(model)
+            continue
+        experts = [name for name in _expert_weights(model) if _ends_with(name, target) or _is_in(name, target)]
+        is_layer = any(_ends_with(name, target) for name, _ in model.named_modules())
+        if not is_layer and not experts:
+            experts = [name for name, _ in model.named_parameters() if _ends_with(name, target)]
+        # peft knows a few more names: those that experts had before transformers fused them.
+        if not experts or (is_layer and not any(_is_in(name, target) for name in experts)):
+            layers.append(target)
+        fused += experts
+    tokens = [new_tokens.start, new_tokens.stop] if new_tokens else []
+    return Adapters(layers=layers, fused=sorted(set(fused)), whole=sorted(set(whole)), new_tokens=tokens)
+
+
+def adapters_of_version_1(model: Any, checkpoint: Mapping[str, Any], head: Sequence[str]) -> Adapters:
+    """Such a checkpoint has no record of them. It left fused experts out, and trained all embeddings for a marker."""
+    own = checkpoint["metalm"]
+    suffix = ".lora_A.default.weight"
+    adapted = [
+        name.removeprefix("model.").removesuffix(suffix) for name in checkpoint["state_dict"] if name.endswith(suffix)
+    ]
+    whole = set(head)
+    if own["description"]["added_tokens"]:
+        layers = (model.get_input_embeddings(), model.get_output_embeddings())
+        weights = {layer.weight for layer in layers if layer is not None}
+        whole |= {plain_name(name) for name, weight in model.named_parameters() if weight in weights}
+    return Adapters(layers=own["settings"]["lora"]["targets"] or adapted, whole=sorted(whole))
+
+
+def add_adapters(model: Any, lora: Lora, adapters: Adapters) -> None:
     """Change the model in place, so that it stays an ordinary transformers model."""
-    from peft import LoraConfig, inject_adapter_in_model
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    inject(model, lora, adapters)
+    for weight in model.parameters():
+        if weight.requires_grad:  # peft gives them the frozen weights' type, in which small updates are lost.
+            weight.data = weight.data.float()
+    train_whole(model, [weights[name] for name in adapters.whole])
+    _train_new_tokens(model, adapters)
+    _warn_of_unused_targets(model, lora)
+
+
+def inject(model: Any, lora: Lora, adapters: Adapters) -> Any:
+    """Have peft wrap the layers. It gives the tuner, which can merge them again."""
+    from peft import LoraModel
+
+    with warnings.catch_warnings():
+        # peft corrects the first for each layer. The second is about merging, and our export unties such weights.
+        warnings.filterwarnings("ignore", "fan_in_fan_out|.*tie_word_embeddings")
+        try:
+            tuner = LoraModel(model, peft_config(model, lora, adapters), "default")
+        except ValueError as error:
+            raise MetalmError(f"model.lora: {error}") from error
+    for layer in model.modules():
+        if lora.dropout and adapters.fused and hasattr(layer, "lora_dropout") and not hasattr(layer, "parameter_name"):
+            layer.lora_dropout["default"] = nn.Dropout(lora.dropout)
+    return tuner
+
+
+def peft_config(model: Any, lora: Lora, adapters: Adapters, **more: Any) -> Any:
+    from peft import LoraConfig
+    from transformers.pytorch_utils import Conv1D
+
+    return LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        lora_dropout=0.0 if adapters.fused else lora.dropout,  # peft refuses it for all if it cannot do it for some.
+        target_modules=list(adapters.layers),
+        target_parameters=list(adapters.fused) or None,
+        fan_in_fan_out=not adapters.fused and any(isinstance(layer, Conv1D) for layer in model.modules()),
+        **more,
+    )
+
+
+def remove_adapters(model: Any) -> None:
+    """Undo `add_adapters`. What the adapters had learnt is lost."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    settle_rows(model)
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, BaseTunerLayer) and name == plain_name(name):
+            model.set_submodule(name, layer.get_base_layer())
+    del model.peft_config
+
+
+def extend_new_tokens(model: Any, adapters: Adapters, new_tokens: range) -> Adapters:
+    """For a later fit that adds more tokens. The model has been resized by now."""
+    if any(hasattr(layer, "lora_A") for layer in (model.get_input_embeddings(), model.get_output_embeddings())):
+        raise MetalmError(
+            "Tokens cannot be added once the embeddings or the head have adapters. Start a new run from an export."
+        )
+    start = min([new_tokens.start, *adapters.new_tokens])
+    adapters = dataclasses.replace(adapters, new_tokens=[start, new_tokens.stop])
+    settle_rows(model)
+    _train_new_tokens(model, adapters)
+    return adapters
+
+
+def _train_new_tokens(model: Any, adapters: Adapters) -> None:
+    if adapters.new_tokens:
+        frozen = [weight for weight in vocabulary_weights(model) if not weight.requires_grad]
+        train_rows(model, frozen, *adapters.new_tokens)
+
+
+def _linear_layers(model: Any) -> list[str]:
+    """Those of the body that are called. An adapter has no effect where a model reads the layer's weight itself."""
     from transformers.pytorch_utils import Conv1D
 
     body = set(model.base_model.modules()) - {model.get_output_embeddings()}
-    layers = {name: layer for name, layer in model.named_modules() if layer in body}
-    config = LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha,
-        lora_dropout=lora.dropout,
-        target_modules=lora.targets
-        or [name for name, layer in layers.items() if isinstance(layer, nn.Linear | Conv1D)],
-        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
-    )
+    linear = {
+        name: layer for name, layer in model.named_modules() if layer in body and isinstance(layer, nn.Linear | Conv1D)
+    }
+    called = _called(model, list(linear.values()))
+    names = []
+    for name, layer in linear.items():
+        parent, _, own_name = name.rpartition(".")
+        # A state-space layer's fused kernel takes this weight directly, and peft refuses it for that reason.
+        in_kernel = own_name == "out_proj" and hasattr(model.get_submodule(parent), "A_log")
+        if (layer in called or "expert" in name) and not in_kernel:
+            names.append(name)
+    return names
+
+
+def _called(model: Any, layers: list[nn.Module]) -> set[nn.Module]:
+    """The layers that a few tokens of text reach, or all if the model cannot be tried."""
+    called = set()
+    ids = torch.arange(5, 10, device=model.device)[None]
+    inputs = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    hooks = [layer.register_forward_hook(lambda layer, *_: called.add(layer)) for layer in layers]
     try:
-        inject_adapter_in_model(config, model)
-    except ValueError as error:
-        raise MetalmError(f"model.lora: {error}") from error
-    for parameter in also_train:
-        parameter.requires_grad_(True)
+        with on_trial(model):
+            model.base_model(input_ids=ids, **inputs)
+            return called
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return set(layers)
 
 
-def merged_weights(
-    state: Mapping[str, torch.Tensor], lora: Lora | None, transposed: set[str]
-) -> dict[str, torch.Tensor]:
-    """The weights of the plain model that computes what the adapted one does. The inputs are left as they are."""
-    merged = {name.replace(".base_layer.", "."): weight for name, weight in state.items() if ".lora_" not in name}
-    for name, down in state.items():
-        if lora and name.endswith(".lora_A.default.weight"):
-            layer = name.removesuffix(".lora_A.default.weight")
-            change = state[f"{layer}.lora_B.default.weight"].float() @ down.float() * (lora.alpha / lora.rank)
-            weight = merged[f"{layer}.weight"]
-            merged[f"{layer}.weight"] = (weight + (change.T if layer in transposed else change)).to(weight.dtype)
-    return merged
+def _expert_weights(model: Any) -> list[str]:
+    """transformers stacks a mixture's experts in one tensor for each projection."""
+    return [name for name, weight in model.named_parameters() if weight.ndim == 3 and "expert" in name]
+
+
+def _ends_with(name: str, target: str) -> bool:
+    return f".{name}".endswith(f".{target}")
+
+
+def _is_in(weight: str, target: str) -> bool:
+    """Whether the target names the weight's own layer, as `experts` does."""
+    return _ends_with(weight.rpartition(".")[0], target)
+
+
+def _warn_of_unused_targets(model: Any, lora: Lora) -> None:
+    """peft says nothing as long as one target is found."""
+    names = [plain_name(name) for name, _ in (*model.named_modules(), *model.named_parameters())]
+    if any(hasattr(layer, "parameter_name") for layer in model.modules()):
+        return  # It may have understood an older name for the experts.
+    for target in lora.targets if isinstance(lora.targets, list) else ():
+        if target != "all-linear" and not any(_ends_with(name, target) for name in names):
+            near = suggestion(target, {name.rpartition(".")[2] for name in names})
+            rank_zero_warn(f"model.lora.targets names {target!r}, and the model has no such layer.{near}")

@@ -1,5 +1,6 @@
 """Run packed rows through a transformers model so that no chunk sees another."""
 
+import contextlib
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from datamodules.batches import BatchInfo
 from datamodules.errors import MetalmError
-from lightning_modules.network import attention
+from lightning_modules.network import attention, longrope
 from lightning_modules.network.branches import BranchingBatch, sees_ancestors, trial_tree
 from lightning_modules.network.bypass import on_trial
 
@@ -49,17 +50,24 @@ class PackedRunner:
         slides = not self._layer_types or "sliding_attention" in self._layer_types
         self._window = getattr(config, "sliding_window", None) if slides else None
         dropouts = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
+        if self._window and config.model_type == "modernbert":
+            self._window += 1  # It counts the tokens on each side, without the token itself.
         self._has_dropout = any(getattr(config, name, 0) for name in dropouts)
+        self._short_length = longrope.short_length(config)
         self.first_position = first_position(model)
         self.isolates, self.per_chunk = True, False
-        maskable = self._layer_types <= _MASKABLE_LAYERS and (causal or not self._window)
+        maskable = self._layer_types <= _MASKABLE_LAYERS and (
+            causal or not self._window or config.model_type == "modernbert"
+        )
         self.isolates = maskable and self._passes_trial(model)
         if self.isolates and per_chunk and attention.enable(model):
             self.per_chunk = True
             self.per_chunk = self._passes_trial(model)
         # GPT-Neo's own window counts columns, and is too wide for a trial to notice.
         counts_columns = bool(getattr(config, "window_size", None))
-        self.branches = causal and self.isolates and not counts_columns and self._passes_tree_trial(model)
+        # Under LongRoPE a shared prefix would need the frequencies of a short branch and of a long one.
+        may_branch = causal and self.isolates and not counts_columns and self._short_length is None
+        self.branches = may_branch and self._passes_tree_trial(model)
 
     def require_isolation(self, model: Any, packed: bool) -> None:
         if packed and not self.isolates:
@@ -75,7 +83,8 @@ class PackedRunner:
         if not self.isolates:
             # One chunk a row, padded on the right, which a causal model never looks at.
             mask = {} if self.causal else {"attention_mask": (batch.segment_ids > 0).long()}
-            return network(**inputs, **mask, **options)[0]
+            with self._rotating(network, batch):
+                return network(**inputs, **mask, **options)[0]
         inputs["position_ids"] = batch.position_ids + self.first_position
         device, (rows, length) = batch.input_ids.device, batch.input_ids.shape
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else network.dtype
@@ -89,20 +98,31 @@ class PackedRunner:
             and length <= (self._window or length)
             and attention.is_faster(device, dtype, self._has_dropout and network.training)
         ):
-            return network(**inputs, attention_mask=self._masks(batch.segment_ids, dtype), **options)[0]
+            with self._rotating(network, batch):
+                return network(**inputs, attention_mask=self._masks(batch.segment_ids, dtype), **options)[0]
 
         filled = np.flatnonzero(np.arange(length) < batch.info.row_lengths[:, None])
         index = torch.from_numpy(filled).to(device, non_blocking=True)
-        output = network(
-            **{name: tensor.flatten()[index][None] for name, tensor in inputs.items()},
-            # Never read. A 4D mask keeps transformers from building one.
-            attention_mask=torch.zeros((1, 1, 1, 1), dtype=dtype, device=device),
-            metalm_chunks=attention.ChunkLengths(batch.info.lengths.tolist(), self.causal, device),
-            **options,
-        )[0][0]
+        with self._rotating(network, batch, index):
+            output = network(
+                **{name: tensor.flatten()[index][None] for name, tensor in inputs.items()},
+                # Never read. A 4D mask keeps transformers from building one.
+                attention_mask=torch.zeros((1, 1, 1, 1), dtype=dtype, device=device),
+                metalm_chunks=attention.ChunkLengths(batch.info.lengths.tolist(), self.causal, device),
+                **options,
+            )[0][0]
         if len(filled) < rows * length:
             output = output.new_zeros(rows * length, output.shape[-1]).index_copy(0, index, output)
         return output.view(rows, length, -1)
+
+    def _rotating(self, network: Any, batch: Any, index: Tensor | None = None) -> Any:
+        """A context for the forward pass. `index` picks the tokens that are kept when the padding is dropped."""
+        if self._short_length is None or batch.input_ids.shape[1] <= self._short_length:
+            return contextlib.nullcontext()
+        is_long = longrope.in_long_chunk(batch.segment_ids, self._short_length)
+        return longrope.chosen_by_chunk(
+            network, is_long if index is None else is_long.flatten()[index][None], self._short_length
+        )
 
     def _masks(self, segment_ids: Tensor, dtype: torch.dtype) -> Tensor | dict[str, Tensor]:
         allowed = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
@@ -116,7 +136,7 @@ class PackedRunner:
         if not self._window:
             return additive_mask(allowed, dtype)
         # A ready mask replaces the model's own, window included.
-        sliding = additive_mask(allowed & (behind < self._window), dtype)
+        sliding = additive_mask(allowed & (behind.abs() < self._window), dtype)
         if not self._layer_types:
             return sliding
         return {"full_attention": additive_mask(allowed, dtype), "sliding_attention": sliding}

@@ -1,76 +1,142 @@
-"""Write a folder that plain transformers loads."""
+"""Write a folder that plain transformers loads, or one of adapters that peft does."""
 
+import copy
+import fnmatch
+import hashlib
 import json
 import os
+import posixpath
 import tempfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import fsspec
-import torch
 from fsspec.implementations.local import LocalFileSystem
+from torch import Tensor
 
 from datamodules.description import DataDescription
 from datamodules.errors import MetalmError
+from lightning_modules.network.embeddings import vocabulary_size
 from lightning_modules.network.loading import quiet_transformers
-from lightning_modules.network.lora import Lora, merged_weights
+from lightning_modules.network.lora import Adapters, Lora
+from lightning_modules.network.merging import merged_state, weights_to_save
+from lightning_modules.network.opening import DESCRIPTION_FILE, EXPORT_VERSION
+from lightning_modules.network.peft_folders import find_base, write_peft_folder
+from lightning_modules.training.model_card import model_card
 
-FORMAT_VERSION = 1
-DESCRIPTION_FILE = "metalm.json"
+_CARD = "README.md"
+_CARD_BESIDE_USERS = "USAGE.md"
+# Left from an earlier export, any of these would be loaded in place of the new files, or with them.
+_REPLACED = ("model*.safetensors*", "adapter_config.json", "adapter_model.safetensors", "*config.json", "*.jinja")
+_CLASSIFIER_CONFIG = ("id2label", "label2id", "problem_type", "pad_token_id")
 
 
-def write_export(
-    model: Any, state: Mapping[str, torch.Tensor], lora: Lora | None, data: DataDescription, destination: str
-) -> None:
-    """`state` is the model's full state dict. Files are finished elsewhere and then moved in."""
+@dataclass(frozen=True)
+class Trained:
+    """What an export is made from."""
+
+    model: Any  # For its class and its config. Its own weights may be shards, or on a device.
+    auto_class: str
+    state: Mapping[str, Tensor]  # The model's whole state dict.
+    settings: Mapping[str, Any]
+    adapters: Adapters | None
+    generation_config: Any
+    chosen_generation: Mapping[str, Any]
+    data: DataDescription
+
+
+def adapter_base(settings: Mapping[str, Any]) -> str:
+    """The model that an export of adapters would name as its base."""
+    name = settings["name_or_path"]
+    if settings["lora"] is None:
+        raise MetalmError("The model has no adapters to export. Set model.lora, or export the whole model.")
+    if name is None or not settings["pretrained"] or find_base(name):
+        raise MetalmError("These adapters are not for a model that is saved somewhere. Export the whole model.")
+    return os.path.abspath(name) if os.path.isdir(name) else name
+
+
+def write_export(trained: Trained, destination: str, adapters_alone: bool = False) -> None:
+    """Files are finished elsewhere and then moved in."""
+    base = adapter_base(trained.settings) if adapters_alone else None
     filesystem, path = fsspec.core.url_to_fs(destination)
-    local = isinstance(filesystem, LocalFileSystem)
+    is_local = isinstance(filesystem, LocalFileSystem)
     try:
-        if filesystem.exists(path) and filesystem.ls(path) and not filesystem.exists(f"{path}/{DESCRIPTION_FILE}"):
+        earlier = (
+            [posixpath.basename(name) for name in filesystem.ls(path, detail=False)] if filesystem.exists(path) else []
+        )
+        if earlier and DESCRIPTION_FILE not in earlier:
             raise MetalmError(f"{destination} holds files that are not an export. Choose a new or empty folder.")
+        card_name = _CARD_BESIDE_USERS if _CARD in earlier and _card_was_edited(filesystem, path) else _CARD
         filesystem.makedirs(path, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=Path(path).parent if local else None) as scratch:
-            _write(model, state, lora, data, Path(scratch))
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=Path(path).parent if is_local else None) as scratch:
+            _write(trained, Path(scratch), base, card_name)
             # The description goes first, so that an interrupted export may be written over.
-            for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name != DESCRIPTION_FILE):
-                (os.replace if local else filesystem.put_file)(str(file), f"{path}/{file.name}")
+            names = sorted(os.listdir(scratch), key=lambda name: name != DESCRIPTION_FILE)
+            for name in names:
+                (os.replace if is_local else filesystem.put_file)(f"{scratch}/{name}", f"{path}/{name}")
+        for name in set(earlier) - set(names):
+            if any(fnmatch.fnmatch(name, pattern) for pattern in _REPLACED):
+                filesystem.rm_file(f"{path}/{name}")
     except OSError as error:
         raise MetalmError(
             f"Cannot write the export {destination}: {error}. Free space or choose another folder."
         ) from error
 
 
-def read_description(folder: str) -> dict[str, Any] | None:
-    """What an export says of its data, or None if `folder` is not one of our exports."""
-    from transformers.utils import cached_file
-
+def _card_was_edited(filesystem: Any, path: str) -> bool:
     try:
-        path = Path(cached_file(folder, DESCRIPTION_FILE))  # It may have been uploaded to the Hub.
-    except OSError:
-        return None
-    description = json.loads(path.read_text(encoding="utf-8"))
-    if description["format_version"] > FORMAT_VERSION:
-        raise MetalmError(f"{path} has format version {description['format_version']}. Upgrade metalm to read it.")
-    return description
+        written = json.loads(filesystem.cat_file(f"{path}/{DESCRIPTION_FILE}")).get("card_sha256")
+    except ValueError:
+        return True
+    return hashlib.sha256(filesystem.cat_file(f"{path}/{_CARD}")).hexdigest() != written
 
 
-def _write(
-    model: Any, state: Mapping[str, torch.Tensor], lora: Lora | None, data: DataDescription, folder: Path
-) -> None:
+def _write(trained: Trained, folder: Path, base: str | None, card_name: str) -> None:
     from safetensors import SafetensorError
 
-    transposed = {name for name, layer in model.named_modules() if getattr(layer, "fan_in_fan_out", False)}
-    # A tied weight is written once. Its copies in `state` may no longer share memory, after a move or a gather.
-    unique = {name for name, _ in model.named_parameters()}
-    copies = {name for name, _ in model.named_parameters(remove_duplicate=False)} - unique
-    weights = merged_weights({name: w.cpu() for name, w in state.items() if name not in copies}, lora, transposed)
+    state = {name: weight.detach().cpu() for name, weight in trained.state.items()}
+    description = {name: value for name, value in trained.data.to_dict().items() if name != "tokenizer_files"}
+    description["generation"] = dict(trained.chosen_generation)
     try:
         with quiet_transformers():
-            model.save_pretrained(folder, state_dict=weights)
+            if base is None:
+                _write_model(trained, state, folder)
+            else:
+                description["adapters"] = _write_adapters(trained, state, folder, base)
+            if trained.generation_config is not None:
+                trained.generation_config.save_pretrained(folder)
     except SafetensorError as error:
         raise OSError(error) from error
-    data.write_tokenizer(folder)
-    description = {name: value for name, value in data.to_dict().items() if name != "tokenizer_files"}
-    text = json.dumps({"format_version": FORMAT_VERSION, **description}, indent=2, ensure_ascii=False)
+    trained.data.write_tokenizer(folder)
+    card = model_card(trained.auto_class, trained.settings, trained.data, description.get("adapters")).encode()
+    (folder / card_name).write_bytes(card)
+    description["card_sha256"] = hashlib.sha256(card).hexdigest()
+    text = json.dumps({"format_version": EXPORT_VERSION, **description}, indent=2, ensure_ascii=False)
     (folder / DESCRIPTION_FILE).write_text(text + "\n", encoding="utf-8")
+
+
+def _write_model(trained: Trained, state: dict[str, Tensor], folder: Path) -> None:
+    model = trained.model
+    if trained.adapters is not None:
+        state = merged_state(model, state, Lora(**trained.settings["lora"]), trained.adapters)
+    weights, must_untie = weights_to_save(model, state)
+    model.save_pretrained(folder, state_dict=weights)
+    if must_untie:
+        config = copy.deepcopy(model.config)
+        config.tie_word_embeddings = False
+        config.save_pretrained(folder)
+
+
+def _write_adapters(trained: Trained, state: dict[str, Tensor], folder: Path, base: str) -> dict[str, Any]:
+    """Gives what a peft folder does not say: how the base model has to be changed before the adapters fit."""
+    assert trained.adapters is not None
+    model = trained.model
+    task = trained.data.task
+    shapes = write_peft_folder(folder, model, state, Lora(**trained.settings["lora"]), trained.adapters, base, task)
+    changes = dict(trained.settings["config"] or {})
+    if task == "classification":
+        changes.pop("num_labels", None)
+        changes |= {name: getattr(model.config, name) for name in _CLASSIFIER_CONFIG}
+    return {"base": base, "config": changes, "vocab_size": vocabulary_size(model), "shapes": shapes}

@@ -20,6 +20,8 @@ class SummedLossModule(L.LightningModule, abc.ABC):
     def __init__(self) -> None:
         super().__init__()
         self._scores = Scoreboard(self._metric)
+        self._batch: Any = None  # These two are set during a training step alone.
+        self._hidden: Tensor | None = None
 
     @abc.abstractmethod
     def _metric(self, stage: str) -> Metric:
@@ -36,6 +38,21 @@ class SummedLossModule(L.LightningModule, abc.ABC):
         """
         return None
 
+    def hidden_states(self, batch: Any) -> Tensor:
+        """For `extra_loss`: the last layer's output, as [rows, length, features]. Of two stacks, the decoder's.
+
+        Where the step's own loss was computed from them, they are not computed again.
+        """
+        return self._hidden if self._hidden is not None and batch is self._batch else self._hidden_states(batch)
+
+    def _keep_hidden(self, hidden: Tensor) -> Tensor:
+        if self._batch is not None:
+            self._hidden = hidden
+        return hidden
+
+    @abc.abstractmethod
+    def _hidden_states(self, batch: Any) -> Tensor: ...
+
     def on_fit_start(self) -> None:
         self.train()
 
@@ -50,11 +67,15 @@ class SummedLossModule(L.LightningModule, abc.ABC):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         log_at_global_step(self.trainer)  # After a resume at a validation point, Lightning counts one too many.
-        loss = self._summed_loss(batch, self._scores["train"])
+        self._batch = batch
+        try:
+            loss = self._summed_loss(batch, self._scores["train"])
+            extra = self.extra_loss(batch)
+        finally:
+            self._batch = self._hidden = None
         self._scores.note_loss(loss)
         # Lightning averages over accumulated batches and over ranks. Undo both, and divide by the whole step's targets.
         loss = loss * (self.trainer.accumulate_grad_batches * self.trainer.world_size) / batch.step_targets.clamp(min=1)
-        extra = self.extra_loss(batch)
         return loss if extra is None else loss + extra
 
     def configure_gradient_clipping(

@@ -41,7 +41,9 @@ class Schedule:
 
 def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     """Matrices decay. Biases, norm scales and embeddings do not, since decay would erase rare tokens."""
-    embeddings = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
+    embeddings = {
+        id(weight) for layer in model.modules() if isinstance(layer, nn.Embedding) for weight in layer.parameters()
+    }
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     decays = [weight.ndim >= 2 and id(weight) not in embeddings for weight in trained]
     groups = [

@@ -1,36 +1,38 @@
 """Make a module again from its checkpoint alone, through its own constructor, which may be a user's."""
 
-import contextlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
 
 from datamodules.errors import MetalmError
+from lightning_modules.network.embeddings import plain_name
 
-# A subclass's constructor need not pass a config on, so the saved one reaches the base class this way.
-_SAVED_CONFIG: ContextVar[tuple[type, dict[str, Any]] | None] = ContextVar("saved_config", default=None)
+# A subclass's constructor need not pass a config on, so what was saved reaches the base class this way.
+_REBUILDING: ContextVar[tuple[type, dict[str, Any]] | None] = ContextVar("rebuilding", default=None)
 
 
-@contextlib.contextmanager
-def building_from(kind: type, model_config: dict[str, Any]) -> Iterator[None]:
-    """In this block, a module of exactly this class builds its model from `model_config` and loads no weights."""
-    token = _SAVED_CONFIG.set((kind, model_config))
+def rebuild(kind: type, own: dict[str, Any], overrides: Mapping[str, Any]) -> Any:
+    """A module with random weights of the saved shapes. `own` is the checkpoint's `metalm` part."""
+    token = _REBUILDING.set((kind, own))
     try:
-        yield
+        module = kind(**_arguments(kind, own, overrides))
     finally:
-        _SAVED_CONFIG.reset(token)
+        _REBUILDING.reset(token)
+    if overrides.keys() <= module.settings.keys() - {"learning_rate", "optimizer"}:
+        module.hparams["learning_rate"] = own["settings"]["learning_rate"]  # `lr_find` may have set it since the call.
+    return module
 
 
-def saved_config(kind: type) -> dict[str, Any] | None:
-    found = _SAVED_CONFIG.get()
+def saved_part(kind: type) -> dict[str, Any] | None:
+    """For a constructor: the `metalm` part of the checkpoint that it is being called for, if any."""
+    found = _REBUILDING.get()
     return found[1] if found is not None and found[0] is kind else None
 
 
-def constructor_arguments(kind: type, own: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """What to call `kind` with. `own` is the checkpoint's `metalm` part."""
+def _arguments(kind: type, own: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     call = own.get("constructor")
     if call is not None and call["class"] == kind.__qualname__:
         arguments = dict(call["arguments"])
@@ -50,17 +52,15 @@ def constructor_arguments(kind: type, own: Mapping[str, Any], overrides: Mapping
     return arguments | dict(overrides)
 
 
-def untie_what_differs(module: nn.Module, state: Mapping[str, Any]) -> bool:
-    """Give a tied weight a parameter of its own if `state` has other values for it, and say whether any had.
+def untie_what_differs(module: nn.Module, state: Mapping[str, Any]) -> None:
+    """Give a tied weight a parameter of its own if `state` has other values for it.
 
     T5's config always ties the head, although Flan-T5 has one of its own.
     """
     first_names: dict[nn.Parameter, str] = {}
-    untied = False
+    state = {plain_name(name): weight for name, weight in state.items()}
     for name, weight in list(module.named_parameters(remove_duplicate=False)):
         first = first_names.setdefault(weight, name)
         if first != name and first in state and name in state and not state[first].equal(state[name]):
             owner, _, attribute = name.rpartition(".")
             setattr(module.get_submodule(owner), attribute, nn.Parameter(weight.detach().clone(), weight.requires_grad))
-            untied = True
-    return untied

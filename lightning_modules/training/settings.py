@@ -1,14 +1,12 @@
 """A module's arguments: checked, and turned into the plain values that loggers and checkpoints can hold."""
 
 import dataclasses
-import inspect
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
 
 from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.parsing import get_init_args
 from torch import nn
 
 from datamodules.errors import MetalmError, require_at_least, require_choice
@@ -52,38 +50,6 @@ def task_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(settings["name_or_path"], nn.Module):
         settings["name_or_path"] = getattr(settings["name_or_path"], "name_or_path", None) or None
     return json.loads(json.dumps(settings, default=str))
-
-
-def constructor_calls(instance: object) -> list[dict[str, Any]]:
-    """The arguments of each `__init__` that is now running on `instance`, with the outermost call last."""
-    calls = []
-    frame = inspect.currentframe()
-    while frame is not None:
-        code = frame.f_code
-        if code.co_name == "__init__" and code.co_argcount and frame.f_locals.get(code.co_varnames[0]) is instance:
-            calls.append(get_init_args(frame) or _named_arguments(frame))
-        frame = frame.f_back
-    return calls
-
-
-def _named_arguments(frame: Any) -> dict[str, Any]:
-    """For a constructor that calls its base class by name, which Lightning's helper passes over."""
-    found = inspect.getargvalues(frame)
-    return {name: found.locals[name] for name in found.args[1:]} | found.locals.get(found.keywords or "", {})
-
-
-def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that a checkpoint can hold without pickled objects. A path becomes its text."""
-    spelt = {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
-    return {name: value for name, value in spelt.items() if _is_plain(value)}
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) is dict:
-        return all(_is_plain(key) and _is_plain(item) for key, item in value.items())
-    if type(value) in (list, tuple):
-        return all(_is_plain(item) for item in value)
-    return value is None or type(value) in (bool, int, float, str)
 
 
 def require_same_settings(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:

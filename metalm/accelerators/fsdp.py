@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.optim import Optimizer
 from transformers.optimization import Adafactor
@@ -20,6 +20,7 @@ from callbacks.checkpointing.io import AtomicCheckpointIO
 from datamodules.errors import MetalmError
 from lightning_modules.network.loading import blocks
 from lightning_modules.training.archive import lend_shards
+from lightning_modules.training.loop import SummedLossModule
 from metalm.accelerators.tensors import map_tensors
 
 LEAST_TORCH = "2.9"  # The oldest that sharding is tested on. 2.6 can neither shard on CPUs nor load a shard alone.
@@ -53,6 +54,8 @@ class ShardedStrategy(DDPStrategy):
             self.precision_plugin.convert_module(module)
             # Sharding moves one block at a time, so the whole model never has to fit on the device.
             shard(module, init_device_mesh(self.root_device.type, (self.world_size,)))
+            if getattr(type(module), "extra_loss", SummedLossModule.extra_loss) is not SummedLossModule.extra_loss:
+                register_fsdp_forward_method(module, "extra_loss")  # It gathers the weights as `forward` does.
         self.model_to_device()
         # FSDP keeps the buffers that it gathers into, and one made in inference mode could not be trained with later.
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):

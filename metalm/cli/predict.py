@@ -15,7 +15,7 @@ from metalm.cli.config import RunConfig, add_checkpoint_option
 from metalm.models import load_checkpoint
 
 # They say how to predict and not what was learnt, so the command's values replace a checkpoint's.
-_FROM_THE_COMMAND = ("trust_remote_code", "beams")
+_FROM_THE_COMMAND = ("trust_remote_code", "beams", "generation")
 
 
 def predict(arguments: Sequence[str]) -> None:
@@ -38,7 +38,7 @@ def predict(arguments: Sequence[str]) -> None:
     if settings.ckpt_path:
         given = settings.model.init_args
         model = load_checkpoint(
-            settings.ckpt_path, **{name: given[name] for name in _FROM_THE_COMMAND if name in given}
+            settings.ckpt_path, **{name: given[name] for name in _FROM_THE_COMMAND if given.get(name) is not None}
         )
         data.tokenizer = model.default_tokenizer()
     else:

@@ -11,9 +11,10 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
+from lightning_modules.network.embeddings import vocabulary_weights
 from lightning_modules.network.fused import fuse_llama_layers
 from lightning_modules.network.loading import blocks, load_model, quiet_transformers
-from lightning_modules.network.lora import add_adapters
+from lightning_modules.network.lora import add_adapters, plan_adapters
 from metalm.doctor.tracing import Saved, trace
 from metalm.doctor.workload import Workload
 
@@ -37,16 +38,17 @@ class Skeleton:
         # A live module has switched to attention by chunk, which keeps no more than this does.
         config._attn_implementation = None
         with torch.device("meta"):
-            self.model = load_model(workload.auto_class, config, None, dtype, workload.trust_remote_code, False)
+            self.model = load_model(workload.auto_class, config, dtype, workload.trust_remote_code)
             if getattr(config, "scale_decoder_outputs", True) is False:
                 # T5 v1.1 and Flan-T5 have a head of their own, which transformers finds out only from the weights.
                 self.model.lm_head.weight = nn.Parameter(torch.empty_like(self.model.lm_head.weight))
             if workload.device_type == "cpu":
                 fuse_llama_layers(self.model)
             if workload.lora:
-                embeddings = (self.model.get_input_embeddings(), self.model.get_output_embeddings())
-                new = [layer.weight for layer in embeddings if layer is not None and workload.adds_tokens]
-                add_adapters(self.model, workload.lora, new)
+                # Only the new tokens' rows train, but the whole gradient is made, so this errs on the safe side.
+                grown = set(vocabulary_weights(self.model) if workload.adds_tokens else ())
+                whole = [name for name, weight in self.model.named_parameters() if weight in grown]
+                add_adapters(self.model, workload.lora, plan_adapters(self.model, workload.lora, whole))
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
         with self._mode:
             _make_fake(self.model)

@@ -39,7 +39,7 @@ class Workload:
     optimizer: str = "adamw"
     activation_checkpointing: bool = False
     lora: Lora | None = None
-    adds_tokens: bool = False  # The embeddings then train even under LoRA.
+    adds_tokens: bool = False  # The embeddings then have a gradient even under LoRA.
     weights_dtype: str = "float32"
     loss: str = "chunked"
     trust_remote_code: bool = False

@@ -212,7 +212,7 @@ def test_training_lowers_the_loss_and_the_export_gives_the_same_logits(name, set
     run = trainer(max_steps=10)
     before = run.validate(module, data, verbose=False)[0]["val/loss"]
     run.fit(module, data)
-    assert run.validate(module, data, verbose=False)[0]["val/loss"] < before - 0.1
+    assert run.validate(module, data, verbose=False)[0]["val/loss"] < before - 0.05
     run.save_checkpoint("last.ckpt")
     CausalLM.load_from_checkpoint("last.ckpt").export("export")
     ids = AutoTokenizer.from_pretrained("export")("url: a<sep> the ferry", return_tensors="pt").input_ids

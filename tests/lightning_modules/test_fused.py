@@ -82,6 +82,11 @@ def test_a_fit_ends_with_the_weights_of_one_without_the_fast_paths(tmp_path, mon
     with monkeypatch.context() as patch:
         patch.setattr("lightning_modules.network.attention._bands_are_faster", lambda *_: True)
         fast = weights()
-    for name in ("fuse_llama_layers", "allocate_state", "TaskModule.on_train_batch_start"):
-        monkeypatch.setattr(f"lightning_modules.base.{name}", lambda *_: None)
+    fast_paths = (
+        "network.opening.fuse_llama_layers",
+        "training.loop.allocate_state",
+        "training.loop.SummedLossModule.on_train_batch_start",
+    )
+    for name in fast_paths:
+        monkeypatch.setattr(f"lightning_modules.{name}", lambda *_: None)
     torch.testing.assert_close(fast, weights(), atol=1e-5, rtol=0)

@@ -17,7 +17,7 @@ from metalm import CausalLM, MetadataConfig, MetadataDataModule, MetalmError
 from tests import tiny, tiny_tasks
 from tests.batches import data_module
 from tests.distributed.processes import launch
-from tests.training import trainer
+from tests.training import Gradients, trainer
 
 
 class Interrupt(L.Callback):
@@ -96,8 +96,8 @@ def test_markers_added_in_a_second_fit_are_trained_under_lora(gpt2):
     module = CausalLM(gpt2, lora={"rank": 2})
     trainer(max_steps=1).fit(module, data_module(tiny.records()))
     marked = data_module(tiny.records(), ["title"], {"prefix_end": "<go>", "special_tokens": ["<go>"]})
-    trainer(max_steps=1).fit(module, marked)
-    assert module.model.get_input_embeddings().weight.requires_grad
+    trainer(max_steps=1, callbacks=(seen := Gradients())).fit(module, marked)
+    assert seen.steps[0]["transformer.wte.weight_new_rows"].any(dim=1).tolist() == [True]
     assert module.tokenizer("<go>").input_ids == [len(tiny.tokenizer())]
 
 

@@ -1,0 +1,143 @@
+"""Fit a model's embeddings and head to a tokenizer."""
+
+import contextlib
+import copy
+import json
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from datamodules.description import DataDescription
+from datamodules.errors import MetalmError
+
+_SIZES = ("num_embeddings", "out_features", "vocab_size", "padding_idx")
+_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
+
+
+def vocabulary_size(model: Any) -> int:
+    return model.get_input_embeddings().weight.shape[0]
+
+
+def fit_vocabulary(model: Any, data: DataDescription, exactly: bool) -> None:
+    """Grow the embeddings to the tokenizer's size. A new model with no size of its own takes `exactly` that."""
+    size = vocabulary_size(model)
+    if exactly:
+        model.config.bos_token_id = data.bos_id
+        model.config.eos_token_id = data.eos_id
+        if (getattr(model.config, "pad_token_id", None) or 0) >= data.vocab_size:
+            model.config.pad_token_id = None
+        if data.vocab_size != size:
+            resize(model, data.vocab_size, at_random=True)
+    elif data.vocab_size > size and _uses_tokens_from(data, size):
+        resize(model, data.vocab_size)
+
+
+def _uses_tokens_from(data: DataDescription, size: int) -> bool:
+    """Whether a batch can hold a token that the model lacks. Gemma 3's tokenizer has one that only images use."""
+    definition = json.loads(data.tokenizer_files["tokenizer.json"])
+    added = {token["id"]: token for token in definition["added_tokens"]}
+    lacking = range(size, data.vocab_size)
+    if any(index not in added for index in lacking):
+        raise MetalmError(
+            f"The tokenizer has {data.vocab_size:,} tokens and the model has {size:,}. Use the model's own tokenizer."
+        )
+    tokenizer = data.load_tokenizer()
+    named = {str(getattr(tokenizer, name, None)) for name in (*_NAMED_TOKENS, "src_lang", "tgt_lang")}
+    template = str(tokenizer.chat_template)
+    for index in lacking:
+        text = added[index]["content"]
+        is_asked_for = text in named or text in data.added_tokens or text in template or "extra_id" in text
+        if is_asked_for or not added[index]["special"]:  # Users' text never becomes a special token.
+            return True
+    return False
+
+
+def resize(model: Any, size: int, at_random: bool = False) -> None:
+    """Change each tensor that has a row for each token, in place. New rows are the old ones' mean, or random.
+
+    transformers' own method also ties or replaces layers: Flan-T5 loses its head, and an untied BART its embeddings.
+    """
+    _set_size(model.config, size)
+    wanted = empty_model(model)
+    shapes = {name: tensor.shape for name, tensor in wanted.state_dict().items()}
+    generator = torch.Generator().manual_seed(0)  # So that every rank and every rerun adds the same rows.
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        shape = shapes.get(plain_name(name), tensor.shape)
+        if shape != tensor.shape:
+            tensor.data = _resized(tensor.data, shape, generator if at_random else None)
+            tensor.grad = None
+    layers = dict(wanted.named_modules())
+    for name, layer in model.named_modules():
+        like = vars(layers.get(plain_name(name), layer))
+        vars(layer).update(
+            {attribute: like[attribute] for attribute in _SIZES if attribute in vars(layer) and attribute in like}
+        )
+
+
+def _set_size(config: Any, size: int) -> None:
+    config = config.get_text_config()
+    config.vocab_size = size
+    if getattr(config, "share_encoder_decoder_embeddings", False):  # Marian has two sizes.
+        config.decoder_vocab_size = size
+
+
+def vocabulary_shapes(model: Any) -> dict[str, list[int]]:
+    """By name, the shapes of all tensors that depend on the vocabulary's size."""
+    config = copy.deepcopy(model.config)
+    _set_size(config, vocabulary_size(model) + 1)
+    with torch.device("meta"):
+        larger = type(model)(config).state_dict()
+    now = empty_model(model).state_dict()
+    return {name: list(tensor.shape) for name, tensor in now.items() if tensor.shape != larger[name].shape}
+
+
+def _resized(old: Tensor, shape: torch.Size, generator: torch.Generator | None) -> Tensor:
+    (axis,) = (axis for axis in range(old.ndim) if old.shape[axis] != shape[axis])
+    if shape[axis] < old.shape[axis]:
+        return old.narrow(axis, 0, shape[axis]).clone()
+    new = (
+        old.mean(dim=axis, keepdim=True, dtype=torch.float32)
+        .expand(shape)
+        .narrow(axis, 0, shape[axis] - old.shape[axis])
+    )
+    if generator is not None:
+        new = torch.randn(new.shape, generator=generator).to(old.device) * old.float().std()
+    return torch.cat([old, new.to(old.dtype)], dim=axis)
+
+
+def vocabulary_weights(model: Any) -> list[nn.Parameter]:
+    """The weights in use that have a row for each token."""
+    stacks = [model.get_encoder(), model.get_decoder()] if model.config.is_encoder_decoder else [model]
+    layers = [stack.get_input_embeddings() for stack in stacks] + [model.get_output_embeddings()]
+    weights = [getattr(layer, name, None) for layer in layers for name in ("weight", "bias")]
+    size = vocabulary_size(model)
+    return list(dict.fromkeys(weight for weight in weights if weight is not None and len(weight) == size))
+
+
+def first_new_token(data: DataDescription, model_size: int, own_tokenizer: str | None) -> int:
+    """Where the tokens begin that a pretrained model has never seen. It may have had spare rows for them."""
+    from transformers import AutoTokenizer
+
+    if own_tokenizer is not None:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            own = AutoTokenizer.from_pretrained(own_tokenizer, trust_remote_code=False)
+            if len(own) > len(own.all_special_tokens):  # For a folder without one, transformers makes up an empty one.
+                return min(len(own), model_size)
+    markers = set(data.added_tokens.values()) - {data.bos_id, data.eos_id, data.pad_id}
+    first = data.vocab_size
+    while first - 1 in markers:
+        first -= 1
+    return min(first, model_size)
+
+
+def empty_model(model: Any, **changes: Any) -> Any:
+    """The model that transformers would build from this one's saved config, with no memory behind its weights."""
+    config = type(model.config).from_dict(copy.deepcopy(model.config.to_dict()) | changes)
+    with torch.device("meta"):
+        return type(model)(config)
+
+
+def plain_name(name: str) -> str:
+    """The name that a weight or a layer had before an adapter wrapped it."""
+    return name.replace(".base_layer", "")

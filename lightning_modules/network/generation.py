@@ -1,0 +1,151 @@
+"""The one generation config that validation, checkpoints and exports share.
+
+It is the base model's without what training outdates, then the data's tokens and lengths, then `model.generation`.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_info
+
+from datamodules.description import DataDescription
+from datamodules.errors import MetalmError, suggestion
+from lightning_modules.network.loading import quiet_transformers
+from lightning_modules.network.opening import Opened, read_description
+
+_LENGTHS = ("min_length", "min_new_tokens", "max_length", "max_new_tokens", "exponential_decay_length_penalty")
+_SAMPLING = ("temperature", "top_p", "min_p", "top_h", "typical_p", "top_k", "epsilon_cutoff", "eta_cutoff")
+_BEAM_SEARCH = ("early_stopping", "length_penalty", "num_beam_groups", "diversity_penalty")
+# Validation scores one output for each input, and the same one each time.
+_SEARCH = ("do_sample", "num_beams", "num_return_sequences")
+# These models start their decoder with the token that ends the target.
+_WRAPPING_TYPES = ("mbart", "plbart")
+
+
+def start_generation_config(
+    opened: Opened, settings: Mapping[str, Any], saved: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Set the model's generation config from a module's `settings`, and give what the user has chosen.
+
+    What was chosen for an export, or for the checkpoint whose `metalm` part is `saved`, holds until it is chosen anew.
+    """
+    model = opened.model
+    earlier: Mapping[str, Any] = {}
+    if saved is not None:
+        own = _chosen_in(saved["settings"])  # They are passed again, unless the caller has replaced them.
+        earlier = {name: value for name, value in saved.get("generation", {}).items() if name not in own}
+        if "generation_config" in saved:
+            model.generation_config = type(model.generation_config).from_dict(saved["generation_config"])
+    elif settings["name_or_path"] and not opened.is_new:
+        earlier = (read_description(settings["name_or_path"]) or {}).get("generation", {})
+    now = _chosen_in(settings)
+    kept = {name: value for name, value in earlier.items() if name not in now}
+    if kept and saved is None:
+        rank_zero_info(f"The export generates with {kept}. To change that, set model.generation.")
+    _apply(model, kept, now, opened.is_new, settings["config"] or {})
+    return kept | now
+
+
+def _chosen_in(settings: Mapping[str, Any]) -> dict[str, Any]:
+    beams = {"num_beams": settings["beams"]} if settings.get("beams", 1) > 1 else {}
+    return beams | (settings.get("generation") or {})
+
+
+def _apply(
+    model: Any, kept: dict[str, Any], chosen: dict[str, Any], is_new: bool, given_config: Mapping[str, Any]
+) -> None:
+    """It refuses now what transformers would refuse to save at the end of the run."""
+    from transformers import GenerationConfig
+
+    known = set(GenerationConfig().to_dict())
+    for name in chosen:
+        if name not in known:
+            raise MetalmError(f"model.generation.{name} is not a setting of GenerationConfig.{suggestion(name, known)}")
+    if "decoder_start_token_id" in chosen:
+        raise MetalmError(
+            "Training uses the decoder's start token too. Set model.config.decoder_start_token_id instead."
+        )
+    outdated = [*_LENGTHS, "_from_model_config"]
+    if model.config.is_encoder_decoder:
+        outdated += _SEARCH
+    if is_new:
+        # A config's defaults are for someone else's tokenizer.
+        outdated += {"eos_token_id", "forced_bos_token_id", "forced_eos_token_id"} - set(given_config)
+    settings = {name: value for name, value in model.generation_config.to_diff_dict().items() if name not in outdated}
+    settings |= kept
+    search = settings | chosen
+    idle = [
+        *(() if search.get("do_sample") else _SAMPLING),
+        *(() if (search.get("num_beams") or 1) > 1 else _BEAM_SEARCH),
+    ]
+    settings = {name: value for name, value in settings.items() if name not in idle} | chosen
+    try:
+        with quiet_transformers(errors_only=True):
+            model.generation_config = GenerationConfig(**settings)
+            model.generation_config.validate(strict=True)
+    except (ValueError, TypeError) as error:
+        cause = " ".join(str(error).partition("If you're using a pretrained model")[0].split())
+        raise MetalmError(f"{cause}\nMend it in model.generation.") from error
+
+
+def edited_settings(before: Mapping[str, Any], config: Any) -> dict[str, Any]:
+    """The settings that have been given other values since `before`, which is a `to_diff_dict()`."""
+    now = config.to_diff_dict()
+    return {name: value for name, value in now.items() if value != before.get(name) and not name.startswith("_")}
+
+
+def in_step(config: Any, from_data: Mapping[str, Any], chosen: Mapping[str, Any]) -> Any:
+    """A copy of a generation config with the data's tokens and lengths, wherever the user has not chosen others."""
+    config = copy.deepcopy(config)
+    for name, value in from_data.items():
+        if name not in chosen and not (name == "max_length" and "max_new_tokens" in chosen):
+            setattr(config, name, value)
+    return config
+
+
+def causal_settings(model: Any, data: DataDescription) -> dict[str, Any]:
+    """A base model's other stop tokens stay: a chat model ends its turns with one."""
+    stops = stop_tokens(model, data.eos_id)
+    return {
+        "bos_token_id": data.bos_id,
+        "eos_token_id": stops[0] if len(stops) == 1 else stops or None,
+        "pad_token_id": data.pad_id,
+        "max_length": data.seq_len,
+    }
+
+
+def stop_tokens(model: Any, eos_id: int | None) -> list[int]:
+    own = model.generation_config.eos_token_id
+    stops = [] if own is None else [own] if isinstance(own, int) else list(own)
+    return stops if eos_id is None or eos_id in stops else [eos_id, *stops]
+
+
+def target_settings(model: Any, data: DataDescription, tokenizer: Any, is_trained: bool) -> dict[str, Any]:
+    """For an encoder-decoder. A published model that is only scored keeps its way of choosing the language."""
+    assert data.target_len is not None
+    inherited = model.generation_config
+    target = tokenizer(text_target="a")
+    ids = target["input_ids"]
+    opening = ids[0] if target.sequence_ids()[0] is None else None
+    has_language = bool(getattr(tokenizer, "tgt_lang", None))
+    start = getattr(model.config, "decoder_start_token_id", None)
+    if start is None:
+        start = inherited.decoder_start_token_id
+    if model.config.model_type in _WRAPPING_TYPES and (is_trained or has_language or start is None):
+        start = ids[-1] if target.sequence_ids()[-1] is None else data.eos_id
+    if start is None:
+        raise MetalmError(
+            "The model does not say which token starts its decoder. Set model.config.decoder_start_token_id."
+        )
+    settings = {
+        "decoder_start_token_id": start,
+        "eos_token_id": data.eos_id,
+        "pad_token_id": data.pad_id,
+        "max_length": data.target_len + 1,
+    }
+    if has_language or (is_trained and inherited.forced_bos_token_id is not None):
+        settings["forced_bos_token_id"] = opening
+    if inherited.forced_eos_token_id is not None:
+        settings["forced_eos_token_id"] = data.eos_id
+    return settings

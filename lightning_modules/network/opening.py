@@ -1,0 +1,109 @@
+"""The model that a module's arguments ask for: by name, from a config, from a peft folder, or already built."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_info
+from torch import nn
+
+from datamodules.errors import MetalmError
+from lightning_modules.network.fused import fuse_gelu, fuse_llama_layers
+from lightning_modules.network.loading import load_config, load_model, load_pretrained, report_new_weights
+from lightning_modules.network.peft_folders import find_base, find_file, merge_peft_folder
+
+EXPORT_VERSION = 2
+DESCRIPTION_FILE = "metalm.json"
+
+
+@dataclass(frozen=True)
+class Opened:
+    model: Any
+    is_new: bool = False  # All its weights are random, and its idea of the tokenizer is a default.
+    new_weights: list[str] = field(default_factory=list)  # Those that the pretrained model lacked.
+    tokenizer: str | None = None  # Where its own is.
+
+
+def open_model(auto_class: str, arguments: Mapping[str, Any], saved_config: dict[str, Any] | None) -> Opened:
+    """With a `saved_config` no weights are loaded, because a checkpoint is about to give them."""
+    source = arguments["name_or_path"]
+    name = None if source is None else str(source)
+    dtype = getattr(torch, arguments["weights_dtype"])
+    trust = arguments["trust_remote_code"]
+    if isinstance(source, nn.Module):
+        model = _adopt(source, auto_class, dtype, arguments)
+        opened = Opened(model, tokenizer=model.name_or_path or None)
+    elif saved_config is not None:
+        opened = Opened(load_model(auto_class, load_config(None, saved_config, trust), dtype, trust))
+    elif name is None or not arguments["pretrained"]:
+        model = load_model(auto_class, load_config(name, arguments["config"] or {}, trust), dtype, trust)
+        opened = Opened(model, is_new=True, new_weights=[path for path, _ in model.named_parameters()], tokenizer=name)
+    else:
+        opened = _open_pretrained(auto_class, name, dtype, arguments)
+    fuse_llama_layers(opened.model)
+    for path, weight in opened.model.named_parameters():
+        # Marian's sinusoids are made anew at each load, so training them would be lost from an export.
+        if path in (getattr(opened.model, "_keys_to_ignore_on_save", None) or ()):
+            weight.requires_grad_(False)
+    return opened
+
+
+def read_description(folder: str) -> dict[str, Any] | None:
+    """What an export says of its data, or None if `folder` is not one of our exports. It may be on the Hub."""
+    path = find_file(folder, DESCRIPTION_FILE)
+    if path is None:
+        return None
+    description = json.loads(path.read_text(encoding="utf-8"))
+    if description["format_version"] > EXPORT_VERSION:
+        raise MetalmError(f"{path} has format version {description['format_version']}. Upgrade metalm to read it.")
+    return description
+
+
+def _open_pretrained(auto_class: str, name: str, dtype: torch.dtype, arguments: Mapping[str, Any]) -> Opened:
+    from transformers import GenerationConfig
+
+    trust = arguments["trust_remote_code"]
+    allow_pickle = arguments["allow_pickle"]
+    changes = arguments["config"] or {}
+    base = find_base(name)
+    if base is None:
+        model, missing = load_pretrained(
+            auto_class, load_config(name, changes, trust), name, dtype, trust, allow_pickle
+        )
+        report_new_weights(name, missing, model.base_model_prefix)
+        return Opened(model, new_weights=missing, tokenizer=name)
+    stored = (read_description(name) or {}).get("adapters", {})
+    config = load_config(base, stored.get("config", {}) | changes, trust)
+    model, _ = load_pretrained(auto_class, config, base, dtype, trust, allow_pickle, may_reshape=bool(stored))
+    model = merge_peft_folder(model, name, stored.get("vocab_size"), allow_pickle)
+    if find_file(name, "generation_config.json"):
+        model.generation_config = GenerationConfig.from_pretrained(name)
+    return Opened(model, tokenizer=name if find_file(name, "tokenizer_config.json") else base)
+
+
+def _adopt(model: Any, auto_class: str, dtype: torch.dtype, arguments: Mapping[str, Any]) -> Any:
+    """Take a model that the user has built. It is trained in place."""
+    import transformers
+
+    kind = type(model).__name__
+    if hasattr(model, "peft_config"):
+        raise MetalmError(f"This {kind} has adapters. Give the plain model and model.lora, or the adapters' folder.")
+    if not isinstance(model, transformers.PreTrainedModel):
+        raise MetalmError(f"The model is a {kind}. Give a transformers model, a Hub name or a folder.")
+    classes = getattr(transformers, auto_class)._model_mapping
+    is_stock = type(model).__module__.startswith("transformers.")
+    if is_stock and not isinstance(model, classes.get(type(model.config), ())):
+        raise MetalmError(f"The model is a {kind}, which is for another task. Build it with {auto_class}.")
+    if arguments["config"] or not arguments["pretrained"]:
+        raise MetalmError("model.config and model.pretrained cannot change a model that is built. Leave them out.")
+    if model.dtype != dtype:
+        rank_zero_info(f"The model's weights are cast from {model.dtype} to {dtype}, as model.weights_dtype says.")
+        # Not its buffers: rotary frequencies must stay in float32.
+        for weight in model.parameters():
+            if weight.is_floating_point():
+                weight.data = weight.data.to(dtype)
+        model.config.dtype = dtype
+    fuse_gelu(model)
+    return model.train()

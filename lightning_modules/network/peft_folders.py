@@ -1,0 +1,97 @@
+"""Adapters as peft saves them: write such a folder, and merge one into its base model."""
+
+import json
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from datamodules.errors import MetalmError
+from lightning_modules.network.embeddings import plain_name, resize, vocabulary_shapes, vocabulary_size
+from lightning_modules.network.lora import Adapters, Lora, peft_config
+from lightning_modules.network.new_weights import state_with_rows
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+_TASK_TYPES = {"causal_lm": "CAUSAL_LM", "text_to_text": "SEQ_2_SEQ_LM", "classification": "SEQ_CLS"}
+
+
+def write_peft_folder(
+    folder: Path, model: Any, state: Mapping[str, Tensor], lora: Lora, adapters: Adapters, base: str, task: str
+) -> dict[str, list[int]]:
+    """New weights, and embeddings with new rows, are stored whole beside the adapters, as peft stores embeddings.
+
+    It gives the shapes that the base model's tensors may have to grow to.
+    """
+    from safetensors.torch import save_file
+
+    tensors = model.state_dict(keep_vars=True)
+    grown = vocabulary_shapes(model)
+    if not adapters.new_tokens and grown.keys().isdisjoint(adapters.whole):
+        grown = {}
+    whole = {tensor: name for name, tensor in tensors.items() if plain_name(name) in (*adapters.whole, *grown)}
+    trained = [*whole.values(), *(name for name in state if ".lora_" in name)]
+    if adapters.new_tokens:
+        state = state_with_rows(state, adapters.new_tokens[0])
+    weights = {_PREFIX + name.replace(".default", ""): state[name].contiguous().clone() for name in sorted(trained)}
+    save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    options = {"base_model_name_or_path": base, "task_type": _TASK_TYPES.get(task), "inference_mode": True}
+    peft_config(model, lora, adapters, **options).save_pretrained(str(folder))
+    return grown
+
+
+def find_base(name: str) -> str | None:
+    """The model that the adapters in a folder or on the Hub are for. None if `name` is a whole model."""
+    path = find_file(name, CONFIG_FILE)
+    if path is None or find_file(name, "config.json") is not None:
+        return None
+    base = json.loads(path.read_text(encoding="utf-8")).get("base_model_name_or_path")
+    if not base:
+        raise MetalmError(f"{path} does not name its base model. Set base_model_name_or_path there.")
+    return base
+
+
+def find_file(name: str, file: str) -> Path | None:
+    """A file of a folder or of a model on the Hub, if there is one."""
+    from transformers.utils import cached_file
+
+    try:
+        path = cached_file(name, file)
+    except (OSError, ValueError):
+        return None
+    return Path(path) if path else None
+
+
+def merge_peft_folder(model: Any, name: str, size: int | None, allow_pickle: bool) -> Any:
+    """The base `model`, with the folder's adapters merged in. `size` is its vocabulary's, where that is known."""
+    from peft import PeftModel
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import load_peft_weights
+
+    if find_file(name, WEIGHTS_FILE) is None and not allow_pickle:
+        raise MetalmError(
+            f"{name} has no {WEIGHTS_FILE}. If you trust its pickled weights, set model.allow_pickle=true."
+        )
+    if size is None:
+        embedding = next(path for path, layer in model.named_modules() if layer is model.get_input_embeddings())
+        stored = {plain_name(key): weight for key, weight in load_peft_weights(name, "cpu").items()}
+        size = len(stored.get(f"{_PREFIX}{embedding}.weight", model.get_input_embeddings().weight))
+    if size != vocabulary_size(model):
+        resize(model, size)
+    is_tied = getattr(model.config, "tie_word_embeddings", False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out|.*tie_word_embeddings")
+        adapted = PeftModel.from_pretrained(model, name, torch_device="cpu")
+        uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+        for layer in model.modules():
+            base = layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else None
+            if base is not None and uses[getattr(base, "weight", None)] > 1:
+                base.weight = nn.Parameter(base.weight.detach().clone())  # Merging into one must not change the other.
+        model = adapted.merge_and_unload()
+    model.config.tie_word_embeddings = is_tied  # peft clears it, and to T5 it also says whether logits are scaled.
+    model.config.architectures = [type(model).__name__]
+    return model.requires_grad_(True).train()

@@ -1,0 +1,101 @@
+"""A module's arguments as `hparams`, with those of a user's subclass, and the call that would make it again."""
+
+import copy
+import inspect
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+from torch import nn
+
+
+class KeepsArguments(L.LightningModule):
+    """`hparams` holds the settings that are in use. Changing one there before a fit takes effect."""
+
+    def _keep_arguments(self, arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+        """Call it from a constructor. `settings` are the plain forms of the task's `arguments`."""
+        calls = _constructor_calls(self)[1:]
+        for call in calls:
+            self.hparams.update(plain_values(call))
+        self.hparams.update(settings)
+        self._setting_names = list(settings)
+        self._rate_was_set = False
+        # An argument that came through unchanged has a plain form among the settings, even if it is a whole model.
+        self._passed_through = {}
+        for name, value in calls[-1].items():
+            setting = "name_or_path" if isinstance(value, nn.Module) else name
+            if setting in arguments and value is arguments[setting]:
+                self._passed_through[name] = setting
+        others = {name: value for name, value in calls[-1].items() if name not in self._passed_through}
+        self._own_arguments = copy.deepcopy(plain_values(others))
+        self._unsaved_arguments = [name for name in others if name not in self._own_arguments]
+
+    def _constructor_call(self) -> dict[str, Any]:
+        passed_through = {name: self.hparams[setting] for name, setting in self._passed_through.items()}
+        return {
+            "class": type(self).__qualname__,
+            "arguments": self._own_arguments | passed_through,
+            "unsaved": self._unsaved_arguments,
+        }
+
+    def save_hyperparameters(
+        self, *args: Any, ignore: Sequence[str] | str | None = None, frame: Any = None, logger: bool = True
+    ) -> None:
+        """As Lightning's, but the task's own settings stay as they are. Plain arguments are saved without it."""
+        settings = self.settings
+        left_out = [ignore] if isinstance(ignore, str) else list(ignore or ())
+        for name in self._own_arguments.keys() & left_out:
+            del self._own_arguments[name]  # It may be a secret.
+        if not args:
+            left_out += [*settings, *self._passed_through]
+        caller = frame or inspect.currentframe().f_back  # type: ignore[union-attr]
+        super().save_hyperparameters(*args, ignore=left_out, frame=caller, logger=logger)
+        self.hparams.update(settings)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The task's own arguments, as JSON values."""
+        return {name: self.hparams[name] for name in self._setting_names}
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What loggers are given: the values in use, so that a rate from `lr_find` shows."""
+        return copy.copy(self.hparams)
+
+    @property
+    def learning_rate(self) -> float | None:
+        return self.hparams["learning_rate"]
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        self.hparams["learning_rate"] = float(rate)
+        self._rate_was_set = True
+
+
+def _constructor_calls(instance: object) -> list[dict[str, Any]]:
+    """The arguments of each `__init__` that is now running on `instance`, with the outermost call last."""
+    calls = []
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "__init__":
+            found = inspect.getargvalues(frame)
+            if found.args and found.locals.get(found.args[0]) is instance:
+                named = {name: found.locals[name] for name in found.args[1:] if name in found.locals}
+                calls.append(named | found.locals.get(found.keywords or "", {}))
+        frame = frame.f_back
+    return calls
+
+
+def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that a checkpoint can hold without pickled objects. A path becomes its text."""
+    spelt = {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
+    return {name: value for name, value in spelt.items() if _is_plain(value)}
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is dict:
+        return all(_is_plain(key) and _is_plain(item) for key, item in value.items())
+    if type(value) in (list, tuple):
+        return all(_is_plain(item) for item in value)
+    return value is None or type(value) in (bool, int, float, str)

@@ -1,0 +1,110 @@
+"""The README of an export: how it was trained, and how to use it without metalm."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from datamodules.description import DataDescription
+
+_PIPELINES = {"causal_lm": "text-generation", "masked_lm": "fill-mask", "classification": "text-classification"}
+_TOKENS = (
+    "Each label, each value, the end of the prefix and the text were tokenised apart. Tokenising them as one string "
+    "gives other tokens, and a higher loss. This code needs transformers alone."
+)
+_DOCUMENTS = " A whole document was followed by the EOS token. Tags inside the text are not rebuilt here."
+_GENERATE = """output = model.generate(input_ids=input_ids, attention_mask=torch.ones_like(input_ids){})
+print(tokenizer.decode(output[0], skip_special_tokens=True))"""
+_USES = {
+    "causal_lm": _GENERATE.format(", max_new_tokens=20"),
+    "text_to_text": _GENERATE.format(""),
+    "masked_lm": "logits = model(input_ids=input_ids).logits",
+    "classification": "logits = model(input_ids=input_ids).logits[0]\n"
+    "print(dict(zip(model.config.id2label.values(), logits.tolist())))",
+}
+
+
+def model_card(
+    auto_class: str, settings: Mapping[str, Any], data: DataDescription, adapters: Mapping[str, Any] | None
+) -> str:
+    """`adapters` describes the base model, if the export holds adapters alone."""
+    base = settings["name_or_path"] if settings["pretrained"] else None
+    is_on_hub = base is not None and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", base) and not Path(base).exists()
+    header = {"library_name": "transformers" if adapters is None else "peft", "tags": ["metalm"]}
+    if data.task in _PIPELINES:
+        header["pipeline_tag"] = _PIPELINES[data.task]
+    if is_on_hub:
+        header["base_model"] = base
+    parts = [
+        f"---\n{yaml.safe_dump(header)}---",
+        "# A model trained with metalm",
+        "## The tokens of training",
+        _TOKENS + _DOCUMENTS * (data.task == "causal_lm"),
+        _fenced("python", data.usage_snippet()),
+        "## Running it",
+        _fenced("python", _running(auto_class, data, adapters)),
+        "## Settings",
+        "`metalm.json` has all of the data's."
+        + (" `generation_config.json` has those of generation." if data.task in ("causal_lm", "text_to_text") else ""),
+        _fenced("yaml", yaml.safe_dump(_shown_settings(settings, data), sort_keys=False, allow_unicode=True)),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _running(auto_class: str, data: DataDescription, adapters: Mapping[str, Any] | None) -> str:
+    lines = ["import torch"]
+    if adapters is None:
+        lines += [f"from transformers import {auto_class}", "", f"model = {auto_class}.from_pretrained(folder)"]
+    else:
+        lines += _loading_adapters(auto_class, data, adapters)
+    lines += ['input_ids = torch.tensor([training_tokens({}, "The ferry")])', _USES[data.task]]
+    return "\n".join(lines)
+
+
+def _loading_adapters(auto_class: str, data: DataDescription, adapters: Mapping[str, Any]) -> list[str]:
+    generates = data.task in ("causal_lm", "text_to_text")
+    lines = [
+        "from peft import PeftModel",
+        f"from transformers import AutoConfig, {auto_class}{', GenerationConfig' * generates}",
+        "",
+        f"base = {adapters['base']!r}",
+        f"config = AutoConfig.from_pretrained(base, **{adapters['config']!r})",
+        f"model = {auto_class}.from_pretrained(base, config=config, ignore_mismatched_sizes=True)",
+    ]
+    if adapters["shapes"]:
+        lines += [
+            "# Make room for the added tokens. The folder holds these tensors whole.",
+            "old_size = len(model.get_input_embeddings().weight)",
+            "for owner in (model, model.config.get_text_config()):",
+            '    for name in ("vocab_size", "decoder_vocab_size"):',
+            "        if getattr(owner, name, None) == old_size:",
+            f"            setattr(owner, name, {adapters['vocab_size']})",
+            f"for name, shape in {adapters['shapes']!r}.items():",
+            "    tensor = model.state_dict(keep_vars=True)[name]",
+            "    tensor.data = tensor.new_zeros(shape)",
+            "for layer in model.modules():",
+            "    if isinstance(layer, torch.nn.Embedding):",
+            "        layer.num_embeddings = len(layer.weight)",
+            "    if isinstance(layer, torch.nn.Linear):",
+            "        layer.out_features = len(layer.weight)",
+        ]
+    if generates:
+        lines.append("model.generation_config = GenerationConfig.from_pretrained(folder)")
+    return [*lines, "model = PeftModel.from_pretrained(model, folder)"]
+
+
+def _shown_settings(settings: Mapping[str, Any], data: DataDescription) -> dict[str, Any]:
+    shown = {name: getattr(data, name) for name in ("task", "seq_len", "target_len", "label_names")}
+    shown["metadata"] = {name: value for name, value in data.metadata.items() if value not in (None, "", [], {})}
+    return {
+        "model": {name: value for name, value in settings.items() if value is not None},
+        "data": {name: value for name, value in shown.items() if value},
+    }
+
+
+def _fenced(language: str, text: str) -> str:
+    """The fence is longer than any run of backticks in the text, which holds the user's keys and labels."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
