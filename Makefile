@@ -3,7 +3,7 @@ BIN := .venv/bin
 # torch_xla asks a cloud metadata server for the TPU type unless these are set.
 XLA_ENV := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v4-8
 
-.PHONY: demo test test-slow test-xla test-floors test-notebooks test-package lint bench install
+.PHONY: demo test test-slow test-conformance test-xla test-floors test-notebooks test-package lint bench install
 
 install: .venv/installed
 
@@ -15,6 +15,9 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
+
+test-conformance: install
+	$(BIN)/pytest -q -n 2 -m '' tests/conformance
 
 test-xla: .venv-xla/installed
 	$(XLA_ENV) .venv-xla/bin/pytest -q -n 2 --dist loadfile -m xla tests/xla tests/test_notebooks.py
