@@ -3,13 +3,13 @@
 from typing import Any
 
 import lightning as L
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_modules.base import TaskModule
 from lightning_modules.training.export import adapter_base
 
-_LAST_WORD = (WeightAveraging, StochasticWeightAveraging)
+_LAST_WORD = (WeightAveraging, StochasticWeightAveraging, ModelPruning)
 
 
 class Export(L.Callback):

@@ -35,8 +35,9 @@ def entries(keys, metadata, announce):
 def training_tokens(metadata, text{second}, announce=()):
     """`metadata` has a value for any of the keys. `announce` names the local keys whose tags the text has."""
     prefix = entries(PREFIX, metadata, announce)
-    end = {end} if prefix else {bare}
-    room = {cap} - len(end)
+    limit = {cap}
+    end = {end}[:limit] if prefix else {bare}
+    room = limit - len(end)
     prefix = prefix[:room]
     suffix = entries(SUFFIX, metadata, announce)[: room - len(prefix)]
     tokens = {opening} + prefix + end + encode(text) + suffix
@@ -103,7 +104,12 @@ def usage_snippet(data: Any) -> str:
             pair = _special_tokens(vocabulary.tokenizer("a", "a"))
         elif not frame[1] and vocabulary.eos_id is not None:
             frame[1] = [vocabulary.eos_id]
-    return _snippet(config, vocabulary, data.custom_formats, data.seq_len // 2, frame, pair)
+    # Metadata may take half a row. Where a row is one example, its special tokens are set aside first.
+    is_chunk = data.task in ("causal_lm", "masked_lm")
+    cap = str(data.seq_len // 2 if is_chunk else (data.seq_len - sum(map(len, frame))) // 2)
+    if pair:
+        cap = f"({cap} if second is None else {(data.seq_len - sum(map(len, pair))) // 2})"
+    return _snippet(config, vocabulary, data.custom_formats, cap, frame, pair)
 
 
 def _special_tokens(encoded: Any) -> list[list[int]]:
@@ -121,7 +127,7 @@ def _snippet(
     config: MetadataConfig,
     vocabulary: Vocabulary,
     custom: Sequence[str],
-    cap: int,
+    cap: str,
     frame: Sequence[list[int]],
     pair: Sequence[list[int]] = (),
 ) -> str:
@@ -147,7 +153,7 @@ def _snippet(
         tables=code,
         announcing=_ANNOUNCING * config.announce,
         second=", second=None" * bool(pair),
-        end=vocabulary.encode_markup([closing])[0][:cap],
+        end=vocabulary.encode_markup([closing])[0],
         bare=[],
         cap=cap,
         opening=frame[0],

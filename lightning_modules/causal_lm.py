@@ -14,7 +14,7 @@ from datamodules.errors import MetalmError, require_choice
 from lightning_modules.base import TaskModule
 from lightning_modules.network.branches import BranchingBatch
 from lightning_modules.network.generation import causal_settings, in_step
-from lightning_modules.network.head_loss import Head, TokenLosses, find_head, head_loss, logits_loss
+from lightning_modules.network.head_loss import Head, TokenLosses, find_head, head_loss, is_plain_linear, logits_loss
 from lightning_modules.network.lora import Lora
 from lightning_modules.network.packed import PackedRunner
 from lightning_modules.training.metrics import LanguageModelMetrics
@@ -67,7 +67,7 @@ class CausalLM(TaskModule):
         """The loss of each position's next token. The `excluded` tokens are taken out of the softmax."""
         # Asked for each time, because LoRA or sharding may replace the layer.
         layer = self.model.get_output_embeddings()
-        if self._head is None or type(layer) is not nn.Linear:
+        if self._head is None or not is_plain_linear(layer):
             return logits_loss(self.runner(self.model, batch), batch.labels, excluded=excluded)
         hidden = self._keep_hidden(self.runner(self.model.base_model, batch))
         return head_loss(hidden, self._head._replace(layer=layer), batch.labels, excluded=excluded)

@@ -51,6 +51,11 @@ def attached_trainer(module: L.LightningModule) -> L.Trainer | None:
     return module._trainer
 
 
+def show_hparams_to_loggers(module: L.LightningModule) -> None:
+    """Otherwise only `save_hyperparameters` does, which would keep a whole model among them."""
+    module._log_hyperparams = True
+
+
 def start_method(trainer: L.Trainer) -> str | None:
     """`fork` or `spawn` if the ranks are copies of this process, which then gets back only the weights."""
     return getattr(trainer.strategy.launcher, "_start_method", None)

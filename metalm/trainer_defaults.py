@@ -5,13 +5,13 @@ from typing import Any
 
 import lightning as L
 from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.loggers import TensorBoardLogger
 
 from callbacks.checkpointing.checkpoints import Checkpoints
 from callbacks.progress import FinalValidation, Progress
 from callbacks.run_record import RunRecord
 from callbacks.throughput import Throughput
 from callbacks.xla_report import XLAReport
+from metalm.run_logger import RunLogger
 
 # These are on by default here, and Lightning refuses `barebones` beside them.
 _BAREBONES = {"enable_checkpointing": False, "enable_progress_bar": False, "log_every_n_steps": 0}
@@ -24,7 +24,7 @@ def with_our_defaults(given: Mapping[str, Any], run_name: str | None) -> dict[st
         options |= _BAREBONES
     elif options["logger"] is None or options["logger"] is True:
         root = options["default_root_dir"]
-        options["logger"] = TensorBoardLogger(root, name="", version=run_name, default_hp_metric=False)
+        options["logger"] = RunLogger(root, name="", version=run_name, default_hp_metric=False)
     if options["check_val_every_n_epoch"] is None and not isinstance(options["val_check_interval"], int):
         options["check_val_every_n_epoch"] = 1
     if options["max_epochs"] is None and options["max_steps"] < 0:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_modules.network.head_loss import Head, TokenLosses, head_loss, logits_loss
+from lightning_modules.network.head_loss import Head, TokenLosses, head_loss, is_plain_linear, logits_loss
 
 
 @contextlib.contextmanager
@@ -61,7 +61,7 @@ class VocabularyLoss:
     ) -> TokenLosses:
         """`run` gives the model's logits for the `labels`."""
         layer = model.get_output_embeddings()
-        if not self.is_chunked or type(layer) is not nn.Linear:  # LoRA may have wrapped it since.
+        if not self.is_chunked or not is_plain_linear(layer):
             return logits_loss(run(), labels, smoothing, excluded)
         seen = []
 

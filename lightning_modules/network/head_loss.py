@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import prune
 
 from datamodules.batches import IGNORE
 from lightning_modules.devices import needs_fixed_shapes, row_shards
@@ -31,6 +32,11 @@ class TokenLosses(NamedTuple):
     total: Tensor  # []: the differentiable sum, with any label smoothing.
     each: Tensor  # As the labels: the plain loss, 0 where ignored.
     correct: Tensor  # As the labels: whether the label has the highest logit.
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Whether its weights say all that it does. A layer with an adapter, or a pruned one, has to be called."""
+    return type(layer) is nn.Linear and not prune.is_pruned(layer)
 
 
 def head_loss(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from datamodules.errors import MetalmError
 from lightning_modules.network.embeddings import empty_model
 from lightning_modules.network.lora import Adapters, Lora, inject
 from lightning_modules.network.new_weights import state_with_rows
@@ -30,12 +31,35 @@ def merged_state(model: Any, state: Mapping[str, Tensor], lora: Lora, adapters: 
         return tuner.merge_and_unload().state_dict()
 
 
+def pruned_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """torch keeps a pruned weight as `weight_orig` and `weight_mask`, until pruning is made permanent."""
+    plain = dict(state)
+    for name in [name.removesuffix("_orig") for name in state if name.endswith("_orig")]:
+        if f"{name}_mask" in state:
+            plain[name] = plain.pop(f"{name}_orig") * plain.pop(f"{name}_mask")
+    return plain
+
+
+def _require_same_layout(empty: Any, state: Mapping[str, Tensor]) -> None:
+    """transformers would load such a folder with a warning at most, and fill the gaps at random."""
+    wanted = {name: tensor.shape for name, tensor in empty.state_dict().items()}
+    found = {name: tensor.shape for name, tensor in state.items()}
+    for name in sorted(wanted.keys() | found.keys()):
+        if wanted.get(name) != found.get(name):
+            raise MetalmError(
+                f"The model's {name} is not what its config describes, so transformers could not load an export. "
+                "Change layers through the config, and keep layers of your own on the module, outside module.model."
+            )
+
+
 def weights_to_save(model: Any, state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], bool]:
     """Leave out what transformers will tie on loading. Also say whether the config must stop it from tying.
 
     The values decide, not the live model: a move or a gather unties tensors, and so does merging an adapter.
     """
-    ties = _ties(empty_model(model))
+    empty = empty_model(model)
+    _require_same_layout(empty, state)
+    ties = _ties(empty)
     must_untie = not all(state[name].equal(state[first]) for name, first in ties.items())
     if must_untie:
         remaining = _ties(empty_model(model, tie_word_embeddings=False))

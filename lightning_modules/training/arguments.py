@@ -9,6 +9,8 @@ from typing import Any
 import lightning as L
 from torch import nn
 
+from lightning_modules.lightning_internals import show_hparams_to_loggers
+
 
 class KeepsArguments(L.LightningModule):
     """`hparams` holds the settings that are in use. Changing one there before a fit takes effect."""
@@ -19,6 +21,7 @@ class KeepsArguments(L.LightningModule):
         for call in calls:
             self.hparams.update(plain_values(call))
         self.hparams.update(settings)
+        show_hparams_to_loggers(self)
         self._setting_names = list(settings)
         self._rate_was_set = False
         # An argument that came through unchanged has a plain form among the settings, even if it is a whole model.

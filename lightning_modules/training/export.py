@@ -21,7 +21,7 @@ from datamodules.errors import MetalmError
 from lightning_modules.network.embeddings import vocabulary_size
 from lightning_modules.network.loading import quiet_transformers
 from lightning_modules.network.lora import Adapters, Lora
-from lightning_modules.network.merging import merged_state, weights_to_save
+from lightning_modules.network.merging import merged_state, pruned_state, weights_to_save
 from lightning_modules.network.opening import DESCRIPTION_FILE, EXPORT_VERSION
 from lightning_modules.network.peft_folders import find_base, write_peft_folder
 from lightning_modules.training.model_card import model_card
@@ -96,7 +96,7 @@ def _card_was_edited(filesystem: Any, path: str) -> bool:
 def _write(trained: Trained, folder: Path, base: str | None, card_name: str) -> None:
     from safetensors import SafetensorError
 
-    state = {name: weight.detach().cpu() for name, weight in trained.state.items()}
+    state = pruned_state({name: weight.detach().cpu() for name, weight in trained.state.items()})
     description = {name: value for name, value in trained.data.to_dict().items() if name != "tokenizer_files"}
     description["generation"] = dict(trained.chosen_generation)
     try:

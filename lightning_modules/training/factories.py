@@ -61,7 +61,9 @@ def find_factory(setting: str, given: Any, described: Mapping[str, Any], base: t
     except (ImportError, AttributeError, ValueError) as error:
         raise MetalmError(f"{setting}: cannot import {described['class_path']}. Check its class_path.") from error
     if not (inspect.isclass(kind) and issubclass(kind, base)):
-        raise MetalmError(f"{setting}: {described['class_path']} is not a {base.__name__}. Name a class that is.")
+        raise MetalmError(
+            f"{setting}: {described['class_path']} does not derive from {base.__name__}. Name a class that does."
+        )
     return functools.partial(kind, **described["init_args"])
 
 

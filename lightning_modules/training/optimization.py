@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_modules.training.muon import Muon
 from lightning_modules.training.xla_adamw import XLAAdamW
@@ -37,6 +38,27 @@ class Schedule:
         done = min(max(step - start, 0) / max(self.total - start, 1), 1.0)
         left = (1 + math.cos(math.pi * done)) / 2 if self.name == "cosine" else 1 - done
         return self.floor + (1 - self.floor) * left
+
+
+class ScheduledLR(LambdaLR):
+    """Follows a `Schedule`, also for parameter groups that a fine-tuning callback adds on the way."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, schedule: Schedule) -> None:
+        # A function and not the bound method, whose object LambdaLR would put into checkpoints.
+        super().__init__(optimizer, lambda step: schedule.factor(step))
+
+    def get_lr(self) -> Any:
+        factor = self.lr_lambdas[0]
+        for group in self.optimizer.param_groups[len(self.base_lrs) :]:
+            # Its rate was meant for the step that has just been taken.
+            group["initial_lr"] = group["lr"] / (factor(self.last_epoch - 1) or 1)
+            self.base_lrs.append(group["initial_lr"])
+            self.lr_lambdas.append(factor)
+        return super().get_lr()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.lr_lambdas = self.lr_lambdas[:1] * len(self.base_lrs)
 
 
 def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:

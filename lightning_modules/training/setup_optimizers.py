@@ -14,7 +14,7 @@ from datamodules.description import DescribedData
 from lightning_modules.lightning_internals import refresh_rates
 from lightning_modules.training.factories import find_factory
 from lightning_modules.training.muon import muon_groups
-from lightning_modules.training.optimization import Schedule, decay_groups, make_optimizer, scales_loss
+from lightning_modules.training.optimization import Schedule, ScheduledLR, decay_groups, make_optimizer, scales_loss
 
 DEFAULT_WEIGHT_DECAY = 0.01
 
@@ -57,9 +57,7 @@ def build_scheduler(module: L.LightningModule, optimizer: Optimizer, given: Any)
     """Lightning's `lr_scheduler` mapping. `given` is the module's `lr_scheduler` argument, as it was passed."""
     settings = module.hparams
     if settings["lr_scheduler"] is None:
-        schedule = _schedule(settings, module.trainer)
-        # A function and not the bound method, whose object LambdaLR would put into checkpoints.
-        return {"scheduler": LambdaLR(optimizer, lambda step: schedule.factor(step)), "interval": "step"}
+        return {"scheduler": ScheduledLR(optimizer, _schedule(settings, module.trainer)), "interval": "step"}
     scheduler = find_factory("model.lr_scheduler", given, settings["lr_scheduler"], LRScheduler)(optimizer)
     config = {"scheduler": scheduler, "interval": settings["lr_scheduler_interval"]}
     if config["interval"] == "epoch" and module.trainer.max_epochs in (None, -1, 1):
