@@ -1,6 +1,7 @@
 """Translate the settings of bsmetadata (bigscience-workshop/metadata) into ours."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,10 +21,13 @@ _RENAMED = {
 }
 _TRANSLATED = (
     "entity_setting",
+    "html_overall_sample_rate",
     "html_parser_config",
     "local_metadata_special_token_state",
     "random_sample_metadata",
+    "random_sample_metadata_weights",
     "treat_local_metadata_as_regular_text",
+    "without_metadata_same_context",
 )
 # These say how bsmetadata loads and cuts data. Here columns are found by themselves, and the length is data.seq_len.
 _NOT_ABOUT_METADATA = (
@@ -31,8 +35,13 @@ _NOT_ABOUT_METADATA = (
     "max_seq_len",
     "metadata_column_list",
     "random_sample_metadata_calculate_size",
-    "random_sample_metadata_weights",
 )
+# Sampling weights go by a column's name, which is not always its key's.
+_COLUMNS = {
+    "website_description": "website_desc",
+    "datasource": "generation_datasource",
+    "length": "generation_length_text",
+}
 _GLOBAL_KEYS = ("url", "timestamp", "title", "website_description", "datasource", "generation_datasource", "length")
 
 
@@ -42,25 +51,43 @@ def translate(settings: Mapping[str, Any]) -> dict[str, Any]:
     for name in settings:
         if name not in known:
             raise MetalmError(f"{name!r} is not a setting of bsmetadata's metadata_config.{suggestion(name, known)}")
-    for name in ("apply_cm3_loss_to_sequences", "random_sample_metadata_weights"):
-        if settings.get(name):
-            raise MetalmError(f"bsmetadata's {name} has no counterpart. Remove it; metadata.dropout weights keys.")
+    if settings.get("apply_cm3_loss_to_sequences"):
+        raise MetalmError("bsmetadata's apply_cm3_loss_to_sequences has no counterpart. Remove it.")
 
     ours = {_RENAMED[name]: value for name, value in settings.items() if name in _RENAMED and value is not None}
     keys = ours["keys"] = list(ours.get("keys", ()))
     entity_setting = settings.get("entity_setting", "beg")
     require_choice("entity_setting", entity_setting, ("beg", "end"))
     ours["entity_paragraph_at"] = "start" if entity_setting == "beg" else "end"
-    if settings.get("random_sample_metadata"):
-        ours["dropout"] = dict.fromkeys(keys, 0.5)
+    ours["dropout"] = _dropout(settings, keys)
+    if settings.get("without_metadata_same_context"):
+        ours["condition"] = "absent"
     if settings.get("treat_local_metadata_as_regular_text"):
         ours["train_on"] = [key for key in keys if key not in _GLOBAL_KEYS and not key.startswith("generation_")]
     if settings.get("local_metadata_special_token_state"):
-        markers = [
-            text for name in ("announce_markers", "tag_start", "tag_end") for text in ours.get(name, {}).values()
-        ]
+        # As a special token, a word such as `entity` would be cut out of `identity` by the exported tokenizer.
+        markers = [text for text in ours.get("announce_markers", {}).values() if not re.fullmatch("[a-z]+", text)]
+        markers += [*ours.get("tag_start", {}).values(), *ours.get("tag_end", {}).values()]
         ours["special_tokens"] = list(dict.fromkeys(text.strip() for text in markers if text.strip()))
     return ours | _html(settings.get("html_parser_config") or {})
+
+
+def _dropout(settings: Mapping[str, Any], keys: list[str]) -> dict[str, float]:
+    """bsmetadata draws a subset of a document's keys, and here each key is drawn alone.
+
+    The lightest key is kept half the time, and a weight multiplies those odds.
+    """
+    dropout = {}
+    if settings.get("random_sample_metadata"):
+        weights = settings.get("random_sample_metadata_weights") or {}
+        lightest = min((weight for weight in weights.values() if weight > 0), default=1.0)
+        for key in keys:
+            weight = weights.get(key, weights.get(_COLUMNS.get(key), lightest))
+            dropout[key] = round(lightest / (lightest + weight), 2)
+    html_rate = settings.get("html_overall_sample_rate")
+    if "html" in keys and html_rate not in (None, 1):
+        dropout["html"] = 1 - html_rate
+    return dropout
 
 
 def _html(parser: Mapping[str, Any]) -> dict[str, Any]:

@@ -125,7 +125,7 @@ def test_every_recipe_parses(name):
 
 @pytest.mark.parametrize(
     ("name", "shown"),
-    [("meco", "URL: example.org\n\n"), ("appended", " ||| url: https://example.org/"), ("bigscience", "HtmlOn")],
+    [("meco", "URL: example.org\n\n"), ("appended", " ||| url: https://example.org/"), ("bigscience", "<HTML>")],
 )
 def test_a_published_recipe_trains_in_its_format(name, shown, gpt2, tmp_path):
     paragraph = {"key": "entity_paragraph", "type": "local", "char_start_idx": 0, "char_end_idx": 1, "value": "Oban"}
