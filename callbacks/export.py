@@ -3,13 +3,11 @@
 from typing import Any
 
 import lightning as L
-from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_modules.base import TaskModule
 from lightning_modules.training.export import adapter_base
-
-_LAST_WORD = (WeightAveraging, StochasticWeightAveraging, ModelPruning)
+from lightning_modules.training.stock_callbacks import REPLACE_WEIGHTS
 
 
 class Export(L.Callback):
@@ -28,7 +26,7 @@ class Export(L.Callback):
         if self.adapters and stage == "fit":
             adapter_base(pl_module.hparams)  # It refuses now what it would refuse at the end.
         # These change the weights when training ends, so they must come before the export.
-        last = [callback for callback in trainer.callbacks if isinstance(callback, _LAST_WORD)]
+        last = [callback for callback in trainer.callbacks if isinstance(callback, REPLACE_WEIGHTS)]
         if last:
             others = [callback for callback in trainer.callbacks if callback is not self]
             others.insert(others.index(last[-1]) + 1, self)

@@ -9,14 +9,13 @@ from typing import Any, ClassVar, Self
 
 import lightning as L
 import torch
-from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from datamodules.description import DataDescription, DescribedData
 from datamodules.errors import MetalmError
 from lightning_modules import devices
-from lightning_modules.lightning_internals import attached_trainer, average_only_what_changes
+from lightning_modules.lightning_internals import attached_trainer
 from lightning_modules.network import loading
 from lightning_modules.network.embeddings import first_new_token, fit_vocabulary, vocabulary_size
 from lightning_modules.network.generation import edited_settings, start_generation_config
@@ -38,6 +37,7 @@ from lightning_modules.training.export import Trained, write_export
 from lightning_modules.training.loop import SummedLossModule
 from lightning_modules.training.settings import require_same_settings, task_settings, warn_of_rounded_updates
 from lightning_modules.training.setup_optimizers import build_optimizer, build_scheduler, set_peak_rate
+from lightning_modules.training.stock_callbacks import fit_stock_callbacks
 
 
 class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
@@ -201,9 +201,7 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
         self._rate_was_set = False
         if stage == "fit":
             warn_of_rounded_updates(self.hparams)
-            for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
-                if isinstance(callback, WeightAveraging):
-                    average_only_what_changes(callback)
+            fit_stock_callbacks(self.trainer)
         if self.hparams["activation_checkpointing"]:
             devices.checkpoint_activations(self.model, device)
         if self.hparams["compile"] and devices.needs_fixed_shapes(device):
