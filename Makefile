@@ -40,6 +40,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/check_private_members.py
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

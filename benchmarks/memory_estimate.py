@@ -50,9 +50,9 @@ def write_corpus(folder: Path) -> None:
 def measure(path: str) -> None:
     """Fit, and only then estimate, so that the estimate adds nothing to the peak."""
     from lightning_modules.devices import peak_memory
-    from metalm.cli.config import RunConfig, load_config
     from metalm.doctor.memory import Estimator
     from metalm.doctor.workload import from_config
+    from metalm.run_config.parser import RunConfig, load_config
 
     run = RunConfig("fit", ["--config", path])
     trainer = run.build("trainer")

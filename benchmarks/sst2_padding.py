@@ -12,7 +12,7 @@ from typing import Any
 
 import lightning as L
 
-from metalm.cli.config import RunConfig
+from metalm.run_config.parser import RunConfig
 
 
 class Stopwatch(L.Callback):

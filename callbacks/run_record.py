@@ -1,13 +1,14 @@
 """Record what a run trains on."""
 
 from pathlib import Path
+from typing import Any
 
 import fsspec
 import lightning as L
 import yaml
 
 from callbacks.tensorboard_text import log_text
-from datamodules.base import PlannedDataModule
+from datamodules.modules.base import DataModule
 from lightning_modules.base import TaskModule
 
 
@@ -20,12 +21,17 @@ class RunRecord(L.Callback):
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         data = trainer.datamodule  # type: ignore[attr-defined]
         folder = trainer.log_dir if trainer.loggers else None  # Every rank takes part in finding it.
-        if not (trainer.is_global_zero and isinstance(data, PlannedDataModule) and isinstance(pl_module, TaskModule)):
+        if not (trainer.is_global_zero and isinstance(data, DataModule) and isinstance(pl_module, TaskModule)):
             return
         if self.config and folder:
             with fsspec.open(f"{folder}/config.yaml", "w", encoding="utf-8") as file:
                 file.write(self.config)
         sources = {f"data.{name}": str(s) for name, s in data.sources.items() if isinstance(s, str | Path)}
         model = {f"model.{name}": value for name, value in pl_module.settings.items()}
-        log_text(trainer, "config", self.config or yaml.safe_dump(model | sources | data._settings(), sort_keys=False))
-        log_text(trainer, "sample_batch", repr(data.show(trainer.train_dataloader[0])))  # type: ignore[index]
+        log_text(
+            trainer,
+            "config",
+            self.config or yaml.safe_dump(model | sources | data.pipeline.fixed_settings(), sort_keys=False),
+        )
+        loader: Any = trainer.train_dataloader
+        log_text(trainer, "sample_batch", repr(data.show(loader[loader.start.step * loader.accumulation])))

@@ -37,9 +37,9 @@ class Samples(L.Callback):
                 "Samples needs a CausalLM that is neither sharded nor on XLA. Use metalm generate afterwards."
             )
         data = trainer.datamodule  # type: ignore[attr-defined]
-        self._writer = Writer(pl_module.model, data._vocabulary, data.metadata, data.seq_len)
+        self._writer = Writer(pl_module.model, data.vocabulary, data.metadata, data.seq_len)
         for values in self.metadata:  # A wrong key should stop the run now, not hours in.
-            opening_tokens(values, (), data._vocabulary, data.metadata, data.seq_len)
+            opening_tokens(values, (), data.vocabulary, data.metadata, data.seq_len)
 
     def on_train_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: Any, batch: Any, batch_idx: int

@@ -1,24 +1,14 @@
 """The batches that data modules hand to Lightning modules."""
 
-import enum
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from datamodules.display.batches import batch_html
+from datamodules.kinds import Kind as Kind
+
 IGNORE = -100
-
-
-class Kind(enum.IntEnum):
-    """What a position in a row holds."""
-
-    PADDING = 0
-    BOS = 1
-    PREFIX = 2
-    TAG = 3
-    TEXT = 4
-    SUFFIX = 5
-    EOS = 6
 
 
 class BatchInfo(NamedTuple):
@@ -46,7 +36,7 @@ class TokenBatch(NamedTuple):
     info: BatchInfo
 
     def _repr_html_(self) -> str:
-        return _html(self)
+        return batch_html(self)
 
 
 class MaskedBatch(NamedTuple):
@@ -65,7 +55,7 @@ class MaskedBatch(NamedTuple):
     info: BatchInfo
 
     def _repr_html_(self) -> str:
-        return _html(self)
+        return batch_html(self)
 
 
 class ClassificationBatch(NamedTuple):
@@ -84,7 +74,7 @@ class ClassificationBatch(NamedTuple):
     info: BatchInfo
 
     def _repr_html_(self) -> str:
-        return _html(self)
+        return batch_html(self)
 
 
 class Seq2SeqBatch(NamedTuple):
@@ -101,10 +91,4 @@ class Seq2SeqBatch(NamedTuple):
     info: BatchInfo
 
     def _repr_html_(self) -> str:
-        return _html(self)
-
-
-def _html(batch: object) -> str:
-    from datamodules.display import batch_html  # It imports this module.
-
-    return batch_html(batch)
+        return batch_html(self)

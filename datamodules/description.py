@@ -2,6 +2,7 @@
 
 import dataclasses
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -59,6 +60,14 @@ class DescribedData(Protocol):
 
     def total_steps(self) -> int:
         """The optimizer steps of the whole run."""
+
+
+@runtime_checkable
+class TakesDefaults(Protocol):
+    """A data module that may leave its tokenizer and its classes to the model."""
+
+    def use_defaults(self, tokenizer: Any, labels: Sequence[str] = ()) -> None:
+        """Take the model's tokenizer and classes, for the case that the settings give none."""
 
 
 def match_label(label: str, names: list[str]) -> int | None:

@@ -1,22 +1,18 @@
 """The tokens that open a chunk with given metadata, made by the code that makes them for training."""
 
-import dataclasses
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from datamodules.batches import Kind
-from datamodules.chunks.affixes import Affixes
-from datamodules.chunks.assembly import Chunks
-from datamodules.chunks.cutting import CutPolicy, chunk_store
-from datamodules.errors import MetalmError, suggestion
+from datamodules.errors import MetalmError, RecordError, suggestion
+from datamodules.examples.affixes import Affixes
+from datamodules.examples.table import stored_columns
 from datamodules.metadata.config import MetadataConfig, format_settings
-from datamodules.planning.examples import Moment
-from datamodules.store.documents import document_store
-from datamodules.store.reading import Corpus
+from datamodules.metadata.dates import UnreadableDate
+from datamodules.metadata.document import read_document
+from datamodules.metadata.formats import format_of
+from datamodules.store.metadata import GLOBAL, LOCAL, split_label
 from datamodules.vocabulary import Vocabulary
 
 
@@ -30,14 +26,31 @@ def opening_tokens(
             raise MetalmError(f"The model's prefix has no key {key!r}, only {usable}.{suggestion(key, usable)}")
     if announce and not config.announce:
         raise MetalmError("The model was trained without announcements of local metadata. Leave `announce` out.")
-    entries: list[dict[str, Any]] = [{"key": key, "type": "global", "value": value} for key, value in values.items()]
-    entries += [{"key": key, "type": "local", "value": "x", "char_start_idx": 0, "char_end_idx": 0} for key in announce]
-    config = dataclasses.replace(MetadataConfig.from_dict(format_settings(config)), paths={})
-    with tempfile.TemporaryDirectory() as scratch:
-        store = document_store(Corpus([{"text": "x", "metadata": entries}]), vocabulary, config, Path(scratch))
-        if store.facts["counts"].get("unreadable_dates"):
-            raise MetalmError(f"A date in {dict(values)} cannot be read. Write it as 2021-04-03.")
-        affixes = Affixes(store, vocabulary, config, seq_len // 2)
-        cuts = chunk_store([affixes], CutPolicy(seq_len), vocabulary, Path(scratch))
-        chunk = Chunks(affixes, cuts, vocabulary, config, 0, matched=False).assemble(np.array([0]), Moment())
-    return chunk.tokens[np.isin(chunk.kinds, [Kind.BOS, Kind.PREFIX])].tolist()
+    config = MetadataConfig.from_dict(format_settings(config) | {"paths": {}})
+    texts = _spelt(values, config)
+    tokens = vocabulary.encode([texts.get(key, "") for key in config.keys])
+
+    example = np.zeros(1, stored_columns(len(config.keys)))
+    example["presence"] = [GLOBAL if key in texts else LOCAL * (key in announce) for key in config.keys]
+    example["value_lengths"] = [len(value) for value in tokens]
+    affixes = Affixes(vocabulary, config, seq_len // 2)
+    lengths = affixes.lengths(example)
+    opening = [vocabulary.bos_id]
+    for index, value in enumerate(tokens):
+        head = affixes.heads[index][example["presence"][0, index]][int(lengths.first[0, index])]
+        opening += [*head.tolist(), *value][: lengths.entries[0, index]]
+    return opening + affixes.end[: lengths.end[0]].tolist()
+
+
+def _spelt(values: Mapping[str, Any], config: MetadataConfig) -> dict[str, str]:
+    entries = [{"key": key, "type": "global", "value": value} for key, value in values.items()]
+    try:
+        document = read_document({"metadata": entries}, "x", config)
+        return {
+            key: split_label(key, config)[1] + format_of(key).value(key, value, config)
+            for key, value in document.values.items()
+        }
+    except UnreadableDate as error:
+        raise MetalmError(f"A date in {dict(values)} cannot be read. Write it as 2021-04-03.") from error
+    except RecordError as error:
+        raise MetalmError(f"The metadata {dict(values)} cannot be used: {error}") from error

@@ -12,10 +12,10 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from datamodules.description import DataDescription, DescribedData
+from datamodules.description import DataDescription, DescribedData, TakesDefaults
 from datamodules.errors import MetalmError
 from lightning_modules import devices
-from lightning_modules.lightning_internals import attached_trainer
+from lightning_modules.lightning_internals import attached_trainer, show_hparams_to_loggers
 from lightning_modules.network import loading
 from lightning_modules.network.embeddings import first_new_token, fit_vocabulary, vocabulary_size
 from lightning_modules.network.generation import edited_settings, start_generation_config
@@ -82,7 +82,7 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
         arguments = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
         settings = task_settings(arguments)
         super().__init__()
-        self._keep_arguments(arguments, settings)
+        self.keep_arguments(arguments, settings)
         self._factories = {name: arguments[name] for name in ("optimizer", "lr_scheduler")}
         saved = rebuilding.saved_part(type(self))
         self._opened = open_model(self.auto_class, arguments, saved and saved["model_config"])
@@ -186,7 +186,17 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(callback, _PrepareFirst) for callback in callbacks):
             callbacks.insert(0, _PrepareFirst())  # Those that this hook returns go last.
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        self.offer_defaults(data)
+        if isinstance(data, TakesDefaults):
+            show_hparams_to_loggers(data)
         return []
+
+    def offer_defaults(self, data: Any) -> None:
+        """Let a data module that names no tokenizer, or no classes, use the model's."""
+        if isinstance(data, TakesDefaults):
+            needs_tokenizer = getattr(data, "tokenizer", None) is None
+            data.use_defaults(self.default_tokenizer() if needs_tokenizer else None, self.default_labels())
 
     def setup(self, stage: str) -> None:
         device = self.trainer.strategy.root_device
@@ -241,14 +251,14 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
             self._random_states = None
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._scores.require_finite()
+        self.scoreboard.require_finite()
         data = self.trained_on or self.description
         assert data is not None
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain_values(self.hparams)
         checkpoint["metalm"] = {
             "format_version": checkpoints.FORMAT_VERSION,
             "settings": self.settings,
-            "constructor": self._constructor_call(),
+            "constructor": self.constructor_call(),
             "model_config": json.loads(self.model.config.to_json_string(use_diff=False)),
             "adapters": self.adapters and dataclasses.asdict(self.adapters),
             "description": data.to_dict(),
@@ -325,7 +335,7 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
         data = self.trained_on or self.description
         if data is None:
             raise MetalmError("There is nothing to export yet. Fit the module, or call model.prepare(data.describe()).")
-        self._scores.require_finite()
+        self.scoreboard.require_finite()
         trainer = attached_trainer(self)
         running = trainer is not None and trainer.strategy.lightning_module is self
         state = trainer.strategy.lightning_module_state_dict() if trainer and running else self.state_dict()

@@ -69,7 +69,7 @@ class CausalLM(TaskModule):
         layer = self.model.get_output_embeddings()
         if self._head is None or not is_plain_linear(layer):
             return logits_loss(self.runner(self.model, batch), batch.labels, excluded=excluded)
-        hidden = self._keep_hidden(self.runner(self.model.base_model, batch))
+        hidden = self.keep_hidden(self.runner(self.model.base_model, batch))
         return head_loss(hidden, self._head._replace(layer=layer), batch.labels, excluded=excluded)
 
     def _hidden_states(self, batch: TokenBatch) -> Tensor:

@@ -51,7 +51,7 @@ def attached_trainer(module: L.LightningModule) -> L.Trainer | None:
     return module._trainer
 
 
-def show_hparams_to_loggers(module: L.LightningModule) -> None:
+def show_hparams_to_loggers(module: Any) -> None:
     """Otherwise only `save_hyperparameters` does, which would keep a whole model among them."""
     module._log_hyperparams = True
 
@@ -91,41 +91,11 @@ def is_finding_learning_rate(trainer: Any) -> bool:
     return any(isinstance(callback, _LRCallback) for callback in trainer.callbacks)
 
 
-def seek(trainer: L.Trainer, epoch: int, step: int) -> None:
-    """Put the fit loop at a step of an epoch.
-
-    Lightning restores its counters as they were at the moment of saving, in batches. What they mean depends on which
-    hook saved, and on the accumulation of that run. Setting them from the step gives one answer for every checkpoint.
-    """
-    fit = trainer.fit_loop
-    _set_count(fit.epoch_progress.total, epoch)
-    _set_count(fit.epoch_progress.current, epoch)
-    batches = fit.epoch_loop.batch_progress
-    _set_count(batches.total, trainer.global_step * trainer.accumulate_grad_batches)
-    _set_count(batches.current, step * trainer.accumulate_grad_batches)
-    batches.is_last_batch = False
-    validation = fit.epoch_loop.val_loop.batch_progress
-    _set_count(validation.total, 0)
-    _set_count(validation.current, 0)
-    validation.is_last_batch = False
-    # Without this a loop that seems to be at the start of an epoch forgets the batches.
-    fit._restarting = fit.epoch_loop.restarting = step > 0
-    fit.epoch_loop.val_loop.restarting = False
-    for config in trainer.lr_scheduler_configs:
-        if isinstance(config.scheduler, LambdaLR):
-            # The optimizer's state holds the next step's rate under the old schedule, and the run's length may be new.
-            refresh_rates(config.scheduler)
-
-
 def refresh_rates(scheduler: LambdaLR) -> None:
     """Give the optimizer the rates that the schedule now has for the coming step."""
     groups = scheduler.optimizer.param_groups
     for group, peak, factor in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
         group["lr"] = peak * factor(scheduler.last_epoch)
-
-
-def _set_count(tracker: Any, count: int) -> None:
-    tracker.ready = tracker.started = tracker.processed = tracker.completed = count
 
 
 def reopen_tensorboard(logger: TensorBoardLogger, purge_step: int) -> None:

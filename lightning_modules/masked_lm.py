@@ -83,7 +83,7 @@ class MaskedLM(TaskModule):
 
     def _logits(self, batch: MaskedBatch, columns: Tensor) -> Tensor:
         if self._gathers:
-            return run_head(self.model, gather(self._keep_hidden(self._hidden_states(batch)), columns))
+            return run_head(self.model, gather(self.keep_hidden(self._hidden_states(batch)), columns))
         return gather(self._run(self.model, batch), columns)
 
     def _hidden_states(self, batch: MaskedBatch) -> Tensor:

@@ -163,7 +163,7 @@ class Seq2SeqLM(TaskModule):
     def _evaluate(self, batch: Seq2SeqBatch, stage: str) -> None:
         super()._evaluate(batch, stage)
         if self.hparams["generate"]:
-            self._scores[stage].add_texts(self(batch, generate=True), batch.references)
+            self.scoreboard[stage].add_texts(self(batch, generate=True), batch.references)
 
     def _adapt(self, data: DataDescription) -> None:
         model = self.model

@@ -16,10 +16,10 @@ from lightning_modules.base import TaskModule
 from lightning_modules.lightning_internals import attached_trainer
 from lightning_modules.network.classifier import ClassifierRunner, has_own_labels, label_names, set_labels
 from lightning_modules.network.lora import Lora
+from lightning_modules.readback import readable
 from lightning_modules.training.checkpoint import own_part
 from lightning_modules.training.label_metrics import ClassMetrics, RegressionMetrics
 from lightning_modules.training.optimization import OptimizerName, ScheduleName
-from lightning_modules.training.readback import readable
 from lightning_modules.training.scoreboard import STAGES
 
 
@@ -65,7 +65,7 @@ class SequenceClassifier(TaskModule):
 
     def forward(self, batch: ClassificationBatch) -> Tensor:
         """Logits as [rows, slots, classes], in the order of the model's `id2label`."""
-        hidden = self._keep_hidden(self._hidden_states(batch)) if self._run.rows else None
+        hidden = self.keep_hidden(self._hidden_states(batch)) if self._run.rows else None
         return self._run(self.model, batch, hidden).float()
 
     def default_labels(self) -> list[str]:
@@ -156,7 +156,7 @@ class SequenceClassifier(TaskModule):
         for stage in STAGES:
             names = data.metrics if stage != "train" and has_labels else ["accuracy"] * (not self._regresses)
             metric = RegressionMetrics(names) if self._regresses else ClassMetrics(names, len(own), positive)
-            self._scores[stage] = metric.to(self.device)
+            self.scoreboard[stage] = metric.to(self.device)
 
     def _head_weights(self) -> list[str]:
         body = set(self.model.base_model.parameters())

@@ -23,12 +23,12 @@ if TYPE_CHECKING:
     from datamodules.metadata.formats import MetadataFormat as MetadataFormat
     from datamodules.metadata.formats import register_format as register_format
     from datamodules.metadata.render import render as render
+    from datamodules.modules.causal_lm import MetadataDataModule as MetadataDataModule
+    from datamodules.modules.classification import ClassificationDataModule as ClassificationDataModule
+    from datamodules.modules.masked_lm import MaskedLMDataModule as MaskedLMDataModule
+    from datamodules.modules.text_to_text import TextToTextDataModule as TextToTextDataModule
     from datamodules.sources.options import HubDataset as HubDataset
     from datamodules.sources.options import ReadOptions as ReadOptions
-    from datamodules.tasks.causal_lm import MetadataDataModule as MetadataDataModule
-    from datamodules.tasks.classification import ClassificationDataModule as ClassificationDataModule
-    from datamodules.tasks.masked_lm import MaskedLMDataModule as MaskedLMDataModule
-    from datamodules.tasks.text_to_text import TextToTextDataModule as TextToTextDataModule
     from lightning_modules.causal_lm import CausalLM as CausalLM
     from lightning_modules.masked_lm import MaskedLM as MaskedLM
     from lightning_modules.network.lora import Lora as Lora

@@ -5,9 +5,8 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.utilities import rank_zero_warn
 
-from datamodules.base import PlannedDataModule
-from datamodules.chunks.cutting import DOCUMENT
 from datamodules.errors import MetalmError
+from datamodules.modules.base import DataModule
 from lightning_modules.base import TaskModule
 from lightning_modules.causal_lm import CausalLM
 from metalm.models import stored_description
@@ -16,7 +15,7 @@ from metalm.trainer import scoring_trainer
 NO_PREDICTIONS = "A causal language model continues a prompt, and predicts no answer. Use metalm generate."
 
 
-def predict(model: TaskModule, data: PlannedDataModule, trainer: L.Trainer | None = None) -> list[dict[str, Any]]:
+def predict(model: TaskModule, data: DataModule, trainer: L.Trainer | None = None) -> list[dict[str, Any]]:
     """The model's output for each record of `data`'s test source. Every rank gets the whole list.
 
     A record that was skipped, as bad, too long or empty, has `{"skipped": True}`.
@@ -31,9 +30,9 @@ def predict(model: TaskModule, data: PlannedDataModule, trainer: L.Trainer | Non
     for rank in range(trainer.world_size):
         outputs |= trainer.strategy.broadcast(own, src=rank)
 
-    loader: Any = trainer.predict_dataloaders
-    chunks = loader.examples.chunks
-    records = chunks.store["record"][chunks.table[:, DOCUMENT]].tolist()
+    split = data.prediction_split()
+    documents = split.documents()
+    records = documents.record[documents.number.searchsorted(split.table[:]["number"])].tolist()
     if len(outputs) < len(records):
         raise MetalmError(
             "Some inputs were not predicted. Remove trainer.limit_predict_batches, or set data.max_documents."
@@ -43,10 +42,10 @@ def predict(model: TaskModule, data: PlannedDataModule, trainer: L.Trainer | Non
         # Only a masked LM has several chunks for a record, and its outputs are lists.
         earlier, output = by_record.get(record), outputs[example]
         by_record[record] = output if earlier is None else {name: earlier[name] + output[name] for name in output}
-    return [by_record.get(record) or {"skipped": True} for record in range(chunks.store.facts["counts"]["records"])]
+    return [by_record.get(record) or {"skipped": True} for record in range(split.record_count)]
 
 
-def _warn_of_other_keys(model: TaskModule, data: PlannedDataModule) -> None:
+def _warn_of_other_keys(model: TaskModule, data: DataModule) -> None:
     """Leaving metadata out is a fair thing to try, and an easy thing to do by mistake."""
     known = stored_description(model)
     if known and (keys := known["metadata"]["keys"]) != data.metadata.keys:

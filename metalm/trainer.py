@@ -19,8 +19,8 @@ from lightning.pytorch.utilities import rank_zero_info
 from callbacks.checkpointing.checkpoints import Checkpoints
 from callbacks.checkpointing.folder import CheckpointFolder
 from callbacks.checkpointing.io import use_atomic_io
-from datamodules.base import PlannedDataModule
-from datamodules.errors import MetalmError
+from datamodules.errors import MetalmError, require_at_least
+from datamodules.modules.base import DataModule
 from lightning_modules.base import TaskModule
 from lightning_modules.devices import uses_whole_mesh
 from lightning_modules.lightning_internals import HookedTrainer, attached_trainer, start_method
@@ -48,8 +48,9 @@ class Trainer(HookedTrainer):
         run_name: The run's folder, inside `default_root_dir`. A named run carries on from its newest checkpoint.
             Without a name, each run gets a new folder.
         default_root_dir: Where runs are kept.
-        max_epochs: Stop after this many epochs. Without `max_steps`, the default is one.
+        max_epochs: Stop after this many epochs. Without `max_steps` or `max_tokens`, the default is one.
         max_steps: Stop after this many optimizer steps.
+        max_tokens: Stop with the step that reaches this many text tokens. Metadata and padding do not count.
         logger: TensorBoard, in the run's folder, unless you give your own or false.
         callbacks: Added to ours. One of the same class as ours replaces it.
         log_every_n_steps: How often figures are read from the device and logged.
@@ -74,6 +75,7 @@ class Trainer(HookedTrainer):
         default_root_dir: str | Path = "runs",
         max_epochs: int | None = None,
         max_steps: int = -1,
+        max_tokens: int | float | None = None,
         logger: Logger | Iterable[Logger] | bool | None = None,
         callbacks: list[L.Callback] | L.Callback | None = None,
         log_every_n_steps: int = 10,
@@ -109,6 +111,9 @@ class Trainer(HookedTrainer):
     ) -> None:
         options = {name: value for name, value in locals().items() if name not in ("self", "__class__", "run_name")}
         quieten()
+        if max_tokens is not None:
+            require_at_least("trainer.max_tokens", max_tokens, 1)
+        self.max_tokens = max_tokens
         if run_name is not None and (not str(run_name).strip() or Path(str(run_name)).is_absolute()):
             raise MetalmError(f"trainer.run_name is {run_name!r}. Give a folder's name, and set default_root_dir.")
         self._run_name = None if run_name is None else str(run_name)
@@ -176,10 +181,10 @@ class Trainer(HookedTrainer):
 
     def _prepare_before_forking(self, model: L.LightningModule, data: Any) -> None:
         """Adapters and added tokens must exist here too, or their trained weights would have nowhere to go."""
-        if self._forks and isinstance(model, TaskModule) and isinstance(data, PlannedDataModule):
+        if self._forks and isinstance(model, TaskModule) and isinstance(data, DataModule):
             self.strategy.connect(model)
             model.trainer = data.trainer = self
-            data._forget()
+            model.offer_defaults(data)
             model.prepare(data.describe())
             model.trained_on = model.description
 

@@ -10,6 +10,7 @@ from callbacks.checkpointing.checkpoints import Checkpoints
 from callbacks.progress import FinalValidation, Progress
 from callbacks.run_record import RunRecord
 from callbacks.throughput import Throughput
+from callbacks.token_budget import TokenBudget
 from callbacks.xla_report import XLAReport
 from metalm.run_logger import RunLogger
 
@@ -27,8 +28,9 @@ def with_our_defaults(given: Mapping[str, Any], run_name: str | None) -> dict[st
         options["logger"] = RunLogger(root, name="", version=run_name, default_hp_metric=False)
     if options["check_val_every_n_epoch"] is None and not isinstance(options["val_check_interval"], int):
         options["check_val_every_n_epoch"] = 1
+    has_token_budget = options.pop("max_tokens") is not None
     if options["max_epochs"] is None and options["max_steps"] < 0:
-        options["max_epochs"] = max(options["min_epochs"] or 1, 1)
+        options["max_epochs"] = -1 if has_token_budget else max(options["min_epochs"] or 1, 1)
     options["callbacks"] = _callbacks(options)
     return options
 
@@ -44,4 +46,7 @@ def _callbacks(options: Mapping[str, Any]) -> list[L.Callback]:
         ours.append(Checkpoints())
     if options["enable_progress_bar"] and not any(isinstance(callback, ProgressBar) for callback in given):
         ours.append(Progress())
-    return given + [own for own in ours if not any(isinstance(callback, type(own)) for callback in given)]
+    # First, since the others must know a run's last step when it begins.
+    return [TokenBudget(), *given] + [
+        own for own in ours if not any(isinstance(callback, type(own)) for callback in given)
+    ]

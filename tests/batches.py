@@ -37,7 +37,17 @@ def chunks_of(batch):
 
 def epoch_chunks(data, epoch=0):
     """An epoch's chunks, in the order of the corpus."""
-    return sorted(chunk for batch in data._loader("train", epoch) for chunk in chunks_of(batch))
+    return sorted(chunk for batch in epoch_batches(data, epoch) for chunk in chunks_of(batch))
+
+
+def epoch_batches(data, epoch=0):
+    loader = data.train_dataloader()
+    loader.set_epoch(epoch)
+    return list(loader)
+
+
+def split_loader(data, split):
+    return {"train": data.train_dataloader, "validation": data.val_dataloader, "test": data.predict_dataloader}[split]()
 
 
 def documents_of(chunks):

@@ -6,7 +6,7 @@ import pytest
 import metalm
 from datamodules.metadata import formats
 from metalm import MetalmError
-from metalm.cli.config import load_config
+from metalm.run_config.parser import load_config
 from tests import tiny, tiny_tasks
 
 ROOT = Path(__file__).parents[1]
@@ -38,6 +38,13 @@ def test_the_manual_lists_every_public_name_and_no_other():
 def test_the_configuration_example_parses(tmp_path):
     (tmp_path / "run.yaml").write_text(blocks(ROOT / "docs/configuration.md", "yaml")[0])
     assert load_config("run.yaml").data.init_args.metadata["keys"] == ["url", "title"]
+
+
+def test_the_mixture_example_parses(tmp_path):
+    (tmp_path / "run.yaml").write_text(blocks(ROOT / "docs/mixtures.md", "yaml")[0])
+    config = load_config("run.yaml", ["--data.mixture.old.where.timestamp.min=2001"])
+    assert config.data.init_args.mixture["old"]["where"]["timestamp"] == {"min": 2001, "max": 2015}
+    assert config.trainer.max_tokens == 2e9
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)

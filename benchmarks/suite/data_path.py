@@ -55,11 +55,11 @@ def preparation(bench: Bench, html: bool) -> Result:
     """Read, tokenise, store, cut and plan, up to the first batch. Loading the tokenizer is left out on both sides."""
     with tempfile.TemporaryDirectory(dir=bench.scratch) as cache:
         data = _module(bench, html, cache)
-        data._vocabulary.encode([""])
+        data.vocabulary.encode([""])
         start = now(bench)
         loader = data.train_dataloader()
         next(iter(loader))
-        return Result(loader.examples.summary()["text_tokens"] / (now(bench) - start))
+        return Result(data.pipeline.required_split("train").table.total("text_tokens") / (now(bench) - start))
 
 
 def fill_the_cache(bench: Bench) -> Result:

@@ -9,7 +9,9 @@ import lightning as L
 from lightning.pytorch.callbacks import EarlyStopping, Timer
 from lightning.pytorch.utilities import rank_zero_info
 
+from callbacks.token_budget import given_max_steps
 from datamodules.errors import MetalmError
+from datamodules.modules.trainer_view import token_budget
 from lightning_modules.lightning_internals import timer_seconds
 
 _KEY = "metalm_run"
@@ -82,8 +84,9 @@ def _fixed(trainer: L.Trainer) -> dict[str, Any]:
 
 def _limits(trainer: L.Trainer) -> dict[str, Any]:
     timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
-    return {
-        "max_steps": trainer.max_steps,
+    budget = token_budget(trainer)
+    return ({} if budget is None else {"max_tokens": budget}) | {
+        "max_steps": given_max_steps(trainer),
         "max_epochs": -1 if trainer.max_epochs is None else trainer.max_epochs,
         "max_time": timer_seconds(timers[0]) if timers else None,
     }

@@ -146,6 +146,11 @@ class MetadataConfig:
         return json.loads(json.dumps(dataclasses.asdict(self)))
 
 
+def has_constant_prefix(config: MetadataConfig) -> bool:
+    """Whether every prefix is just `prefix_start` and `prefix_end`, as for learnable tokens."""
+    return bool(config.prefix_start) and all(key in config.suffix_keys for key in config.keys)
+
+
 def format_settings(config: MetadataConfig) -> dict[str, Any]:
     """The settings that decide how metadata is spelt, as opposed to when it is shown."""
     return {name: value for name, value in config.to_dict().items() if name not in _USAGE_SETTINGS}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datamodules.metadata.config import MetadataConfig
+from datamodules.metadata.config import MetadataConfig, has_constant_prefix
 from datamodules.metadata.document import Document, Span, read_document, read_text
 from datamodules.metadata.formats import format_of
 
@@ -45,8 +45,9 @@ def render(record: Mapping[str, Any], config: MetadataConfig, text_field: str = 
     for offset, text in zip(tags.offsets, tags.texts, strict=True) if tags else ():
         pieces += [document.text[done:offset], text]
         done = offset
+    has_prefix = before or has_constant_prefix(config)
     return Rendered(
-        prefix=config.prefix_start + config.separator.join(before) + config.prefix_end if before else "",
+        prefix=config.prefix_start + config.separator.join(before) + config.prefix_end if has_prefix else "",
         text="".join(pieces) + document.text[done:],
         suffix=config.suffix_start + config.separator.join(after) if after else "",
     )

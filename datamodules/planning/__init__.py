@@ -1,1 +1,1 @@
-"""Which examples go into which row of which step: pure functions of seed and epoch."""
+"""Which examples go into which row of which step."""

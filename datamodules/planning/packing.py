@@ -3,10 +3,11 @@
 import bisect
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
-from datamodules.planning.examples import Shape
+from datamodules.planning.steps import Shape
 
 _MULTIPLE = 8
 _QUANTILES = np.linspace(0, 1, 17)[1:]
@@ -57,13 +58,26 @@ def choose_shapes(lengths: np.ndarray, limit: Shape, count: int) -> list[Shape]:
     }
     costs[largest] = np.full(len(needs), sum(largest))
     chosen = [largest] * count
-    # Choose each shape but the largest as the best beside the others. Later rounds mend the early, blind choices.
+    # Coordinate descent: each shape but the largest is chosen again, three times, as the best beside the others.
     for slot in [*range(1, count)] * 3:
         others = np.min([costs[shape] for shape in chosen[:slot] + chosen[slot + 1 :]], axis=0)
         totals = {shape: np.minimum(others, cost) @ weights for shape, cost in costs.items()}
         best = min(totals, key=totals.__getitem__)
         chosen[slot] = best if totals[best] < totals[largest] else largest
     return sorted(set(chosen), key=lambda shape: (sum(shape), shape))
+
+
+def bucket_of(lengths: np.ndarray, shapes: Sequence[Shape]) -> np.ndarray:
+    """The first of the shapes that holds each of `lengths` [examples, sequences]."""
+    buckets = np.zeros(len(lengths), np.uint8)
+    for index in reversed(range(len(shapes))):
+        buckets[(lengths <= shapes[index]).all(axis=1)] = index
+    return buckets
+
+
+def bucket_rows(shape: Shape, limit: Shape, rows_per_step: int) -> int:
+    """A bucket half as long gets twice the rows. A whole multiple, so that any slicing gives the same examples."""
+    return rows_per_step * (sum(limit) // sum(shape))
 
 
 def _rounded(lengths: np.ndarray, limit: Shape) -> np.ndarray:

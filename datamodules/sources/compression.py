@@ -32,6 +32,18 @@ def decompressed(stream: IO[bytes]) -> tuple[bytes, IO[bytes]]:
     return head, stream
 
 
+def byte_ranges(file: IO[bytes], ranges: list[tuple[int, int]]) -> IO[bytes]:
+    """A stream of these ranges of a seekable file, end to end."""
+
+    def blocks() -> Iterator[bytes]:
+        for start, stop in ranges:
+            file.seek(start)
+            for offset in range(start, stop, HEAD_BYTES):
+                yield file.read(min(HEAD_BYTES, stop - offset))
+
+    return _peek(blocks())[1]
+
+
 def _blocks(stream: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
     while block := stream.read(HEAD_BYTES):
         yield block

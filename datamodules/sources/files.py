@@ -3,14 +3,13 @@
 import difflib
 import functools
 import glob
-import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from datamodules.errors import MetalmError, log
 from datamodules.sources.options import Format, ReadOptions
@@ -47,6 +46,7 @@ class SourceFile:
     name: str
     path: str
     fs: Any = None
+    info: Mapping[str, Any] | None = field(default=None, compare=False)  # What the listing of its folder said.
 
     def open(self, *, seekable: bool = False) -> IO[bytes]:
         if self.fs is None:
@@ -56,24 +56,23 @@ class SourceFile:
             return self.fs.open(self.path, "rb", block_size=0)
         return self.fs.open(self.path, "rb")
 
-    def stamp(self) -> list[Any]:
-        """Values that change when the file does."""
+    def stamp(self) -> "Stamp":
         with reading(self.name):
             if self.fs is None:
                 stat = os.stat(self.path)
-                return [os.path.realpath(self.path), stat.st_size, stat.st_mtime_ns]
-            self.fs.invalidate_cache()
-            info = self.fs.info(self.path)
-            marks = sorted((key, str(value)) for key, value in info.items() if value and key.lower() in _VERSION_KEYS)
-            return [self.name, self.path.partition("?")[2], info.get("size"), marks or self._content_hash()]
+                return Stamp(os.path.realpath(self.path), stat.st_size, [stat.st_mtime_ns])
+            info = self.info or self.fs.info(self.path)
+        marks = sorted((key, str(value)) for key, value in info.items() if value and key.lower() in _VERSION_KEYS)
+        query = self.path.partition("?")[2]
+        return Stamp(f"{self.name}?{query}", info.get("size") or 0, marks)
 
-    def _content_hash(self) -> str:
-        # A file can change and keep its size, so with no mark from the server only the content will do.
-        digest = hashlib.sha256()
-        with self.open() as stream:
-            while block := stream.read(1 << 20):
-                digest.update(block)
-        return digest.hexdigest()
+
+class Stamp(NamedTuple):
+    """Values that change when a file does. A server may give no `marks`, and then only the content will tell."""
+
+    location: str
+    size: int
+    marks: list[Any]
 
 
 @contextmanager
@@ -140,16 +139,21 @@ def _remote(url: str, options: ReadOptions, split: str) -> list[SourceFile]:
         raise MetalmError(f"{name}: fsspec cannot open this kind of URL: {error}") from error
     if url.startswith("file://"):
         return _local(path, options, split)
-    if _is_http(fs) or fs.isfile(path):
+    if _is_http(fs):
         return [SourceFile(name, path, fs)]
 
-    def named(paths: Iterable[str]) -> list[SourceFile]:
-        return [SourceFile(without_secrets(fs.unstrip_protocol(each)), each, fs) for each in sorted(paths)]
+    def named(listing: Mapping[str, Any]) -> list[SourceFile]:
+        paths = sorted(each for each, info in listing.items() if info["type"] != "directory")
+        return [SourceFile(without_secrets(fs.unstrip_protocol(each)), each, fs, listing[each]) for each in paths]
 
+    fs.invalidate_cache()
+    if fs.isfile(path):
+        return [SourceFile(name, path, fs)]
     if fs.isdir(path):
-        visible = (each for each in fs.find(path) if "/." not in each[len(path.rstrip("/")) :])
+        below = len(path.rstrip("/"))
+        visible = {each: info for each, info in fs.find(path, detail=True).items() if "/." not in each[below:]}
         return _data_files(name, fs.unstrip_protocol(path), named(visible), options, split)
-    if files := named(each for each, info in fs.glob(path, detail=True).items() if info["type"] != "directory"):
+    if files := named(fs.glob(path, detail=True)):
         return files
     raise MetalmError(f"{name}: no such file or folder. Check the URL, and your access to it.")
 

@@ -10,7 +10,7 @@ from datamodules.errors import MetalmError
 from datamodules.sources.files import files_under, format_of
 from datamodules.sources.in_memory import read_rows
 from datamodules.sources.options import HubDataset
-from datamodules.sources.records import BadRecord, Record
+from datamodules.sources.records import BadRecord, Part, Record
 
 _HUB_NAME = re.compile(r"([A-Za-z0-9][\w\-.]*)/[\w\-.]+")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -22,25 +22,41 @@ def is_hub_name(location: str) -> bool:
     return name is not None and not format_of(location) and not os.path.exists(name[1])
 
 
-def read_hub(source: HubDataset, role: str) -> Iterator[Record | BadRecord]:
+def read_hub(source: HubDataset, role: str, part: Part | None = None) -> Iterator[Record | BadRecord]:
+    with _loading(source):
+        rows = _stream(source, role)
+        if part is not None:
+            rows = rows.shard(rows.num_shards, part.start)
+        yield from read_rows(rows, hub_name(source, role, part))
+
+
+def hub_name(source: HubDataset, role: str, part: Part | None = None) -> str:
+    file = "" if part is None else f", file {part.start + 1}"
+    return f"{source.name} ({source.split or role}{file})"
+
+
+def hub_file_count(source: HubDataset, role: str) -> int:
+    with _loading(source):
+        return _stream(source, role).num_shards
+
+
+def _stream(source: HubDataset, role: str) -> Any:
     import datasets
 
     split = source.split or role
-    with _loading(source):
-        splits = datasets.load_dataset(
-            os.path.expanduser(source.name),
-            source.config,
-            revision=source.revision,
-            streaming=True,
-            trust_remote_code=False,
+    splits = datasets.load_dataset(
+        os.path.expanduser(source.name),
+        source.config,
+        revision=source.revision,
+        streaming=True,
+        trust_remote_code=False,
+    )
+    if split not in splits:
+        raise MetalmError(
+            f"{source.name}: the data set has no split {split!r}. Set its split to one of {', '.join(splits)}."
         )
-        if split not in splits:
-            raise MetalmError(
-                f"{source.name}: the data set has no split {split!r}. Set its split to one of {', '.join(splits)}."
-            )
-        # Decoding would load images and audio that nothing here uses, from wherever the rows point.
-        rows = splits[split].decode(False) if splits[split].features else splits[split]
-        yield from read_rows(rows, f"{source.name} ({split})")
+    # Decoding would load images and audio that nothing here uses, from wherever the rows point.
+    return splits[split].decode(False) if splits[split].features else splits[split]
 
 
 def hub_stamp(source: HubDataset, role: str) -> list[Any]:

@@ -32,6 +32,10 @@ class HubDataset:
 # The last member covers a list of dicts, `datasets.Dataset` and `IterableDataset` without importing datasets.
 # jsonargparse tries the members in order when it prints a config, and `str` would swallow a HubDataset.
 Source: TypeAlias = HubDataset | list[str] | list[str | Path] | str | Path | Iterable[Mapping[str, Any]]
+# Or several sources by name.
+ValidationSource: TypeAlias = (
+    HubDataset | dict[str, Any] | list[str] | list[str | Path] | str | Path | Iterable[Mapping[str, Any]]
+)
 
 
 @dataclass(frozen=True)

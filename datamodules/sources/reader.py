@@ -6,10 +6,10 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from datamodules.errors import MetalmError
-from datamodules.sources.compression import decompressed
+from datamodules.sources.compression import byte_ranges, decompressed
 from datamodules.sources.decoding import TextFile
 from datamodules.sources.files import SourceFile, find_files, format_of, reading
 from datamodules.sources.formats.json_files import read_json
@@ -19,7 +19,7 @@ from datamodules.sources.formats.tables import read_table
 from datamodules.sources.hub import hub_stamp, is_hub_name, read_hub
 from datamodules.sources.in_memory import checked_rows, read_rows, rows_stamp
 from datamodules.sources.options import Format, HubDataset, ReadOptions, Source
-from datamodules.sources.records import BadRecord, Record, loose_name
+from datamodules.sources.records import BadRecord, Part, Record, loose_name
 
 _DEFAULTS = ReadOptions()
 _NOT_TEXT = [
@@ -56,34 +56,43 @@ def read_records(
     Raises:
         MetalmError: A file cannot be found, or cannot be read any further.
     """
-    parts = _resolve(source, options, split)
+    parts = resolve(source, options, split)
     if isinstance(parts, HubDataset):
         yield from read_hub(parts, split)
-    elif isinstance(parts, _Files):
+    elif isinstance(parts, Files):
         for file in parts:
             with reading(file.name):
-                yield from _read_file(file, options, expected)
+                yield from read_file(file, options, expected)
     else:
         yield from read_rows(parts, f"the {split} data")
 
 
 def fingerprint(source: Source, options: ReadOptions = _DEFAULTS, *, split: str = "train") -> str:
     """A key that changes when the records would: from sizes and times, ETags or a revision, not from reading files."""
-    parts = _resolve(source, options, split)
+    parts = resolve(source, options, split)
     if isinstance(parts, HubDataset):
         stamp = hub_stamp(parts, split)
-    elif isinstance(parts, _Files):
-        stamp = [dataclasses.astuple(options), *(file.stamp() for file in parts)]
+    elif isinstance(parts, Files):
+        stamp = [dataclasses.astuple(options), *(_version(file) for file in parts)]
     else:
         stamp = rows_stamp(parts)
     return hashlib.sha256(json.dumps(stamp).encode()).hexdigest()[:32]
 
 
-class _Files(list[SourceFile]):
+def _version(file: SourceFile) -> Any:
+    stamp = file.stamp()
+    if stamp.marks:
+        return stamp
+    with reading(file.name), file.open() as stream:
+        return [stamp.location, hashlib.file_digest(cast(Any, stream), "sha256").hexdigest()]
+
+
+class Files(list[SourceFile]):
     """Set apart from a list of rows."""
 
 
-def _resolve(source: Source, options: ReadOptions, split: str) -> HubDataset | _Files | Iterable[Any]:
+def resolve(source: Source, options: ReadOptions, split: str) -> HubDataset | Files | Iterable[Any]:
+    """Tell what kind of source this is, and list its files if it has any."""
     if isinstance(source, HubDataset):
         return source
     # A checkpoint's hyperparameters hold a HubDataset as a plain mapping.
@@ -94,13 +103,16 @@ def _resolve(source: Source, options: ReadOptions, split: str) -> HubDataset | _
     if isinstance(source, str) and is_hub_name(source):
         return HubDataset(source)
     if isinstance(source, str | os.PathLike):
-        return _Files(find_files([source], options, split))
+        return Files(find_files([source], options, split))
     if isinstance(source, list | tuple) and source and all(isinstance(item, str | os.PathLike) for item in source):
-        return _Files(find_files(source, options, split))  # type: ignore[arg-type]
+        return Files(find_files(source, options, split))  # type: ignore[arg-type]
     return checked_rows(source)
 
 
-def _read_file(file: SourceFile, options: ReadOptions, expected: Sequence[str]) -> Iterator[Record | BadRecord]:
+def read_file(
+    file: SourceFile, options: ReadOptions, expected: Sequence[str], part: Part | None = None
+) -> Iterator[Record | BadRecord]:
+    """The records of a file, or of a part of it. A part's lines are numbered as if it followed the header."""
     claimed = options.format or format_of(file.name)
     with file.open() as raw:
         head, stream = decompressed(raw)
@@ -108,8 +120,10 @@ def _read_file(file: SourceFile, options: ReadOptions, expected: Sequence[str]) 
             if magic.match(head):
                 raise MetalmError(f"{file.name}: this is {what}.")
         if claimed != "parquet" and not head.startswith(b"PAR1\x15"):
+            if part is not None:
+                stream = byte_ranges(raw, [(0, part.header_bytes), (part.start, part.stop)])
             text = TextFile(file.name, head, stream, options.encoding)
-            format = options.format or _text_format(text, claimed, options, expected)
+            format = options.format or text_format(text, claimed, options, expected)
             if format in ("json", "jsonl"):
                 yield from read_json(text, expected)
             elif format in ("csv", "tsv"):
@@ -118,10 +132,10 @@ def _read_file(file: SourceFile, options: ReadOptions, expected: Sequence[str]) 
                 yield from read_text(text, options.documents or "file")
             return
     with file.open(seekable=True) as raw:
-        yield from read_parquet(file.name, raw, expected)
+        yield from read_parquet(file.name, raw, expected, part)
 
 
-def _text_format(file: TextFile, claimed: Format | None, options: ReadOptions, expected: Sequence[str]) -> Format:
+def text_format(file: TextFile, claimed: Format | None, options: ReadOptions, expected: Sequence[str]) -> Format:
     """Anything can be read as plain text, so that is what must not happen to records under a vague name."""
     if claimed not in (None, "text"):
         return claimed or "text"

@@ -35,6 +35,15 @@ class BadRecord(NamedTuple):
     raw: str
 
 
+class Part(NamedTuple):
+    """A stretch of a large source: bytes of a text file, rows of a Parquet file, or files of a Hub data set."""
+
+    start: int
+    stop: int
+    header_bytes: int = 0  # The start of a table, which each part is read with.
+    lines_before: int = 0  # Between the header and the part.
+
+
 def too_large(place: str, remedy: str = "Split it into smaller records.") -> MetalmError:
     """An error and not a `BadRecord`: the end of such a record may be terabytes of decompression away."""
     return MetalmError(f"{place}: the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters. {remedy}")

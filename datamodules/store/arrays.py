@@ -1,148 +1,150 @@
-"""A folder of flat arrays and a manifest, built under a lock and renamed into place when whole."""
+"""A store: named arrays in one file and a manifest beside it, renamed into place when whole."""
 
+import collections
 import contextlib
-import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import numpy as np
-from filelock import FileLock, Timeout
+import pyarrow
 from numpy.typing import ArrayLike, DTypeLike
 
-from datamodules.errors import MetalmError, log
+from datamodules.errors import log
 
-FORMAT_VERSION = 1
-_MANIFEST = "manifest.json"
-_SILENT_SECONDS = 10
+FORMAT_VERSION = 2
+MANIFEST = "manifest.json"
+_ARRAYS = "arrays.bin"
+_ALIGNMENT = 64
+_BYTES_KEPT_IN_MEMORY = 1 << 16
+_MOST_MAPPED = 30_000  # Linux allows a process 65,530 mappings.
+_mapped: "collections.deque[weakref.ref[Store]]" = collections.deque()
 
 
 class Store:
-    """Read-only, memory-mapped arrays. It pickles as its path, so workers map the same pages."""
+    """Read-only arrays, mapped when first used. It pickles as its path, so workers map the same pages."""
 
     def __init__(self, folder: Path) -> None:
-        manifest = json.loads((folder / _MANIFEST).read_text())
+        with open(os.path.join(folder, MANIFEST), "rb") as file:
+            manifest = json.load(file)
         if manifest["format_version"] != FORMAT_VERSION:
             raise ValueError(f"it has format version {manifest['format_version']}")
+        if os.path.getsize(os.path.join(folder, _ARRAYS)) != manifest["bytes"]:
+            raise ValueError(f"{_ARRAYS} has the wrong size")
         self.folder = folder
         self.facts: dict[str, Any] = manifest["facts"]
-        self.digests: dict[str, str] = {name: array["digest"] for name, array in manifest["arrays"].items()}
-        self._arrays = {name: _map(folder / f"{name}.bin", array) for name, array in manifest["arrays"].items()}
+        self._layout: dict[str, dict[str, Any]] = manifest["arrays"]
+        self._arrays: dict[str, np.ndarray] = {}
 
     def __getitem__(self, name: str) -> np.ndarray:
+        if not self._arrays:
+            self._map()
         return self._arrays[name]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self.folder,)
 
+    def length(self, name: str) -> int:
+        return self._layout[name]["length"]
+
     def item(self, name: str, index: int) -> np.ndarray:
         """One entry of an array written with `StoreWriter.append_items`."""
-        offsets = self._arrays[f"{name}_offsets"]
-        return self._arrays[name][offsets[index] : offsets[index + 1]]
+        offsets = self[f"{name}_offsets"]
+        return self[name][offsets[index] : offsets[index + 1]]
+
+    def _map(self) -> None:
+        # Unlike numpy's, Arrow's mapping outlives the file descriptor, of which a process may have only 1,024.
+        with pyarrow.memory_map(str(self.folder / _ARRAYS)) as file:
+            content = file.read_buffer()
+        self._arrays = {
+            name: np.frombuffer(content, array["dtype"], array["length"], array["offset"])
+            for name, array in self._layout.items()
+        }
+        _mapped.append(weakref.ref(self))
+        oldest = _mapped.popleft()() if len(_mapped) > _MOST_MAPPED else None
+        if oldest is not None and oldest is not self:
+            oldest._arrays = {}
 
 
 class StoreWriter:
-    """Appends to arrays on disk, so that memory does not grow with them."""
+    """Appends to arrays on disk, so that memory does not grow with them. `facts` go into the manifest."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._files: dict[str, BinaryIO] = {}
-        self._arrays: dict[str, dict[str, Any]] = {}
-        self._hashes: dict[str, Any] = {}
+        self.facts: dict[str, Any] = {}
+        self._spills: dict[str, IO[bytes]] = {}
+        self._layout: dict[str, dict[str, Any]] = {}
 
     def append(self, name: str, values: ArrayLike, dtype: DTypeLike) -> None:
         array = np.ascontiguousarray(values, dtype=dtype).ravel()
-        if name not in self._files:
-            self._files[name] = (self.folder / f"{name}.bin").open("wb")
-            self._arrays[name] = {"dtype": array.dtype.str, "length": 0}
-            self._hashes[name] = hashlib.sha256()
-        self._files[name].write(array.data)
-        self._hashes[name].update(array.data)
-        self._arrays[name]["length"] += array.size
+        if name not in self._spills:
+            self._spills[name] = tempfile.SpooledTemporaryFile(_BYTES_KEPT_IN_MEMORY, dir=str(self.folder))  # noqa: SIM115
+            self._layout[name] = {"dtype": array.dtype.str, "length": 0}
+        self._spills[name].write(array.data)
+        self._layout[name]["length"] += array.size
 
-    def append_items(self, name: str, items: list[Any], dtype: DTypeLike) -> None:
+    def append_items(self, name: str, items: Sequence[np.ndarray], dtype: DTypeLike) -> None:
         """Append entries of varying length, and their offsets."""
-        if name not in self._files:
+        if name not in self._spills:
             self.append(name, [], dtype)
             self.append(f"{name}_offsets", [0], np.int64)
-        ends = np.cumsum([len(item) for item in items], dtype=np.int64) + self._arrays[name]["length"]
+        ends = np.cumsum([item.size for item in items], dtype=np.int64) + self._layout[name]["length"]
         self.append(f"{name}_offsets", ends, np.int64)
-        self.append(name, np.concatenate([np.asarray(item, dtype) for item in items]) if items else [], dtype)
+        if items:
+            self.append(name, np.concatenate(items, axis=None, dtype=dtype, casting="unsafe"), dtype)
 
-    def finish(self, facts: Mapping[str, Any]) -> None:
-        arrays = {name: array | {"digest": self._hashes[name].hexdigest()} for name, array in self._arrays.items()}
-        manifest = self._files[_MANIFEST] = (self.folder / _MANIFEST).open("wb")
-        manifest.write(json.dumps({"format_version": FORMAT_VERSION, "arrays": arrays, "facts": facts}).encode())
-        for file in self._files.values():
-            file.flush()
-            os.fsync(file.fileno())
+    def finish(self) -> None:
+        with _durable(self.folder / _ARRAYS) as file:
+            for name, spill in self._spills.items():
+                self._layout[name]["offset"] = file.tell()
+                spill.seek(0)
+                shutil.copyfileobj(spill, file)
+                file.write(bytes(_ALIGNMENT - file.tell() % _ALIGNMENT))
+            size = file.tell()
+        manifest = {"format_version": FORMAT_VERSION, "bytes": size, "arrays": self._layout, "facts": self.facts}
+        with _durable(self.folder / MANIFEST) as file:
+            file.write(json.dumps(manifest).encode())
 
     def close(self) -> None:
-        for file in self._files.values():
-            # After `finish` nothing is buffered, and without it the folder is thrown away.
-            with contextlib.suppress(OSError):
-                file.close()
+        for spill in self._spills.values():
+            with contextlib.suppress(OSError):  # Closing flushes, and the disk may be full.
+                spill.close()
 
 
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("METALM_CACHE") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "metalm")
-
-
-def cached_store(cache_dir: Path, name: str, key: Any, build: Callable[[StoreWriter], Mapping[str, Any]]) -> Store:
-    """Open the store for `key`, a JSON value, building it first unless some process has. `build` returns its facts."""
-    digest = hashlib.sha256(json.dumps([FORMAT_VERSION, key], sort_keys=True).encode()).hexdigest()
-    folder = cache_dir.expanduser().absolute() / f"{name}-{digest[:24]}"
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        return Store(folder)
+def find_store(folder: Path) -> Store | None:
+    """The store in this folder, if it is there and whole."""
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(folder):
-            if folder.exists():
-                try:
-                    return Store(folder)
-                except (OSError, ValueError, KeyError) as damage:
-                    log.warning("The store %s is damaged (%s), so it is built again.", folder, damage)
-                    shutil.rmtree(folder)
-            _build(folder, build)
-            return Store(folder)
-    except OSError as error:
-        raise MetalmError(
-            f"Cannot build the store {folder}: {error}.\nFree some space, or set data.cache_dir to another folder."
-        ) from error
+        return Store(folder)
+    except (OSError, ValueError, KeyError):
+        return None
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    lock = FileLock(f"{folder}.lock")
-    try:
-        lock.acquire(timeout=_SILENT_SECONDS)
-    except Timeout:
-        log.info("Waiting for another process, which is building %s.", folder)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def _build(folder: Path, build: Callable[[StoreWriter], Mapping[str, Any]]) -> None:
-    partial = folder.with_suffix(".partial")
+def building(folder: Path) -> Iterator[StoreWriter]:
+    """Write a store that `find_store` did not find. The caller holds a lock that covers it."""
+    if folder.exists():
+        log.warning("The store %s is damaged, so it is built again.", folder)
+        shutil.rmtree(folder)
+    partial = folder.with_name(f"{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)  # What a killed build left.
     partial.mkdir()
     try:
         with contextlib.closing(StoreWriter(partial)) as writer:
-            writer.finish(build(writer))
+            yield writer
+            writer.finish()
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _map(path: Path, array: Mapping[str, Any]) -> np.ndarray:
-    dtype = np.dtype(array["dtype"])
-    if path.stat().st_size != array["length"] * dtype.itemsize:
-        raise ValueError(f"{path.name} has the wrong size")
-    # A plain view, because slicing the memmap subclass is several times slower.
-    return np.asarray(np.memmap(path, dtype, mode="r")) if array["length"] else np.empty(0, dtype)
+@contextlib.contextmanager
+def _durable(path: Path) -> Iterator[IO[bytes]]:
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())

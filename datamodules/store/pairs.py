@@ -1,4 +1,4 @@
-"""What the token store holds for a paired corpus, beside the first text and the metadata.
+"""What the text store holds for a paired corpus, beside the first text.
 
 Arrays, for D documents:
 
@@ -15,51 +15,74 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.errors import MetalmError
+from datamodules.errors import MetalmError, RecordError
+from datamodules.sources.shards import Shard
+from datamodules.store import tokenising
 from datamodules.store.arrays import Store, StoreWriter
-from datamodules.store.reading import Spelt
-from datamodules.vocabulary import Vocabulary
+from datamodules.store.corpus import Document
+from datamodules.store.tokenising import TextTokenizer
 
 MAX_CLASSES = 50_000
 _LISTED_CHARACTERS = 20
 
 
 class PairWriter:
-    def __init__(self, writer: StoreWriter, vocabulary: Vocabulary) -> None:
-        self._writer, self._vocabulary = writer, vocabulary
+    def __init__(self, writer: StoreWriter, tokenizer: TextTokenizer, shard: Shard) -> None:
+        self._writer = writer
+        self._tokenizer = tokenizer
+        self._shard = shard
         self._labels: dict[str, int] = {}
         self._suspects: Counter[str] = Counter()  # The characters of texts that hold the unknown token.
         self._with_unknown = 0
 
-    def write(self, documents: list[Spelt], first_tokens: list[np.ndarray]) -> None:
-        seconds = [document.second or "" for document in documents]
-        second_tokens, unknown = self._vocabulary.encode(seconds), self._vocabulary.tokenizer.unk_token_id
+    def write(self, documents: list[Document], first_tokens: list[np.ndarray]) -> list[float]:
+        """Store the documents' second texts and labels, and give the labels as they are stored."""
+        seconds = [document.texts.second or "" for document in documents]
+        places = [self._shard.stored_place(document.record.place) for document in documents]
+        second_tokens = self._encode(seconds, places)
+        unknown = self._tokenizer.encoder.unknown_id
         for document, first, second in zip(documents, first_tokens, second_tokens, strict=True):
-            if unknown in first.tolist() or unknown in second:
+            if unknown in first.tolist() or unknown in second.tolist():
                 self._with_unknown += 1
-                self._suspects.update(document.text + (document.second or ""))
-        self._writer.append_items("second", second_tokens, self._vocabulary.dtype)
+                self._suspects.update(document.texts.first + (document.texts.second or ""))
+        labels = [self._label(document, place) for document, place in zip(documents, places, strict=True)]
+
+        self._writer.append_items("second", second_tokens, self._tokenizer.encoder.dtype)
         self._writer.append_items("reference", [_bytes(text) for text in seconds], np.uint8)
-        self._writer.append_items("place", [_bytes(document.place) for document in documents], np.uint8)
-        self._writer.append("label", [self._label(document) for document in documents], np.float64)
-        self._writer.append("has_second", [document.second is not None for document in documents], np.uint8)
+        self._writer.append_items("place", [_bytes(place) for place in places], np.uint8)
+        self._writer.append("label", labels, np.float64)
+        self._writer.append("has_second", [document.texts.second is not None for document in documents], np.uint8)
+        return labels
 
     def facts(self) -> dict[str, Any]:
-        suspects, unknown = [char for char, _ in self._suspects.most_common()], self._vocabulary.tokenizer.unk_token_id
-        lost = [char for char, ids in zip(suspects, self._vocabulary.encode(suspects), strict=True) if unknown in ids]
+        encoder = self._tokenizer.encoder
+        suspects = [character for character, _ in self._suspects.most_common()]
+        encoded = zip(suspects, encoder.encode(suspects), strict=True)
+        lost = [character for character, ids in encoded if encoder.unknown_id in ids]
         return {
             "labels": list(self._labels),
             "unknown_characters": lost[:_LISTED_CHARACTERS],
             "with_unknown": self._with_unknown,
         }
 
-    def _label(self, document: Spelt) -> float:
-        if not isinstance(document.label, str):
-            return math.nan if document.label is None else document.label
-        index = self._labels.setdefault(document.label, len(self._labels))
+    def _encode(self, texts: list[str], places: list[str]) -> list[np.ndarray]:
+        long = [index for index, text in enumerate(texts) if len(text) > tokenising.WINDOW_CHARACTERS]
+        tokens = self._tokenizer.encode(["" if index in long else text for index, text in enumerate(texts)])
+        for index in long:
+            try:
+                tokens[index] = self._tokenizer.with_ranges(texts[index]).ids
+            except RecordError as error:
+                raise MetalmError(f"{self._shard.locate(places[index])}: {error}") from error
+        return tokens
+
+    def _label(self, document: Document, place: str) -> float:
+        label = document.texts.label
+        if not isinstance(label, str):
+            return math.nan if label is None else label
+        index = self._labels.setdefault(label, len(self._labels))
         if index >= MAX_CLASSES:
             raise MetalmError(
-                f"{document.place}: there are more than {MAX_CLASSES:,} different labels. "
+                f"{self._shard.locate(place)}: there are more than {MAX_CLASSES:,} different labels. "
                 "Check data.label_field, or set data.regression=true."
             )
         return index

@@ -1,13 +1,12 @@
 """Tokenise tags, and place them between the tokens of a text that was tokenised without them."""
 
-import array
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from datamodules.metadata.render import Tags
-from datamodules.vocabulary import Vocabulary
+from datamodules.store.tokenising import TextTokenizer
 
 _MAX_REMEMBERED = 100_000
 
@@ -29,19 +28,19 @@ NO_TAGS = TagTokens(*[np.empty(0, np.int64)] * 3)
 class TagEncoder:
     """Most tags recur, so each is tokenised once."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, tokenizer: TextTokenizer) -> None:
+        self._tokenizer = tokenizer
         self._known: dict[str, bytes] = {}
 
-    def encode(self, documents: Iterable[Tags]) -> dict[str, bytes]:
-        """The tokens of these documents' tags, as the bytes of uint32s. Several threads may call it at once."""
+    def encode(self, documents: Iterable[Tags]) -> Mapping[str, bytes]:
+        """The tokens of these documents' tags, among others, as the bytes of uint32s."""
         if len(self._known) > _MAX_REMEMBERED:
             self._known = {}
-        known, texts = self._known, set().union(*(tags.texts.tolist() for tags in documents))
-        new = [text for text in texts if text not in known]
-        encoded = [array.array("I", tokens).tobytes() for tokens in self._vocabulary.encode_markup(new)]
-        known.update(zip(new, encoded, strict=True))
-        return {text: known[text] for text in texts}
+        texts = set().union(*(tags.texts.tolist() for tags in documents))
+        new = [text for text in texts if text not in self._known]
+        encoded = self._tokenizer.encoder.encode_markup(new, self._tokenizer.encode)
+        self._known.update(zip(new, (np.asarray(ids, np.uint32).tobytes() for ids in encoded), strict=True))
+        return self._known
 
 
 def place(tags: Tags, tokens_of: Mapping[str, bytes], ranges: np.ndarray) -> TagTokens:

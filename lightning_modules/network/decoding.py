@@ -14,7 +14,7 @@ from datamodules.errors import MetalmError
 from lightning_modules.devices import cut_graph
 from lightning_modules.network.bypass import gather, replaced
 from lightning_modules.network.packed import additive_mask
-from lightning_modules.training.readback import readable
+from lightning_modules.readback import readable
 
 # Their decoders take the position from a tensor. The others read it on the host, so they go without a cache.
 _CACHED_TYPES = ("t5", "mt5")

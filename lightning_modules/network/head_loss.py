@@ -13,8 +13,8 @@ from lightning_modules.network.new_weights import weight_in_use
 
 # Logits per block. Fewer would spend the time on rereading the head and its gradient.
 _LEAST_ROWS = 256
-_BLOCK_ON_CPU = 2**24
-_BLOCK_ELSEWHERE = 2**27
+BLOCK_ON_CPU = 2**24
+BLOCK_ELSEWHERE = 2**27
 
 
 class Head(NamedTuple):
@@ -113,7 +113,7 @@ class _HeadLoss(torch.autograd.Function):
         device, vocabulary = hidden.device, weight.shape[0]
         low = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else weight.dtype
         high = torch.promote_types(low, torch.float32)
-        size = max(_LEAST_ROWS, (_BLOCK_ON_CPU if device.type == "cpu" else _BLOCK_ELSEWHERE) // vocabulary // 16 * 16)
+        size = max(_LEAST_ROWS, (BLOCK_ON_CPU if device.type == "cpu" else BLOCK_ELSEWHERE) // vocabulary // 16 * 16)
         wanted = [wants_gradients and needed for needed in ctx.needs_input_grad[:3]]
         weight_gradient = torch.zeros_like(weight, dtype=high) if wanted[1] else None
         bias_gradient = weight.new_zeros(vocabulary, dtype=high) if wanted[2] else None

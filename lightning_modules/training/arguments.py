@@ -15,7 +15,7 @@ from lightning_modules.lightning_internals import show_hparams_to_loggers
 class KeepsArguments(L.LightningModule):
     """`hparams` holds the settings that are in use. Changing one there before a fit takes effect."""
 
-    def _keep_arguments(self, arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    def keep_arguments(self, arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
         """Call it from a constructor. `settings` are the plain forms of the task's `arguments`."""
         calls = _constructor_calls(self)[1:]
         for call in calls:
@@ -34,7 +34,7 @@ class KeepsArguments(L.LightningModule):
         self._own_arguments = copy.deepcopy(plain_values(others))
         self._unsaved_arguments = [name for name in others if name not in self._own_arguments]
 
-    def _constructor_call(self) -> dict[str, Any]:
+    def constructor_call(self) -> dict[str, Any]:
         passed_through = {name: self.hparams[setting] for name, setting in self._passed_through.items()}
         return {
             "class": type(self).__qualname__,

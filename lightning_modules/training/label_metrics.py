@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_modules.readback import readable
 from lightning_modules.training.metrics import SumMetric
-from lightning_modules.training.readback import readable
 
 
 class ClassMetrics(SumMetric):

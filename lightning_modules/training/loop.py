@@ -1,6 +1,7 @@
 """The steps of a run, as every task takes them: one gradient however a step is split, and few reads from the device."""
 
 import abc
+from collections.abc import Mapping
 from typing import Any
 
 import lightning as L
@@ -19,7 +20,7 @@ class SummedLossModule(L.LightningModule, abc.ABC):
 
     def __init__(self) -> None:
         super().__init__()
-        self._scores = Scoreboard(self._metric)
+        self.scoreboard = Scoreboard(self._metric)
         self._batch: Any = None  # These two are set during a training step alone.
         self._hidden: Tensor | None = None
 
@@ -45,7 +46,7 @@ class SummedLossModule(L.LightningModule, abc.ABC):
         """
         return self._hidden if self._hidden is not None and batch is self._batch else self._hidden_states(batch)
 
-    def _keep_hidden(self, hidden: Tensor) -> Tensor:
+    def keep_hidden(self, hidden: Tensor) -> Tensor:
         if self._batch is not None:
             self._hidden = hidden
         return hidden
@@ -58,7 +59,7 @@ class SummedLossModule(L.LightningModule, abc.ABC):
 
     def on_train_start(self) -> None:
         allocate_state(self.trainer.optimizers[0])
-        self._scores.start_training(self.global_step)
+        self.scoreboard.start_training(self.global_step)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         # Lightning frees the last step's gradients only after the forward pass, which is when memory is fullest.
@@ -69,11 +70,11 @@ class SummedLossModule(L.LightningModule, abc.ABC):
         log_at_global_step(self.trainer)  # After a resume at a validation point, Lightning counts one too many.
         self._batch = batch
         try:
-            loss = self._summed_loss(batch, self._scores["train"])
+            loss = self._summed_loss(batch, self.scoreboard["train"])
             extra = self.extra_loss(batch)
         finally:
             self._batch = self._hidden = None
-        self._scores.note_loss(loss)
+        self.scoreboard.note_loss(loss)
         # Lightning averages over accumulated batches and over ranks. Undo both, and divide by the whole step's targets.
         loss = loss * (self.trainer.accumulate_grad_batches * self.trainer.world_size) / batch.step_targets.clamp(min=1)
         return loss if extra is None else loss + extra
@@ -84,38 +85,41 @@ class SummedLossModule(L.LightningModule, abc.ABC):
         limit = self.hparams["max_grad_norm"] if gradient_clip_val is None else gradient_clip_val
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         norm = clip_gradients(self.trainer.strategy.model, weights, limit, by_value=gradient_clip_algorithm == "value")
-        self._scores.note_step(optimizer.param_groups[0]["lr"] or 0.0, norm, may_overflow=scales_loss(self.trainer))
+        self.scoreboard.note_step(optimizer.param_groups[0]["lr"] or 0.0, norm, may_overflow=scales_loss(self.trainer))
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         devices.cut_graph(self.device)
         if logs_now(self.trainer, batch_idx) and not is_finding_learning_rate(self.trainer):
-            self._scores.log_training(self.trainer)
+            self.scoreboard.log_training(self.trainer)
 
     def on_train_end(self) -> None:
         if is_finding_learning_rate(self.trainer):
-            self._scores.start_training(0)  # The search is meant to diverge, and its weights are thrown away.
-        self._scores.require_finite()
+            self.scoreboard.start_training(0)  # The search is meant to diverge, and its weights are thrown away.
+        self.scoreboard.require_finite()
 
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self._evaluate(batch, "val")
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        loaders = self.trainer.val_dataloaders
+        with self.scoreboard.also_for(list(loaders)[dataloader_idx] if isinstance(loaders, Mapping) else None):
+            self._evaluate(batch, "val")
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
         self._evaluate(batch, "test")
 
     def _evaluate(self, batch: Any, stage: str) -> None:
-        self._summed_loss(batch, self._scores[stage])
+        self._summed_loss(batch, self.scoreboard[stage])
         devices.cut_graph(self.device)
 
     def on_validation_epoch_start(self) -> None:
         if self.trainer.state.fn == "fit":
             log_at_global_step(self.trainer)  # Lightning would log this pass one step before the training figures.
-        self._scores["val"].reset()  # An interrupted pass leaves its sums.
+        loaders = self.trainer.val_dataloaders
+        self.scoreboard.start_validation(list(loaders) if isinstance(loaders, Mapping) else ())
 
     def on_test_epoch_start(self) -> None:
-        self._scores["test"].reset()
+        self.scoreboard["test"].reset()
 
     def on_validation_epoch_end(self) -> None:
-        self._scores.log_evaluation(self, "val")
+        self.scoreboard.log_evaluation(self, "val")
 
     def on_test_epoch_end(self) -> None:
-        self._scores.log_evaluation(self, "test")
+        self.scoreboard.log_evaluation(self, "test")

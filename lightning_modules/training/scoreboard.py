@@ -1,6 +1,7 @@
 """A module's running figures: summed on the device, and read only when they are logged."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import lightning as L
@@ -16,6 +17,16 @@ from lightning_modules.training.metrics import FiniteSteps
 STAGES = ("train", "val", "test")
 
 
+class _Both:
+    """Passes each call on to two metrics."""
+
+    def __init__(self, *metrics: Any) -> None:
+        self._metrics = metrics
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return lambda *arguments: [getattr(metric, method)(*arguments) for metric in self._metrics]
+
+
 class Scoreboard(nn.Module):
     """A metric for each stage, and a watch for losses and gradients that are not finite."""
 
@@ -24,12 +35,15 @@ class Scoreboard(nn.Module):
         # `train` is a method of every module, and so cannot be a key.
         self._metrics = nn.ModuleDict({f"{stage}_": make_metric(stage) for stage in STAGES})
         self._finite = FiniteSteps()
+        self._sets: dict[str, Metric] = {}  # Named validation sets, during a pass.
+        self._running_set: str | None = None
         self._first_step = 0
         self._learning_rate = 0.0
         self._gradient_norm: Tensor | None = None
 
     def __getitem__(self, stage: str) -> Any:
-        return self._metrics[f"{stage}_"]
+        metric = self._metrics[f"{stage}_"]
+        return _Both(metric, self._sets[self._running_set]) if stage == "val" and self._running_set else metric
 
     def __setitem__(self, stage: str, metric: Metric) -> None:
         self._metrics[f"{stage}_"] = metric
@@ -38,6 +52,19 @@ class Scoreboard(nn.Module):
         self._first_step = step
         self._finite.reset()
         self["train"].reset()
+
+    def start_validation(self, set_names: Sequence[str]) -> None:
+        self["val"].reset()  # An interrupted pass leaves its sums.
+        self._sets = {name: self["val"].clone() for name in set_names}
+
+    @contextlib.contextmanager
+    def also_for(self, set_name: str | None) -> Iterator[None]:
+        """Meanwhile, what is added to the validation metric is added to this set's too."""
+        self._running_set = set_name if set_name in self._sets else None
+        try:
+            yield
+        finally:
+            self._running_set = None
 
     def note_loss(self, loss: Tensor) -> None:
         self._finite.update(loss, ends_step=False)
@@ -68,7 +95,12 @@ class Scoreboard(nn.Module):
 
     def log_evaluation(self, module: L.LightningModule, stage: str) -> None:
         has_ranks = module.trainer.world_size > 1
-        for name, value in self._take(stage).items():
+        figures = self._take(stage)
+        for set_name, metric in self._sets.items():
+            if metric.update_called:
+                figures |= {f"{stage}/{set_name}/{name}": value for name, value in metric.compute().items()}
+        self._sets = {}
+        for name, value in figures.items():
             tensor = torch.tensor(value, dtype=devices.sum_dtype(module.device))
             if has_ranks:
                 tensor = tensor.to(module.device)

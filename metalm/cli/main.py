@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from datamodules.errors import MetalmError, suggestion
 from metalm import __version__
-from metalm.cli.recipes import recipe_names
+from metalm.run_config.recipes import recipe_names
 
 # The module, the function that takes the remaining arguments, and the line of help.
 _COMMANDS = {
@@ -16,6 +16,8 @@ _COMMANDS = {
     "validate": ("runs", "validate", "Score a model on the validation data."),
     "test": ("runs", "test", "Score a model on the test data."),
     "predict": ("predict", "predict", "Write a model's output for each input."),
+    "prepare": ("stores", "prepare", "Tokenise a config's data: on all cores, on Dask, or as one job of an array."),
+    "cache": ("stores", "cache", "List the token stores, or remove those that are not in use."),
     "inspect": ("runs", "inspect", "Summarise the data, and show sample rows in colour."),
     "compare": ("studies", "compare", "What does this model use? Score it under each condition."),
     "experiment": ("studies", "experiment", "What helps training? Train matched arms over several seeds."),

@@ -11,8 +11,8 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules.errors import MetalmError
 from metalm import predictions
-from metalm.cli.config import RunConfig, add_checkpoint_option
 from metalm.models import load_checkpoint
+from metalm.run_config.parser import RunConfig, add_checkpoint_option
 
 # They say how to predict and not what was learnt, so the command's values replace a checkpoint's.
 _FROM_THE_COMMAND = ("trust_remote_code", "beams", "generation")

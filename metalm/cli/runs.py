@@ -9,8 +9,11 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from rich.console import Console
 
 from callbacks.run_record import RunRecord
+from datamodules.display.preview import printable
 from datamodules.errors import MetalmError
-from metalm.cli.config import RunConfig, add_checkpoint_option
+from datamodules.inspection import preview
+from datamodules.planning.run import RunSettings
+from metalm.run_config.parser import RunConfig, add_checkpoint_option
 
 
 def fit(arguments: Sequence[str]) -> None:
@@ -37,11 +40,28 @@ def inspect(arguments: Sequence[str]) -> None:
 
     config = RunConfig("inspect", arguments, options)
     data = config.build("data")
-    splits = [split for split in data.sources if data._split(split) is not None]
+    splits = [split for split in data.sources if data.pipeline.split(split) is not None]
     if not splits:
         raise MetalmError("There is no data. Set data.train.")
+    settings = _run_settings(config.config.trainer)
     for split in splits:
-        Console().print(data.preview(split, config.config.rows if split == splits[0] else 0))
+        for note in data.pipeline.split(split).notes():
+            print(printable(f"{split}: {note}"))
+        Console().print(preview(data.pipeline, split, settings, config.config.rows if split == splits[0] else 0))
+
+
+def _run_settings(trainer: Any) -> RunSettings:
+    """From the config alone, since its devices need not be on this machine. `auto` counts as one."""
+    devices = trainer.devices
+    per_node = len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdecimal() else 1
+    return RunSettings(
+        max_steps=trainer.max_steps if trainer.max_steps > 0 else None,
+        max_epochs=trainer.max_epochs if (trainer.max_epochs or 0) > 0 else None,
+        max_tokens=trainer.max_tokens,
+        devices=max(per_node, 1) * trainer.num_nodes,
+        accumulation=((0, trainer.accumulate_grad_batches),),
+        batches_per_epoch=trainer.limit_train_batches or 1.0,
+    )
 
 
 def _run(config: RunConfig, trainer: L.Trainer, method: str) -> Any:

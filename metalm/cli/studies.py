@@ -10,8 +10,8 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities import rank_zero_only
 from rich.console import Console
 
-from metalm.cli.config import RunConfig, add_checkpoint_option
 from metalm.models import open_model, stored_description
+from metalm.run_config.parser import RunConfig, add_checkpoint_option
 from metalm.studies import comparison
 from metalm.studies.experiment import run_experiment
 

@@ -32,7 +32,7 @@ def export(arguments: Sequence[str]) -> None:
 
 
 def generate(arguments: Sequence[str]) -> None:
-    from datamodules.preview import printable
+    from datamodules.display.preview import printable
     from metalm.generation import generate
 
     print(printable(call("generate", generate, arguments)))
@@ -45,6 +45,6 @@ def annotate(arguments: Sequence[str]) -> None:
 
 
 def doctor(arguments: Sequence[str]) -> None:
-    from metalm.doctor.command import doctor
+    from metalm.cli.doctor import doctor
 
     call("doctor", doctor, arguments)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_modules.network.head_loss import _BLOCK_ELSEWHERE, _BLOCK_ON_CPU
+from lightning_modules.network.head_loss import BLOCK_ELSEWHERE, BLOCK_ON_CPU
 from lightning_modules.training.muon import hidden_matrices
 from metalm.doctor.skeleton import Skeleton, weights_dtype
 from metalm.doctor.workload import Workload
@@ -115,7 +115,7 @@ def _loss(workload: Workload, skeleton: Skeleton) -> float:
     logits = workload.batch_size * (workload.target_len or workload.seq_len) * vocabulary
     if workload.loss == "full":
         return 3 * 4 * logits  # The log-softmax and two gradients, in float32.
-    block = min(logits, _BLOCK_ON_CPU if workload.device_type == "cpu" else _BLOCK_ELSEWHERE)
+    block = min(logits, BLOCK_ON_CPU if workload.device_type == "cpu" else BLOCK_ELSEWHERE)
     # In 16 bits a block also exists as float32, and again as a 16-bit gradient.
     in_16_bits = "16" in workload.precision or workload.weights_dtype == "bfloat16"
     head_gradient = 4 * head.weight.numel() if head.weight.requires_grad else 0

@@ -75,7 +75,7 @@ def from_config(config: Mapping[str, Any], visible: Mapping[str, int]) -> Worklo
 
 def from_trainer(trainer: Trainer, module: LightningModule) -> Workload:
     task: Any = module
-    data = getattr(trainer, "datamodule", None)
+    data: Any = getattr(trainer, "datamodule", None)
     if not hasattr(task, "settings") or not hasattr(data, "seq_len"):
         raise MetalmError("The estimate needs one of metalm's modules and data modules.")
     strategy = trainer.strategy
@@ -88,7 +88,7 @@ def from_trainer(trainer: Trainer, module: LightningModule) -> Workload:
         precision=trainer.precision,
         accumulate_grad_batches=trainer.accumulate_grad_batches,
         adds_tokens=bool(task.description and task.description.added_tokens),
-        **_shared_settings(task.settings, vars(data)),
+        **_shared_settings(task.settings, data.hparams),
     )
 
 

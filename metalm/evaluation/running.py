@@ -13,7 +13,7 @@ from datamodules.errors import MetalmError
 from lightning_modules.causal_lm import CausalLM
 from lightning_modules.devices import needs_fixed_shapes
 from lightning_modules.network.head_loss import TokenLosses
-from lightning_modules.training.readback import readable
+from lightning_modules.readback import readable
 from metalm.evaluation.trees import Layout, PlannedBatch, Request, Targets, collate, plan_batches
 
 

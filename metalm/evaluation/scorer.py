@@ -11,8 +11,8 @@ import numpy as np
 from datamodules.errors import MetalmError, RecordError, require_at_least
 from datamodules.metadata.config import MetadataConfig, format_settings
 from datamodules.metadata.document import read_document
+from datamodules.modules.causal_lm import MetadataDataModule
 from datamodules.prompts import opening_tokens
-from datamodules.tasks.causal_lm import MetadataDataModule
 from datamodules.vocabulary import Vocabulary
 from lightning_modules.causal_lm import CausalLM
 from metalm.evaluation.running import Likelihoods, likelihoods

@@ -12,8 +12,9 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules.errors import MetalmError, require_at_least, require_choice
 from datamodules.metadata.config import CONDITIONS, Condition
-from datamodules.tasks.causal_lm import MetadataDataModule
-from metalm.cli.config import RunConfig
+from datamodules.modules.causal_lm import MetadataDataModule
+from datamodules.sources import fingerprint
+from metalm.run_config.parser import RunConfig
 from metalm.studies.comparison import always_shown
 from metalm.studies.tokenizer import train_tokenizer
 
@@ -86,7 +87,7 @@ class Arms:
                 "trainer.max_time would end the arms on different text. Use max_steps; a stopped experiment carries on."
             )
         self._share_a_vocabulary(everyone)
-        common = scoring[self.baseline]._with_metadata(scoring[self.baseline].metadata)
+        common = scoring[self.baseline].replace(metadata=scoring[self.baseline].metadata)
         common.seq_len = min(data.seq_len for data in scoring.values())
         if len({(data.long_documents, data.min_last_chunk) for data in scoring.values()}) > 1:
             common.long_documents, common.min_last_chunk = "chunk", 0
@@ -97,31 +98,37 @@ class Arms:
             # A cooldown prepares a model for use without metadata, so that is how it is scored.
             bare = (own.cooldown or not own.probability) and "data.metadata.condition" not in self._evaluation_keys
             condition = "absent" if bare else own.condition
-            data._validates_on = common._with_metadata(always_shown(own, condition, own.leave_out))
+            data.validates_on = common.replace(metadata=always_shown(own, condition, own.leave_out))
         return training
 
     def _share_a_vocabulary(self, everyone: list[MetadataDataModule]) -> None:
         """Losses per token compare only under one tokenizer, and the same initial weights need the same size."""
         first = everyone[0]
         if size := self.settings.train_tokenizer:
-            if (corpus := first._corpus("train")) is None or "://" in self.root:
+            origins = first.spec.origins("train")
+            if len(origins) != 1 or "://" in self.root:
                 raise MetalmError("train_tokenizer needs data.train, and a local trainer.default_root_dir.")
             models = [config.config.model.init_args for config in self.configs.values()]
             if any(model.name_or_path and model.pretrained for model in models):
                 raise MetalmError(
                     "A pretrained model needs its own tokenizer. Remove train_tokenizer, or set model.pretrained=false."
                 )
-            source = hashlib.sha256(json.dumps(corpus.identity()).encode()).hexdigest()[:8]
-            train_tokenizer(corpus, size, folder := Path(self.root) / f"tokenizer-{size}-{source}")
+            corpus = origins[0].corpus
+            identity = [
+                fingerprint(corpus.source, corpus.options),
+                first.text_field,
+                first.max_documents,
+                first.on_bad_record,
+            ]
+            source = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:8]
+            train_tokenizer(corpus, first.max_documents, size, folder := Path(self.root) / f"tokenizer-{size}-{source}")
         markers = sorted({marker for data in everyone for marker in data.metadata.special_tokens})
         for data in everyone:
             data.tokenizer = str(folder) if size else data.tokenizer
             data.metadata = dataclasses.replace(data.metadata, special_tokens=markers)
         vocabularies = {str(data.tokenizer): data for data in everyone}
-        if len({data._vocabulary.digest for data in vocabularies.values()}) > 1:
+        if len({data.vocabulary.digest for data in vocabularies.values()}) > 1:
             raise MetalmError("The arms have different tokenizers, so their losses do not compare. Set data.tokenizer.")
-        for data in everyone:
-            data._vocabulary = vocabularies[str(data.tokenizer)]._vocabulary
 
 
 def as_arguments(place: str, arm: Any) -> list[str]:

@@ -8,10 +8,10 @@ import lightning as L
 import numpy as np
 from tqdm.auto import tqdm
 
+from datamodules.display.preview import printable
 from datamodules.errors import MetalmError, require_choice
 from datamodules.metadata.config import CONDITIONS, MetadataConfig, format_settings
-from datamodules.preview import printable
-from datamodules.tasks.causal_lm import MetadataDataModule
+from datamodules.modules.causal_lm import MetadataDataModule
 from lightning_modules.base import TaskModule
 from metalm.models import open_model, stored_description
 from metalm.reports.report import Report
@@ -49,18 +49,18 @@ def compare(
     require_choice("split", split, ("validation", "test"))
     if not isinstance(data, MetadataDataModule):
         raise MetalmError("compare scores causal and masked language models. For other tasks, run metalm validate.")
-    module = open_model(model, data._task)
+    module = open_model(model, data.task)
     trained = MetadataConfig.from_dict(stored["metadata"]) if (stored := stored_description(module)) else None
     config = data.metadata if data.metadata.keys or trained is None else trained
     if not config.keys:
         raise MetalmError("There is no metadata to compare. Set data.metadata.keys.")
-    data = data._with_metadata(always_shown(config, "real"))
+    data = data.replace(metadata=always_shown(config, "real"))
     data.tokenizer = module.default_tokenizer() if data.tokenizer is None else data.tokenizer
-    if stored and split == "validation" and data._holds_out:
+    if stored and split == "validation" and data.spec.holds_out:
         if not stored.get("held_out"):
             raise MetalmError("The model held nothing out, so it may have seen these documents. Set data.validation.")
         data.validation_fraction = stored["held_out"]
-    excluded = tuple(data._vocabulary.markers.values()) if exclude_markers else ()
+    excluded = tuple(data.vocabulary.markers.values()) if exclude_markers else ()
     groups = {field: document_groups(data, split, field) for field in ([by] if isinstance(by, str) else by)}
     trainer = trainer or scoring_trainer(module, enable_progress_bar=False)
 
@@ -72,11 +72,11 @@ def compare(
         for name, variant in variants.items():
             bar.set_postfix_str(printable(name), refresh=False)
             scores[name] = score(
-                trainer, module, data._with_metadata(variant), split, excluded, _Advance(bar, len(variants))
+                trainer, module, data.replace(metadata=variant), split, excluded, _Advance(bar, len(variants))
             )
     real, absent = scores["real"], scores["absent"]
     everything = np.arange(len(real.tokens))
-    rows = {name: found.figures(data._task == "causal_lm") for name, found in scores.items()}
+    rows = {name: found.figures(data.task == "causal_lm") for name, found in scores.items()}
     for name, interval in _differences(scores, everything)["differences"].items():
         rows[name]["difference"] = interval
     bands = [band for band in range(len(POSITION_BANDS)) if real.tokens[:, band].any()]

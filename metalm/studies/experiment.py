@@ -10,9 +10,8 @@ import lightning as L
 from lightning.pytorch.utilities import rank_zero_info
 
 from callbacks.progress import FinalValidation
-from datamodules.chunks.cutting import START, STOP
 from datamodules.errors import MetalmError
-from datamodules.tasks.causal_lm import MetadataDataModule
+from datamodules.modules.causal_lm import MetadataDataModule
 from lightning_modules.training.logging import ends_step
 from metalm.studies.arms import Arms, as_arguments
 from metalm.studies.findings import Findings, findings
@@ -43,6 +42,8 @@ def experiment(config: str | Path, overrides: Mapping[str, Any] | None = None) -
 def run_experiment(arguments: Sequence[str]) -> Findings:
     arms = Arms(arguments)
     data = arms.data()
+    for own in data.values():
+        own.order = own.validates_on.order = 1  # type: ignore[union-attr]
     runs: dict[str, list[dict[str, Any]]] = {name: [] for name in arms.names}
     # Seed by seed, so that a stopped experiment has whole pairs.
     for seed in arms.seeds:
@@ -55,7 +56,7 @@ def run_experiment(arguments: Sequence[str]) -> Findings:
 
 
 def _run(arms: Arms, name: str, seed: int, data: MetadataDataModule) -> dict[str, Any]:
-    config, evaluation = arms.configs[name], data._validates_on
+    config, evaluation = arms.configs[name], data.validates_on
     assert isinstance(evaluation, MetadataDataModule)
     settings = config.config.trainer
     config.config.seed_everything = data.seed = seed
@@ -82,7 +83,7 @@ def _run(arms: Arms, name: str, seed: int, data: MetadataDataModule) -> dict[str
     trainer.callbacks = [curve := _Curve(), *others]
     trainer.fit(module := config.build("model"), data)
     scores = score(trainer, module, evaluation, "validation")
-    figures = scores.figures(data._task == "causal_lm")
+    figures = scores.figures(data.task == "causal_lm")
     result = {
         "format_version": FORMAT_VERSION,
         "identity": identity,
@@ -102,13 +103,13 @@ def _run(arms: Arms, name: str, seed: int, data: MetadataDataModule) -> dict[str
 
 def _identity(config: Any, data: MetadataDataModule, evaluation: MetadataDataModule) -> dict[str, Any]:
     """What a stored result must share with the run that it stands for."""
-    held = evaluation._split("validation")
-    if held is None or data._split("train") is None:
+    held = evaluation.pipeline.split("validation")
+    if held is None or data.pipeline.split("train") is None:
         raise MetalmError("An experiment needs training and validation data. Set data.train and data.validation.")
     identity = {
         **{f"model.{key}": value for key, value in config.model.init_args.as_dict().items()},
         **{f"trainer.{key}": config.trainer[key] for key in _TRAINER_SETTINGS},
-        **{key.removeprefix("the "): value for key, value in data._identity().items()},
+        **{key.removeprefix("the "): value for key, value in data.identity().items()},
         "evaluation": [held.digests(), evaluation.metadata.condition, evaluation.metadata.leave_out],
     }
     return json.loads(json.dumps(identity, default=str))
@@ -123,9 +124,7 @@ class _Curve(L.Callback):
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if ends_step(trainer, batch_idx):
-            loader = trainer.train_dataloader
-            rows = loader.examples.chunks.table[loader.plan.rows(batch_idx // loader.accumulation).examples]
-            self.tokens += int((rows[:, STOP] - rows[:, START]).sum())
+            self.tokens = trainer.datamodule.cursor.text_tokens
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:

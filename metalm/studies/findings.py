@@ -17,7 +17,7 @@ Runs = list[dict[str, Any]]  # One arm's results, seed by seed.
 
 def findings(runs: Mapping[str, Runs], baseline: str, seeds: list[int], data: Mapping[str, Any]) -> "Findings":
     arms = {
-        name: _arm(own, runs[baseline]) | {"scored_under": data[name]._validates_on.metadata.condition}
+        name: _arm(own, runs[baseline]) | {"scored_under": data[name].validates_on.metadata.condition}
         for name, own in runs.items()
     }
     arms[baseline]["verdict"] = "baseline"
@@ -72,7 +72,7 @@ def _passages(runs: Runs, baseline: Runs, data: Any) -> list[Any]:
 
     return [
         passage(
-            data._validates_on,
+            data.validates_on,
             "validation",
             int(chunk),
             {int(at): mean(baseline, chunk, at) - mean(runs, chunk, at) for at in losses},

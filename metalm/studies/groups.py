@@ -9,9 +9,8 @@ from datamodules.errors import MetalmError, RecordError, suggestion
 from datamodules.metadata.dates import AmbiguousDate
 from datamodules.metadata.document import available_keys, find_value
 from datamodules.metadata.transforms import transformed
+from datamodules.modules.causal_lm import MetadataDataModule
 from datamodules.sources import Record
-from datamodules.tasks.causal_lm import MetadataDataModule
-from metalm.studies.scoring import chunks_of
 
 _NONE = "(none)"
 _MAX_GROUPS = 40
@@ -23,12 +22,9 @@ def document_groups(data: MetadataDataModule, split: str, field: str) -> dict[st
 
     Past forty values, the rarest share one group.
     """
-    chunks = chunks_of(data, split)
-    documents = chunks.cuts["documents"]
-    by_record = dict(zip(chunks.store["record"][documents].tolist(), documents.tolist(), strict=True))
-    groups, keys = _read(data, split, field, by_record)
+    groups, keys = _read(data, split, field)
     if set(groups) <= {_NONE} and field in _DERIVED:
-        groups, keys = _read(data, split, f"{_DERIVED[field]}:{field}", by_record)
+        groups, keys = _read(data, split, f"{_DERIVED[field]}:{field}")
     if set(groups) <= {_NONE}:
         raise MetalmError(f"No record has {field!r} to group by, only {sorted(keys)}.{suggestion(field, keys)}")
     ranked = sorted(groups, key=lambda name: -len(groups[name]))
@@ -38,20 +34,16 @@ def document_groups(data: MetadataDataModule, split: str, field: str) -> dict[st
     return found
 
 
-def _read(
-    data: MetadataDataModule, split: str, field: str, by_record: dict[int, int]
-) -> tuple[dict[str, list[int]], set[str]]:
+def _read(data: MetadataDataModule, split: str, field: str) -> tuple[dict[str, list[int]], set[str]]:
     key, _, transform = field.partition(":")
     transforms: dict[str, Any] = {key: transform} if transform else {}
     config = dataclasses.replace(
         data.metadata, keys=list(dict.fromkeys([*data.metadata.keys, key])), transforms=transforms
     )
-    corpus = data._corpus(split)
-    assert corpus is not None
     groups: dict[str, list[int]] = {}
     keys: set[str] = set()
-    for number, record in enumerate(corpus.records(config)):
-        if number in by_record and isinstance(record, Record):
+    for number, record in enumerate(data.pipeline.required_split(split).records([config.paths.get(key, key)])):
+        if isinstance(record, Record):
             keys |= available_keys(record.fields)
             try:
                 value = find_value(record.fields, key, config)
@@ -60,5 +52,5 @@ def _read(
                 raise MetalmError(f"{record.place}: {error}\nSet data.metadata.date_order.") from error
             except RecordError:
                 name = "(unreadable)"
-            groups.setdefault(name[:60], []).append(by_record[number])
+            groups.setdefault(name[:60], []).append(number)
     return groups, keys

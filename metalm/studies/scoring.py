@@ -8,14 +8,11 @@ import numpy as np
 import torch
 
 from datamodules.batches import Kind
-from datamodules.chunks.assembly import Chunks
-from datamodules.chunks.cutting import BYTES, DOCUMENT, START
-from datamodules.errors import MetalmError
-from datamodules.planning.examples import Moment
-from datamodules.tasks.causal_lm import MetadataDataModule
+from datamodules.modules.causal_lm import MetadataDataModule
+from datamodules.splits.split import Split
 from lightning_modules.base import TaskModule
+from lightning_modules.readback import readable
 from lightning_modules.training.metrics import language_model_figures
-from lightning_modules.training.readback import readable
 
 # Where each band of positions among a chunk's text tokens starts.
 POSITION_BANDS = (0, 8, 32, 128, 512, 2048)
@@ -25,7 +22,7 @@ _PASSAGE_TOKENS = 160
 
 @dataclass
 class Scores:
-    """Sums for each document of the store, so that two runs over one split line up."""
+    """Sums for each document of the split, so that two runs over one split line up."""
 
     losses: np.ndarray  # [documents, bands]
     tokens: np.ndarray  # [documents, bands]
@@ -38,13 +35,6 @@ class Scores:
         return figures if has_bytes else figures | {"bits_per_byte": None}
 
 
-def chunks_of(data: MetadataDataModule, split: str) -> Chunks:
-    examples: Any = data._split(split)
-    if examples is None:
-        raise MetalmError(f"There is no {split} data. Set data.{split}.")
-    return examples.chunks
-
-
 def score(
     trainer: L.Trainer,
     module: TaskModule,
@@ -54,7 +44,8 @@ def score(
     *more: L.Callback,
 ) -> Scores:
     """Through the Trainer, so that the device, the precision and the numbers are those of validation."""
-    recorder, callbacks = _Recorder(chunks_of(data, split)), trainer.callbacks  # type: ignore[attr-defined]
+    module.offer_defaults(data)
+    recorder, callbacks = _Recorder(data.pipeline.required_split(split)), trainer.callbacks  # type: ignore[attr-defined]
     description = module.description
     trainer.callbacks = [*callbacks, recorder, *more]  # type: ignore[attr-defined]
     try:
@@ -76,7 +67,7 @@ def score(
 
 def passage(data: MetadataDataModule, split: str, chunk: int, gains: dict[int, float]) -> list[tuple[str, Any]]:
     """The start of a chunk as (text, value) runs: a gain in nats, None for unscored text, or "metadata"."""
-    assembled = chunks_of(data, split).assemble(np.array([chunk]), Moment())
+    assembled = data.pipeline.required_split(split).assemble([chunk])
     is_text = assembled.kinds == Kind.TEXT.value
     shown = np.flatnonzero(~np.isin(assembled.kinds, [Kind.BOS, Kind.EOS]) & (is_text.cumsum() <= _PASSAGE_TOKENS))
     runs: list[tuple[str, Any]] = []
@@ -85,11 +76,11 @@ def passage(data: MetadataDataModule, split: str, chunk: int, gains: dict[int, f
         waiting.append(place)
         # With the token before, since some tokenizers drop the space that starts a text.
         ids = assembled.tokens[[waiting[0] - 1, *waiting]].tolist()
-        text = data._vocabulary.decode(ids).removeprefix(data._vocabulary.decode(ids[:1]))
+        text = data.vocabulary.decode(ids).removeprefix(data.vocabulary.decode(ids[:1]))
         if text.endswith("\ufffd") and len(waiting) < 4:
             continue  # A character that takes several tokens is shown once, with their sum.
-        if waiting[0] > 1 and data._vocabulary.decode(ids[:1]).endswith("\ufffd"):
-            text = data._vocabulary.decode(ids[1:])
+        if waiting[0] > 1 and data.vocabulary.decode(ids[:1]).endswith("\ufffd"):
+            text = data.vocabulary.decode(ids[1:])
         scored = [gains[at] for at in range(position - len(waiting) + 1, position + 1) if at in gains]
         runs.append((text, "metadata" if not is_text[place] else sum(scored) if scored else None))
         waiting = []
@@ -101,11 +92,14 @@ def _read(rows: torch.Tensor) -> np.ndarray:
 
 
 class _Recorder(L.Callback):
-    def __init__(self, chunks: Chunks) -> None:
-        self._table, documents = chunks.table, len(chunks.store["hash"])
+    def __init__(self, split: Split) -> None:
+        self._table = split.table[:]
+        numbers = self._table["number"]
+        self._documents = np.cumsum(np.diff(numbers, prepend=numbers[0]) != 0)  # Each example's, counted in the split.
+        documents = int(self._documents[-1]) + 1
         shape = (documents, len(POSITION_BANDS))
         self.scores = Scores(np.zeros(shape), np.zeros(shape, np.int64), np.zeros(documents, np.int64), {})
-        openings = np.flatnonzero(self._table[:, START] == 0)
+        openings = np.flatnonzero(self._table["start"] == 0)
         self._sampled = set(openings[np.linspace(0, len(openings) - 1, _PASSAGES).astype(int)].tolist())
 
     def keep(self, module: Any, inputs: Any, losses: Any) -> None:
@@ -120,11 +114,11 @@ class _Recorder(L.Callback):
         else:
             positions = np.arange(len(which)) - which.searchsorted(which)
         losses, chunks = _read(self._each)[scored].astype(np.float64), batch.info.examples[which]
-        cells = self._table[chunks, DOCUMENT], np.searchsorted(POSITION_BANDS, positions, side="right") - 1
+        cells = self._documents[chunks], np.searchsorted(POSITION_BANDS, positions, side="right") - 1
         np.add.at(self.scores.losses, cells, losses)
         np.add.at(self.scores.tokens, cells, 1)
         rows = self._table[batch.info.examples]
-        np.add.at(self.scores.text_bytes, rows[:, DOCUMENT], rows[:, BYTES])
+        np.add.at(self.scores.text_bytes, self._documents[batch.info.examples], rows["bytes"])
         for chunk in self._sampled.intersection(batch.info.examples.tolist()):
             own = (chunks == chunk) & (positions < _PASSAGE_TOKENS)
             self.scores.passages[chunk] = dict(zip(positions[own].tolist(), losses[own].tolist(), strict=True))

@@ -70,7 +70,7 @@ def lora_of(case, auto, base):
 
 def our_loss(module, batch):
     with torch.no_grad():
-        return module.eval()._summed_loss(batch, module._scores["val"]).item()
+        return module.eval()._summed_loss(batch, module.scoreboard["val"]).item()
 
 
 def greedy(model, batch):

@@ -7,7 +7,7 @@ from datamodules.batches import Kind
 from datamodules.planning.packing import choose_shapes, pack
 from metalm import MetalmError
 from tests import tiny
-from tests.batches import chunks_of, data_module, epoch_chunks, span
+from tests.batches import chunks_of, data_module, epoch_batches, epoch_chunks, span
 
 TEN = " ferry" * 10  # Ten tokens.
 
@@ -102,7 +102,7 @@ def test_buckets_follow_the_lengths_of_both_sequences():
 @pytest.mark.parametrize("rows", ["packed", "max_length", "buckets"])
 def test_shapes_are_few_and_within_the_token_budget(rows):
     data = data_module(tiny.records(61), rows=rows, buckets=3, batch_size=4)
-    shapes = {tuple(batch.input_ids.shape) for epoch in range(3) for batch in data._loader("train", epoch)}
+    shapes = {tuple(batch.input_ids.shape) for epoch in range(3) for batch in epoch_batches(data, epoch)}
     assert len(shapes) == (3 if rows == "buckets" else 1)
     assert all(count * length <= 4 * 64 for count, length in shapes)
 

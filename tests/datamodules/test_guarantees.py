@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from datamodules.batches import IGNORE, Kind
 from metalm import MetadataConfig, MetalmError
 from tests import tiny
-from tests.batches import chunks_of, data_module, documents_of, epoch_chunks, span, tagged_records
+from tests.batches import chunks_of, data_module, documents_of, epoch_batches, epoch_chunks, span, tagged_records
 
 KEYS = ["url", "html", "title", "entity"]
 METADATA = (Kind.PREFIX, Kind.TAG, Kind.SUFFIX)
@@ -38,7 +38,7 @@ def test_every_text_token_is_a_target_once_whatever_the_metadata(corpus, metadat
     data = data_module(records, KEYS, metadata, **options)
     expected = tiny.tokenizer()([record["text"] for record in records], add_special_tokens=False).input_ids
     assert documents_of(epoch_chunks(data, epoch)) == expected
-    batches = list(data._loader("train", epoch))
+    batches = list(epoch_batches(data, epoch))
     assert all(batch.input_ids.shape[1] <= options["seq_len"] for batch in batches)
     assert all(batch.step_targets == (batch.labels != IGNORE).sum() for batch in batches)
     assert sum(int(batch.scored.sum()) for batch in batches) == sum(map(len, expected))
@@ -87,7 +87,7 @@ def test_conditions_share_chunks_and_steps(corpus, metadata, options):
     steps = {
         condition: [
             chunks_of(batch)
-            for batch in data_module(records, KEYS, metadata | {"condition": condition}, **options)._loader("train", 1)
+            for batch in epoch_batches(data_module(records, KEYS, metadata | {"condition": condition}, **options), 1)
         ]
         for condition in ("real", "absent", "noise", "shuffled")
     }
@@ -142,5 +142,5 @@ def test_matched_settings_see_the_same_text_in_each_step():
     for arm in arms:
         data = data_module(tagged_records(), matched_with=arms, seq_len=40)
         data.metadata = arm
-        runs.append([[chunk.of(Kind.TEXT) for chunk in chunks_of(batch)] for batch in data._loader("train", 1)])
+        runs.append([[chunk.of(Kind.TEXT) for chunk in chunks_of(batch)] for batch in epoch_batches(data, 1)])
     assert runs[0] == runs[1] == runs[2]

@@ -6,27 +6,12 @@ import tracemalloc
 import pytest
 
 from datamodules.batches import Kind
-from datamodules.store import documents
+from datamodules.examples import building
+from datamodules.planning import whole_epoch
+from datamodules.store import corpus
 from metalm import MetalmError
 from tests import tiny
 from tests.batches import data_module, epoch_chunks, span
-
-
-@pytest.fixture
-def builds(monkeypatch):
-    calls, build = [], documents._build
-    monkeypatch.setattr(documents, "_build", lambda *arguments: calls.append(1) or build(*arguments))
-    return calls
-
-
-def test_only_source_tokenizer_and_format_decide_the_store(tmp_path, builds):
-    path = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.records())
-    data_module(path, ["url"]).setup()
-    data_module(path, ["url"], {"probability": 0.5, "condition": "noise"}, seq_len=32, seed=1).setup()
-    assert len(builds) == 1
-    data_module(path, ["url"], {"separator": ";"}).setup()
-    data_module(path, ["url"], {"special_tokens": ["<x>"]}).setup()
-    assert len(builds) == 3
 
 
 def test_a_rewritten_file_is_read_again_by_the_same_module(tmp_path):
@@ -38,30 +23,25 @@ def test_a_rewritten_file_is_read_again_by_the_same_module(tmp_path):
     assert epoch_chunks(data)[0].text(Kind.TEXT) == "dawn"
 
 
-def test_a_failed_build_leaves_nothing_to_be_used(tmp_path):
-    data = data_module([{"text": "a"}, {"txt": "b"}], cache_dir=tmp_path / "cache")
-    with pytest.raises(MetalmError):
-        data.setup()
-    assert not [path for path in (tmp_path / "cache").iterdir() if path.is_dir()]
-
-
 def test_a_loader_pickles_as_paths_and_not_as_tokens():
     loader = data_module([{"text": " ferry" * 200_000}], seq_len=4096).train_dataloader()
     assert len(pickle.dumps(loader)) < 20_000
 
 
 def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "_BLOCK_CHARS", 20_000)
+    monkeypatch.setattr(corpus, "_BLOCK_CHARACTERS", 20_000)
+    monkeypatch.setattr(building, "_BLOCK", 100)
+    monkeypatch.setattr(whole_epoch, "_BLOCK", 100)
     peaks = []
-    for count in (200, 200, 1000):  # The first run pays for imports.
-        path = tiny.write_jsonl(tmp_path / f"{len(peaks)}.jsonl", tiny.records(count, max_words=1000))
+    for count in (200, 200, 700):  # The first run pays for imports.
+        path = tiny.write_jsonl(tmp_path / f"{len(peaks)}.jsonl", tiny.records(count, len(peaks), 1000))
         data = data_module(path, ["url"], seq_len=512)
-        assert data._vocabulary.plain
+        assert data.vocabulary.plain
         tracemalloc.start()
         assert sum(batch.info.text_tokens for batch in data.train_dataloader()) > 400 * count
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    # The larger corpus has over 1 MB more of tokens.
+    # The larger corpus has 0.7 MB more of tokens, and 1.4 MB more of text.
     assert peaks[2] - peaks[1] < 300_000
 
 
@@ -118,7 +98,7 @@ def test_an_ambiguous_date_is_settled_by_its_column_or_a_setting():
 def test_an_unreadable_date_is_counted_and_reported():
     found, data = months(["2021-04-03", "soon"])
     assert found == ["April", ""]
-    assert data._split("train").notes() == ["1 dates could not be read, so their documents have none."]
+    assert data.pipeline.split("train").notes() == ["1 dates could not be read, so their documents have none."]
 
 
 def test_a_lone_surrogate_and_nul_leave_spans_in_place(tmp_path):

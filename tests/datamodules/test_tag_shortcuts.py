@@ -1,6 +1,5 @@
 """The quick ways to read spans and to find tokens' offsets, against the plain ones."""
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,6 +7,7 @@ from tokenizers import normalizers
 
 from datamodules.errors import RecordError
 from datamodules.metadata import document
+from datamodules.store.tokenising import TextTokenizer
 from datamodules.vocabulary import Vocabulary
 from metalm import MetadataConfig, render
 from tests import tiny, tiny_tasks
@@ -55,7 +55,7 @@ def vocabulary(request):
 @given(st.lists(st.sampled_from([*tiny.WORDS, " ", "  ", "\n", "e\u0301", "<|endoftext|>"]) | st.text(), max_size=12))
 def test_the_ranges_of_tokens_are_the_tokenizers_offsets(vocabulary, words):
     encoding = vocabulary.plain.encode(text := "".join(words), add_special_tokens=False)
-    ranges = vocabulary.character_ranges(text.encode(), np.array(encoding.ids, int), encoding)
+    ranges = TextTokenizer(vocabulary, allow_fast=False).with_ranges(text).ranges
     assert list(map(tuple, ranges.tolist())) == encoding.offsets
 
 

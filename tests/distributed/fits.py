@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.callbacks import Callback
 
 import metalm
-from datamodules.store import arrays
+from datamodules.preparation import tasks
 from lightning_modules.network.lora import Lora
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -44,7 +44,7 @@ def fit(
     witness = Witness(save)
     settings = QUIET | {"max_steps": 4, "callbacks": [witness]} | trainer
     runner = (make_trainer or metalm.Trainer)(**settings)
-    with mock.patch.object(arrays, "_build", wraps=arrays._build) as build:
+    with mock.patch.object(tasks, "building", wraps=tasks.building) as build:
         runner.fit(module, data_module, ckpt_path=resume)
     state = runner.strategy.lightning_module_state_dict()
     result = witness.seen | {

@@ -36,7 +36,10 @@ def cases(folder, gpt2):
     }
     one_row = tiny.write_jsonl(folder / "one.jsonl", [{"text": "the ferry left Oban"}])
     lean = {"name_or_path": llama, "optimizer": "adafactor", "activation_checkpointing": True}
+    mixture = {"a": {"source": data["train"], "weight": 3}, "b": {"source": one_row}}
+    stages = [{"share": 0.5}, {"share": 0.5, "weights": {"a": 1}, "metadata": {"probability": 0}}]
     return {
+        "staged": ({"name_or_path": gpt2}, data | {"train": None, "mixture": mixture, "stages": stages}, {}),
         # A limit this low clips every step.
         "plain": ({"name_or_path": gpt2, "max_grad_norm": 0.01}, data, {}),
         "accumulated": ({"name_or_path": llama}, data | {"batch_size": 2}, {"accumulate_grad_batches": 3}),

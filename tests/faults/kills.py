@@ -13,13 +13,13 @@ from pathlib import Path
 
 from lightning.pytorch.loops import _TrainingEpochLoop
 
-from datamodules.store import arrays
+from datamodules.preparation.tasks import ShardTask
 from metalm import Checkpoints
 from tests.faults import runs
 from tests.faults.processes import run
 
 PHASES = {
-    "tokenising": (arrays, "_build"),
+    "tokenising": (ShardTask, "run"),
     "training": (_TrainingEpochLoop, "advance"),
     "saving": (Checkpoints, "_save"),
 }

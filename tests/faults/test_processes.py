@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from datamodules.store import arrays
+from datamodules.preparation import cache, tasks
 from metalm import Checkpoints, dead_processes
 from metalm.cli.main import main
 from tests import tiny
@@ -123,19 +123,20 @@ def test_a_full_disk_while_tokenising_is_named_and_leaves_no_store():
 
 def build_slowly():
     """The first to hold the lock keeps it until the other has looked for the store and not found it."""
-    build, lock = arrays._build, arrays.FileLock
+    build, lock = tasks.building, cache.FileLock
 
-    def noted_lock(path):
-        Path(f"waiting-{os.getpid()}").touch()
-        return lock(path)
+    def noted_lock(path, **options):
+        if path.parent.name == "locks":
+            Path(f"waiting-{os.getpid()}").touch()
+        return lock(path, **options)
 
-    def slow_build(folder, work):
+    def slow_build(folder):
         while len(list(Path().glob("waiting-*"))) < 2:
             time.sleep(0.02)
         print(f"Building {folder.name}")
-        build(folder, work)
+        return build(folder)
 
-    arrays._build, arrays.FileLock = slow_build, noted_lock
+    tasks.building, cache.FileLock = slow_build, noted_lock
     fit(data=partial(documents, cache_dir="cache"), run_name=str(os.getpid()))
 
 

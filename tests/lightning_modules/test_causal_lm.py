@@ -30,7 +30,7 @@ def reference_losses(model, chunk):
 @pytest.mark.parametrize("path", ["per_chunk", "mask", "full"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_packed_losses_and_gradients_equal_transformers_on_each_chunk_alone(name, path, tmp_path, monkeypatch):
-    monkeypatch.setattr(head_loss, "_BLOCK_ON_CPU", 1)
+    monkeypatch.setattr(head_loss, "BLOCK_ON_CPU", 1)
     monkeypatch.setattr(head_loss, "_LEAST_ROWS", 64)
     folder = tiny.save_causal_lm(tmp_path, name, initializer_range=0.2, **ARCHITECTURES[name])
     data = data_module(tiny.records(9, max_words=8), ["title"], batch_size=5)

@@ -7,7 +7,7 @@ from lightning_modules.training.metrics import LanguageModelMetrics
 from lightning_modules.training.optimization import Schedule, decay_groups
 from metalm import CausalLM
 from tests import tiny
-from tests.batches import data_module
+from tests.batches import data_module, epoch_batches
 from tests.training import trainer
 
 
@@ -56,11 +56,11 @@ class Steps(L.Callback):
 
 def test_the_schedule_spans_epochs_of_different_length_and_gradients_are_clipped(gpt2):
     data = data_module(tiny.records(20, max_words=5), ["url"], {"probability": 0.5}, batch_size=1)
-    assert len({len(data._loader("train", epoch)) for epoch in range(4)}) > 1
+    assert len({len(epoch_batches(data, epoch)) for epoch in range(4)}) > 1
     run = trainer(max_epochs=4, callbacks=(seen := Steps()))
     run.fit(CausalLM(gpt2, learning_rate=1e-3, warmup_steps=0, max_grad_norm=0.01), data)
     steps = len(seen.rates)
-    assert steps == sum(len(data._loader("train", epoch)) for epoch in range(4))
+    assert steps == sum(len(epoch_batches(data, epoch)) for epoch in range(4))
     assert seen.rates == pytest.approx([1e-3 * (1 - step / steps) for step in range(steps)])
     assert seen.norms == pytest.approx([0.01] * steps, rel=1e-3)
     assert run.optimizers[0].defaults["fused"]

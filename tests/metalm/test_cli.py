@@ -10,9 +10,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM
 
 import metalm
-from metalm.cli.config import load_config
 from metalm.cli.main import main
-from metalm.cli.recipes import recipe_names
+from metalm.run_config.parser import load_config
+from metalm.run_config.recipes import recipe_names
 from metalm.studies.arms import Arms
 from tests import tiny
 from tests.batches import tagged_records

@@ -11,13 +11,13 @@ from transformers import AutoConfig
 import metalm
 from datamodules.errors import MetalmError
 from lightning_modules.network.fused import fuse_llama_layers
-from metalm.cli.config import load_config
+from metalm.cli.doctor import doctor
 from metalm.doctor import environment
 from metalm.doctor.advice import flags, is_out_of_memory, out_of_memory_advice, smaller_run
-from metalm.doctor.command import doctor
 from metalm.doctor.environment import Device, find_problems, xla_mismatch
 from metalm.doctor.memory import Estimator
 from metalm.doctor.workload import Workload, from_config
+from metalm.run_config.parser import load_config
 from tests import tiny
 
 GIB = 2**30

@@ -118,7 +118,8 @@ def test_the_stock_trainer_resumes_exactly_from_the_stock_callback(unbroken):
 
 
 def test_resuming_at_step_100_000_makes_no_batch_that_it_does_not_train_on(unbroken, monkeypatch):
-    from datamodules.chunks.examples import ChunkExamples
+    from datamodules.objectives.causal import CausalObjective
+    from datamodules.planning import whole_epoch
 
     checkpoint = runs.load(3, unbroken[2])
     checkpoint["global_step"] = 100_000
@@ -127,12 +128,12 @@ def test_resuming_at_step_100_000_makes_no_batch_that_it_does_not_train_on(unbro
     checkpoint["MetadataDataModule"]["position"] = [20_000, 2]
     torch.save(checkpoint, "late.ckpt")
     calls = []
-    for name in ("collate", "lengths"):
-        real = getattr(ChunkExamples, name)
-        monkeypatch.setattr(ChunkExamples, name, lambda *a, name=name, real=real: calls.append(name) or real(*a))
+    for owner, name in ((CausalObjective, "collate"), (whole_epoch, "plan_epoch")):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, name=name, real=real: calls.append(name) or real(*a))
     fit(Diary(), ckpt_path="late.ckpt", max_steps=100_001, limit_val_batches=0)
     # One step of two batches, and the sample that is shown in TensorBoard. One epoch is planned.
-    assert (calls.count("collate"), calls.count("lengths")) == (3, 1)
+    assert (calls.count("collate"), calls.count("plan_epoch")) == (3, 1)
 
 
 def test_the_same_global_batch_in_other_parts_keeps_the_data_order(unbroken):

@@ -9,7 +9,7 @@ import yaml
 
 import metalm
 from metalm.cli.main import main
-from metalm.cli.recipes import find_config
+from metalm.run_config.recipes import find_config
 from tests.release import cases
 
 RELEASED = cases.read(Path(__file__).parent / "v1/interface.json")

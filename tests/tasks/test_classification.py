@@ -10,6 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from metalm import ClassificationDataModule, MetadataConfig, MetalmError, SequenceClassifier
 from metalm.predictions import predict
 from tests import tiny_tasks
+from tests.batches import split_loader
 from tests.training import trainer
 
 ROWS = tiny_tasks.examples(13)
@@ -44,7 +45,7 @@ def shown(split="validation", **settings):
     names = data.describe().label_names
     return [
         (TOKENIZER.decode(batch.input_ids[0]), names[batch.labels.item()] if names else batch.labels.item())
-        for batch in data._loader(split)
+        for batch in split_loader(data, split)
     ]
 
 

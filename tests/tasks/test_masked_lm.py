@@ -11,6 +11,7 @@ from datamodules.batches import IGNORE, Kind
 from metalm import MaskedLM, MaskedLMDataModule, MetadataConfig, MetalmError
 from metalm.predictions import predict
 from tests import tiny, tiny_tasks
+from tests.batches import epoch_batches
 from tests.training import trainer
 
 ROBERTA = tiny_tasks.tokenizer("roberta")
@@ -47,7 +48,7 @@ def test_15_percent_are_hidden_as_80_10_10():
 
 def test_masks_are_new_each_epoch_and_fixed_for_validation_however_it_is_batched():
     data = data_module()
-    assert hidden(data._loader("train", 0)).keys() != hidden(data._loader("train", 1)).keys()
+    assert hidden(epoch_batches(data, 0)).keys() != hidden(epoch_batches(data, 1)).keys()
     assert hidden(data.val_dataloader()) == hidden(data_module(rows=None, batch_size=5).val_dataloader())
 
 

@@ -11,6 +11,7 @@ from lightning_modules.training.text_metrics import TargetMetrics
 from metalm import MetadataConfig, MetalmError, Seq2SeqLM, TextToTextDataModule
 from metalm.predictions import predict
 from tests import tiny, tiny_tasks
+from tests.batches import split_loader
 from tests.training import trainer
 
 ROWS = [{"text": row["text"], "label": row["target"]} for row in tiny_tasks.examples(11)]
@@ -33,7 +34,7 @@ def data_module(**settings):
 
 
 def shown(split="validation", **settings):
-    loader = data_module(**{"tokenizer": T5, "rows": "longest", "batch_size": 1} | settings)._loader(split)
+    loader = split_loader(data_module(**{"tokenizer": T5, "rows": "longest", "batch_size": 1} | settings), split)
     return [tuple(T5.decode(ids[0]).removesuffix("</s>") for ids in (b.input_ids, b.target_ids)) for b in loader]
 
 

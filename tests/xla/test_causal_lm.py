@@ -59,7 +59,7 @@ def test_the_progress_bar_dropout_and_a_sanity_check_add_no_reads_or_graphs(gpt2
 
 
 def test_bf16_mixed_keeps_weights_and_metric_sums_in_fp32(gpt2):
-    probe = Probe(lambda _, module: {tensor.dtype for tensor in [*module.parameters(), module._scores["train"].sums]})
+    probe = Probe(lambda _, module: {each.dtype for each in [*module.parameters(), module.scoreboard["train"].sums]})
     settings = {"max_steps": 4, "val_check_interval": 4}
     run = fit(causal(gpt2), metalm.Trainer, precision="bf16-mixed", callbacks=[probe], **settings)
     reference = fit(causal(gpt2), metalm.Trainer, "cpu", **settings)

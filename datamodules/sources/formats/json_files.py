@@ -32,8 +32,8 @@ _BLOCK = 1 << 18
 
 
 def read_json(file: TextFile, expected: Sequence[str]) -> Iterator[Record | BadRecord]:
-    is_array = file.head.lstrip().startswith("[") and not _ARRAY_THEN_OBJECTS.match(file.head)
-    records = _read_values(file) if is_array or _INDENTED.match(file.head) else _read_lines(file)
+    is_array = _is_array(file.head)
+    records = _read_lines(file) if is_json_lines(file.head) else _read_values(file)
     first = next(records, None)
     if first is None:
         return
@@ -47,6 +47,14 @@ def read_json(file: TextFile, expected: Sequence[str]) -> Iterator[Record | BadR
         first = second
     yield first
     yield from records
+
+
+def is_json_lines(head: str) -> bool:
+    return not _is_array(head) and not _INDENTED.match(head)
+
+
+def _is_array(head: str) -> bool:
+    return head.lstrip().startswith("[") and not _ARRAY_THEN_OBJECTS.match(head)
 
 
 def _wrapped_under(record: Record, expected: Sequence[str]) -> str | None:

@@ -10,6 +10,7 @@ from datamodules.sources.records import (
     TOO_DEEP,
     TOO_MANY_VALUES,
     BadRecord,
+    Part,
     Record,
     is_too_deep,
     match_names,
@@ -19,16 +20,30 @@ from datamodules.sources.records import (
 _MAX_BATCH_ROWS = 256
 
 
-def read_parquet(name: str, stream: IO[bytes], expected: Sequence[str]) -> Iterator[Record | BadRecord]:
+def read_parquet(
+    name: str, stream: IO[bytes], expected: Sequence[str], part: Part | None = None
+) -> Iterator[Record | BadRecord]:
     import pyarrow.parquet
 
     # Without a buffer size, Arrow loads a whole row group, which may be the whole file.
     file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
     names = match_names(file.schema_arrow.names, expected, name)
-    number = 0
+    part = part or Part(0, file.metadata.num_rows)
+    group_stop = 0
     for index in range(file.num_row_groups):
-        rows = _batch_rows(file.metadata.row_group(index), f"{name}, from row {number + 1}")
-        for batch in file.iter_batches(rows, row_groups=[index], use_threads=False):
+        group = file.metadata.row_group(index)
+        batch_stop = group_stop
+        group_stop += group.num_rows
+        if group_stop <= part.start:
+            continue
+        rows = _batch_rows(group, f"{name}, from row {batch_stop + 1}")
+        for whole in file.iter_batches(rows, row_groups=[index], use_threads=False):
+            batch_start = batch_stop
+            batch_stop += len(whole)
+            if batch_start >= part.stop:
+                return
+            number = max(batch_start, part.start)
+            batch = whole[number - batch_start : part.stop - batch_start]
             if batch.nbytes > MAX_RECORD_CHARACTERS:
                 for row in range(len(batch)):
                     if batch.slice(row, 1).nbytes > MAX_RECORD_CHARACTERS:

@@ -1,1 +1,0 @@
-"""Cut stored documents into chunks, and put a chunk together with its metadata."""

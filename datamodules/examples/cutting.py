@@ -1,0 +1,156 @@
+"""Cut documents into chunks that fit a row with all their metadata."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from datamodules.encoder import Encoder
+from datamodules.examples.building import Block, Tally
+from datamodules.store.arrays import Store
+
+LongDocuments = Literal["chunk", "sentences", "first"]
+
+
+class _Cuts(NamedTuple):
+    """One entry for each chunk."""
+
+    owners: np.ndarray  # Its document's place in the block.
+    starts: np.ndarray
+    stops: np.ndarray
+    tag_budgets: np.ndarray  # The most tag tokens that it has in any format.
+    tag_starts: np.ndarray  # Its own tag tokens, counted from its document's first.
+    tag_stops: np.ndarray
+
+
+@dataclass(frozen=True)
+class CutPolicy:
+    seq_len: int
+    long_documents: LongDocuments = "chunk"
+    min_last_chunk: int = 0
+    end_every_chunk: bool = False  # As encoders expect. Otherwise EOS ends only a document.
+
+    @property
+    def affix_cap(self) -> int:
+        return self.seq_len // 2
+
+    def examples(self, block: Block, encoder: Encoder, tally: Tally) -> np.ndarray:
+        lengths = block.rows["stop"].astype(np.int64)
+        # For text and tags, beside BOS, the affixes and an EOS that every chunk has.
+        budgets = self.seq_len - 1 - block.affix_budget - self.end_every_chunk
+        has_tags = any(format.metadata.length("tags") for format in block.formats)
+        if has_tags or self.long_documents == "sentences":
+            each = [self._cut_one(block, owner, int(budget), encoder) for owner, budget in enumerate(budgets)]
+            cuts = _Cuts(*map(np.concatenate, zip(*each, strict=True)))
+        else:
+            cuts = self._cut_evenly(lengths, budgets)
+        cuts = self._without_dropped(cuts, lengths, tally)
+
+        chunks = block.rows[cuts.owners]
+        chunks["start"] = cuts.starts
+        chunks["stop"] = cuts.stops
+        chunks["text_at"] += cuts.starts
+        chunks["text_tokens"] = cuts.stops - cuts.starts
+        chunks["ends"] = self.end_every_chunk | (cuts.stops == lengths[cuts.owners])
+        chunks["bare_length"] = 1 + chunks["text_tokens"] + chunks["ends"]
+        without_tags = chunks["bare_length"] + block.affix_budget[cuts.owners]
+        chunks["full_length"] = np.minimum(without_tags + cuts.tag_budgets, self.seq_len)
+        _share_bytes(chunks, cuts.owners, block, encoder)
+        if has_tags:
+            _add_tags(chunks, cuts, self.seq_len - without_tags, block.formats[0].metadata, tally)
+        return chunks
+
+    def _cut_evenly(self, lengths: np.ndarray, budgets: np.ndarray) -> _Cuts:
+        """What `cut_points` gives without tags, for all documents at once."""
+        counts = -(-(lengths + (not self.end_every_chunk)) // budgets)
+        owners = np.repeat(np.arange(len(lengths)), counts)
+        within = np.arange(len(owners)) - np.repeat(counts.cumsum() - counts, counts)
+        # EOS is never alone in a chunk: it takes the last token along.
+        starts = np.minimum(within * budgets[owners], lengths[owners] - 1)
+        stops = np.where(within == counts[owners] - 1, lengths[owners], np.roll(starts, -1))
+        no_tags = np.zeros(len(owners), np.int64)
+        return _Cuts(owners, starts, stops, no_tags, no_tags, no_tags)
+
+    def _cut_one(self, block: Block, owner: int, budget: int, encoder: Encoder) -> _Cuts:
+        tokens = block.text.item("text", block.in_text_store[owner])
+        document = block.rows["document"][owner]
+        tags = [_tags_of_tokens(format.metadata, document, len(tokens)) for format in block.formats]
+        most_tags_before = _running_total(np.max(tags, axis=0))
+        own_tags_before = _running_total(tags[0])
+        cost = np.arange(len(tokens) + 1) + most_tags_before
+        cost[-1] += not self.end_every_chunk
+        preferred = encoder.sentence_ends(tokens) if self.long_documents == "sentences" else None
+        starts, stops = np.array(list(cut_points(cost, budget, preferred))).T
+        return _Cuts(
+            owners=np.full(len(starts), owner),
+            starts=starts,
+            stops=stops,
+            tag_budgets=most_tags_before[stops] - most_tags_before[starts],
+            tag_starts=own_tags_before[starts],
+            tag_stops=own_tags_before[stops],
+        )
+
+    def _without_dropped(self, cuts: _Cuts, lengths: np.ndarray, tally: Tally) -> _Cuts:
+        sizes = cuts.stops - cuts.starts
+        dropped = cuts.starts > 0
+        if self.long_documents != "first":
+            dropped &= (cuts.stops == lengths[cuts.owners]) & (sizes < self.min_last_chunk)
+        tally.counts["dropped_tokens"] += int(sizes[dropped].sum())
+        return _Cuts(*(column[~dropped] for column in cuts))
+
+
+def cut_points(cost: np.ndarray, budget: int, preferred: np.ndarray | None = None) -> Iterator[tuple[int, int]]:
+    """Take as many tokens as fit, back to a preferred position if one is inside, and always at least one.
+
+    `cost[i]` is how much of a row the first i text tokens take.
+
+    >>> list(cut_points(np.array([0, 1, 2, 6, 7, 8]), budget=3))
+    [(0, 2), (2, 3), (3, 5)]
+    """
+    start = 0
+    length = len(cost) - 1
+    while start < length:
+        stop = max(int(cost.searchsorted(cost[start] + budget, side="right")) - 1, start + 1)
+        if preferred is not None and stop < length:
+            index = int(preferred.searchsorted(stop, side="right")) - 1
+            if index >= 0 and preferred[index] > start:
+                stop = int(preferred[index])
+        yield start, stop
+        start = stop
+
+
+def _share_bytes(chunks: np.ndarray, owners: np.ndarray, block: Block, encoder: Encoder) -> None:
+    """Tokens' bytes are scaled to the text's true size, which makes whole documents exact with any tokenizer."""
+    firsts = owners.searchsorted(np.arange(len(block.rows) + 1))
+    was_cut = chunks["stop"][firsts[:-1]] < block.rows["stop"]
+    stops = chunks["stop"]
+    sizes = chunks["bytes"]
+    for owner in np.flatnonzero(was_cut).tolist():
+        own = slice(firsts[owner], firsts[owner + 1])
+        tokens = block.text.item("text", block.in_text_store[owner])
+        weight = encoder.byte_lengths.take(tokens).cumsum()
+        reached = weight[stops[own] - 1] * int(sizes[own.start]) // max(weight[-1], 1)
+        sizes[own] = reached
+        sizes[own][1:] -= reached[:-1]
+
+
+def _add_tags(chunks: np.ndarray, cuts: _Cuts, space: np.ndarray, metadata: Store, tally: Tally) -> None:
+    wanted = cuts.tag_stops - cuts.tag_starts
+    kept = np.minimum(wanted, space)
+    tally.counts["capped_tag_tokens"] += int((wanted - kept).sum())
+    chunks["tag_start"] += cuts.tag_starts
+    chunks["tag_stop"] = chunks["tag_start"] + kept
+    for counts, start, stop in zip(chunks["tag_counts"], chunks["tag_start"], chunks["tag_stop"], strict=True):
+        counts[:] = np.bincount(metadata["tag_keys"][start:stop], minlength=len(counts))
+
+
+def _tags_of_tokens(metadata: Store, document: int, length: int) -> np.ndarray:
+    """For each text token of a document, the tag tokens that stay with it when the document is cut."""
+    first, last = metadata["tags_offsets"][document : document + 2]
+    owners = np.clip((metadata["tag_slots"][first:last].astype(np.int64) - 1) // 2, 0, length - 1)
+    return np.bincount(owners, minlength=length)
+
+
+def _running_total(counts: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], counts.cumsum()])

@@ -1,0 +1,82 @@
+"""Measure what a split's batches hold, and what a run will take from each source."""
+
+import dataclasses
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from datamodules.display.preview import Preview, batch_rows, sequences
+from datamodules.kinds import Kind
+from datamodules.loader import Loader, Placement
+from datamodules.pipeline import Pipeline
+from datamodules.planning.run import Run, RunSettings
+from datamodules.planning.steps import Cursor
+from datamodules.splits.split import Split
+
+_MEASURED_STEPS = 4000
+_LISTED_SHAPES = 8
+
+
+def preview(pipeline: Pipeline, name: str, settings: RunSettings, rows: int) -> Preview:
+    """A run without a length is taken to be one epoch."""
+    split = pipeline.required_split(name)
+    summary = split.summary()
+    if name == "train":
+        settings = settings if settings.has_length else dataclasses.replace(settings, max_epochs=1)
+        loader = pipeline.train_loader(settings, Placement(), Cursor())
+        summary |= _run_summary(split, loader.run)
+    else:
+        loader = pipeline.evaluation_loader(name, settings.devices, Placement())
+        for source, source_name in enumerate(split.source_names if any(split.source_names) else ()):
+            summary[f"set {source_name}"] = f"{split.table.total('text_tokens', source):,} text tokens"
+    summary |= _measured(loader, is_shuffled=name == "train")
+    batches = (loader.batch(step) for step in loader.run.steps(Cursor()))
+    shown = (row for batch in batches for row in batch_rows(batch, pipeline.vocabulary))
+    return Preview(name, summary, list(itertools.islice(shown, rows)))
+
+
+def _measured(loader: Loader, is_shuffled: bool) -> dict[str, Any]:
+    """On the first steps of a shuffled epoch, and on steps spread evenly over any other."""
+    steps = loader.run.planned_steps(0)
+    stride = 1 if is_shuffled else math.ceil(steps / _MEASURED_STEPS)
+    counts = np.zeros(len(Kind), np.int64)
+    shapes = []
+    for step in itertools.islice(loader.run.steps(Cursor()), 0, stride * _MEASURED_STEPS, stride):
+        shapes.append(step.rows.shape)
+        for part in range(loader.accumulation):
+            for _, kinds in sequences(loader.batch(step, part)):
+                counts += np.bincount(kinds.ravel(), minlength=len(Kind))
+    shares = counts / counts.sum()
+    return {
+        "steps_per_epoch": steps,
+        "shapes": " ".join("x".join(map(str, shape)) for shape in sorted(set(shapes))[:_LISTED_SHAPES]),
+        "share": {
+            "text": float(shares[Kind.TEXT]),
+            "metadata": float(shares[[Kind.PREFIX, Kind.TAG, Kind.SUFFIX]].sum()),
+            "start and end": float(shares[[Kind.BOS, Kind.EOS]].sum()),
+            "padding": float(shares[Kind.PADDING]),
+        },
+        "shares_measured_on": f"{len(shapes):,} of {steps:,} steps" if len(shapes) < steps else None,
+    }
+
+
+def _run_summary(split: Split, run: Run) -> dict[str, Any]:
+    """Each stage's steps, and each source's share of the run and how often it is gone through."""
+    stages = split.spec.stage_settings()
+    if not split.spec.mixture and len(stages) == 1:
+        return {}
+    edges = [*run.stage_starts, run.total_steps]
+    summary: dict[str, Any] = {"steps_in_the_run": run.total_steps}
+    taken = np.zeros(len(split.source_names))
+    for number, (stage, (first, stop)) in enumerate(zip(stages, itertools.pairwise(edges), strict=True)):
+        if len(stages) > 1:
+            summary[f"stage {number}"] = f"steps {first + 1:,} to {stop:,}" if stop > first else "no steps"
+        if split.spec.mixture:
+            taken += (stop - first) * run.tokens_per_step(number) * np.array(stage.weights)
+    for source, name in enumerate(split.spec.mixture or ()):
+        tokens = split.table.total("text_tokens", source)
+        share = taken[source] / taken.sum()
+        summary[f"source {name}"] = f"{tokens:,} text tokens, share {share:.1%}, repeats {taken[source] / tokens:.2f}"
+    return summary

@@ -1,0 +1,158 @@
+"""One rank's batches of a run. Steps are planned in this process, and workers, if any, only collate."""
+
+import collections
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from datamodules.examples.table import Rows
+from datamodules.objectives.objective import Objective
+from datamodules.planning.run import Run
+from datamodules.planning.steps import Cursor, Step, StepRows
+from datamodules.workers import made_by_workers
+
+# Lightning may fetch a batch before it has finished with the one before.
+_CURSORS_KEPT = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    rank: int = 0
+    ranks: int = 1
+    workers: int = 0
+    pin_for: str = ""  # The type of device to pin batches for, if any.
+
+
+class _Request(NamedTuple):
+    """One of `parts` equal slices of a step."""
+
+    rows: StepRows
+    stage: int
+    part: int
+    parts: int
+
+
+class _Collator:
+    def __init__(self, objectives: Sequence[Objective]) -> None:
+        self._objectives = objectives
+        self._latest: tuple[StepRows, Rows, int] | None = None
+
+    def __getitem__(self, request: _Request) -> Any:
+        objective = self._objectives[request.stage]
+        # Accumulated batches share their step's examples and its count of targets.
+        if self._latest is None or self._latest[0] is not request.rows:
+            examples = objective.assembler.table.take(request.rows.indices, request.rows.epochs)
+            self._latest = (request.rows, Rows(examples, request.rows.sizes), objective.target_count(examples))
+        _, rows, step_targets = self._latest
+        size = len(rows.sizes) // request.parts
+        own = rows.part(request.part * size, (request.part + 1) * size)
+        return objective.collate(own, request.rows.shape, step_targets)
+
+
+class Loader:
+    """The rest of one epoch, from `start`. There is an objective for each stage.
+
+    It is not a DataLoader, so that Lightning adds no sampler: its distributed one would repeat examples.
+    """
+
+    def __init__(self, run: Run, objectives: Sequence[Objective], placement: Placement, start: Cursor) -> None:
+        self.run = run
+        self.start = start
+        self._objectives = objectives
+        self.placement = placement
+        self._cursors = collections.deque([start], _CURSORS_KEPT)
+
+    @property
+    def accumulation(self) -> int:
+        return self.run.settings.accumulated(self.start.epoch)
+
+    @property
+    def cursor(self) -> Cursor:
+        """After the step of the latest batch."""
+        return self._cursors[-1]
+
+    def cursor_after(self, steps: int) -> Cursor | None:
+        """After so many steps of the run, if that is the start or one of the latest."""
+        return next((cursor for cursor in (self.start, *self._cursors) if cursor.steps == steps), None)
+
+    def __len__(self) -> int:
+        """Of the whole epoch, also if it is resumed."""
+        return self.run.planned_steps(self.start.epoch) * self.accumulation
+
+    def __getitem__(self, index: int) -> Any:
+        step, part = divmod(index, self.accumulation)
+        skipped = step - self.start.step
+        found = next(itertools.islice(self._steps(), skipped, None), None) if skipped >= 0 else None
+        if found is None:
+            raise IndexError(f"This loader has no batch {index}.")
+        return self.batch(found, part)
+
+    def batch(self, step: Step, part: int = 0) -> Any:
+        """This rank's share of one of the step's accumulated batches."""
+        return _Collator(self._objectives)[self._request(step, part)]
+
+    def __iter__(self) -> Iterator[Any]:
+        planned: collections.deque[Cursor] = collections.deque()
+
+        def requests() -> Iterator[_Request]:
+            for step in self._steps():
+                for part in range(self.accumulation):
+                    planned.append(step.after)
+                    yield self._request(step, part)
+
+        collator = _Collator(self._objectives)
+        workers = self.placement.workers
+        pin_for = self.placement.pin_for
+        batches: Iterator[Any] = map(collator.__getitem__, requests())
+        if workers or pin_for:
+            batches = made_by_workers(collator, requests(), workers, pin_for)
+        for batch in batches:
+            after = planned.popleft()
+            if after is not self.cursor:
+                self._cursors.append(after)
+            yield batch
+
+    def _steps(self) -> Iterator[Step]:
+        return self.run.steps(self.start)
+
+    def _request(self, step: Step, part: int) -> _Request:
+        ranks = self.placement.ranks
+        return _Request(step.rows, step.stage, part * ranks + self.placement.rank, self.accumulation * ranks)
+
+    # Having these tells Lightning that an epoch can be resumed. The data module keeps the position.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class EpochLoader(Loader):
+    """For a loop without a Trainer: each pass that is begun is the next epoch, until the run reaches a limit."""
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch."""
+        self.seek(self.run.cursor_at(epoch))
+
+    def seek(self, cursor: Cursor) -> None:
+        self.start = cursor
+        self._cursors.append(cursor)
+
+    def __len__(self) -> int:
+        """Of the pass that is under way, or else of the next, without regard to the run's limits."""
+        epoch = self.cursor.epoch
+        return self.run.planned_steps(epoch) * self.run.settings.accumulated(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.cursor is not self.start:
+            self.seek(self.run.start_of_epoch(self.cursor, self.start.epoch + 1))
+        yield from super().__iter__()
+
+    def _steps(self) -> Iterator[Step]:
+        before = self.start
+        for step in super()._steps():
+            if self.run.settings.ends_at(before):
+                return
+            yield step
+            before = step.after

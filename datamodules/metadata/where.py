@@ -1,0 +1,119 @@
+"""Filters on any field of a record: one value, a list of values, or an inclusive range of numbers or dates."""
+
+import datetime
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from datamodules.errors import MetalmError, RecordError, suggestion
+from datamodules.metadata.config import MetadataConfig
+from datamodules.metadata.dates import parse_date
+from datamodules.metadata.document import as_text
+from datamodules.metadata.transforms import is_date
+
+# Pairs of a field and what it must be. A record is kept if all of them hold.
+Where = tuple[tuple[str, Any], ...]
+
+# YAML reads the language code `no` as false.
+_SPELLINGS = {True: {"true", "yes", "on", "1"}, False: {"false", "no", "off", "0"}}
+
+
+def checked_where(setting: str, where: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """The filter as JSON values."""
+    if where is None:
+        return None
+    if not isinstance(where, Mapping) or not where:
+        raise MetalmError(f"{setting} is {where!r}. Name a field, as in {{language: [en, fr]}}, or leave it out.")
+    return {str(field): _checked(f"{setting}.{field}", wanted) for field, wanted in where.items()}
+
+
+def is_range(wanted: Any) -> bool:
+    return isinstance(wanted, Mapping)
+
+
+def matches(field: str, value: Any, wanted: Any, config: MetadataConfig) -> bool:
+    """Whether a record's value passes. A date is compared as far as both it and the bound go.
+
+    >>> matches("timestamp", "2015-12-31", {"max": 2015}, MetadataConfig())
+    True
+    >>> matches("language", "de", ["en", "fr"], MetadataConfig())
+    False
+    """
+    if is_range(wanted):
+        if value is None:
+            return False
+        above = "min" not in wanted or _compare(field, value, wanted["min"], config) >= 0
+        return above and ("max" not in wanted or _compare(field, value, wanted["max"], config) <= 0)
+    choices = wanted if isinstance(wanted, list) else [wanted]
+    values = value if isinstance(value, list) else [value]
+    return any(_equals(each, choice) for each in values for choice in choices)
+
+
+def _equals(value: Any, wanted: Any) -> bool:
+    if value is None or wanted is None:
+        return value is wanted
+    if isinstance(wanted, bool):
+        return as_text(value).strip().casefold() in _SPELLINGS[wanted]
+    if isinstance(wanted, str):
+        return as_text(value).strip() == wanted
+    return _number(value) == wanted
+
+
+def _compare(field: str, value: Any, bound: Any, config: MetadataConfig) -> float:
+    """Below 0 if the value is less than the bound, and above 0 if it is more."""
+    number = _number(value)
+    if number is not None and not isinstance(bound, str) and not is_date(field, config):
+        return number - bound
+    date = parse_date(value, config.date_order)
+    for part, limit in zip(date, parse_date(bound), strict=True):
+        if part is not None and limit is not None and part != limit:
+            return part - limit
+    return 0
+
+
+def _number(value: Any) -> int | float | None:
+    if isinstance(value, int):
+        return value
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        return None
+    return None if math.isnan(number) else number
+
+
+def _checked(setting: str, wanted: Any) -> Any:
+    if is_range(wanted):
+        return _checked_range(setting, wanted)
+    if isinstance(wanted, list | tuple | set):
+        if not wanted:
+            raise MetalmError(f"{setting} is an empty list, which no record matches. List the values to keep.")
+        return sorted((_plain(setting, each) for each in wanted), key=repr)
+    return _plain(setting, wanted)
+
+
+def _checked_range(setting: str, wanted: Mapping[str, Any]) -> dict[str, Any]:
+    for name in wanted:
+        if name not in ("min", "max"):
+            raise MetalmError(f"{setting} has {name!r}. A range takes min and max.{suggestion(name, ['min', 'max'])}")
+    bounds = {name: _plain(f"{setting}.{name}", bound) for name, bound in wanted.items() if bound is not None}
+    if not bounds:
+        raise MetalmError(f"{setting} is an empty range. Give min, max or both.")
+    for name, bound in bounds.items():
+        if not isinstance(bound, str):
+            continue
+        if _number(bound) is not None:
+            bounds[name] = _number(bound)
+            continue
+        try:
+            parse_date(bound)
+        except RecordError:
+            raise MetalmError(f"{setting}.{name} is {bound!r}. Give a number, or a date such as 2015-06-30.") from None
+    return bounds
+
+
+def _plain(setting: str, value: Any) -> Any:
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if value is not None and not isinstance(value, str | int | float):
+        raise MetalmError(f"{setting} has {value!r}. Give a value, a list of values, or min and max.")
+    return value

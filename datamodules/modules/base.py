@@ -1,0 +1,312 @@
+"""The Lightning shell around a pipeline: it reads the Trainer, hands out loaders, and keeps the place for resuming."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+
+from datamodules.description import DataDescription
+from datamodules.display.preview import Preview, batch_preview
+from datamodules.errors import MetalmError, require_at_least, require_choice
+from datamodules.inspection import preview
+from datamodules.loader import EpochLoader, Loader, Placement
+from datamodules.metadata.config import MetadataConfig
+from datamodules.modules import resuming, trainer_view
+from datamodules.modules.position import seek
+from datamodules.modules.settings import SpecModule
+from datamodules.pipeline import Pipeline
+from datamodules.planning.run import RunSettings
+from datamodules.planning.steps import Cursor
+from datamodules.specs.base import SPLITS
+from datamodules.splits.split import Split
+from datamodules.vocabulary import Vocabulary
+
+SHARED_ARGUMENTS = """
+        train: Files, globs, folders or URLs; a Hub data set; a `datasets.Dataset`; or a list of dicts.
+        validation: As `train`, or several sets by name, which are logged apart. Without it, `validation_fraction` of
+            the training data is held out.
+        test: As `train`.
+        mixture: In place of `train`: sources by name, each with a `source`, a `weight` and perhaps a `where`. A weight
+            is a share of the text tokens, in any scale.
+        stages: Parts of the run, each with its `share` of the steps, and perhaps other `weights` and `metadata`.
+        where: Use only the records whose fields have a value, one of a list, or one from `min` to `max`.
+        tokenizer: A Hub name, a folder or a tokenizer. The default is the model's.
+        seq_len: The longest row, in tokens.
+        batch_size: Rows per device. Buckets shorter than `seq_len` get a multiple of it.
+        metadata: Which metadata to use, and how.
+        buckets: How many shapes `rows: buckets` may use.
+        validation_fraction: The share of documents held out, by a hash of their text, when there is no `validation`.
+        max_held_out: Score at most this many of each source's held-out documents. None scores all.
+        max_documents: Read only this many records of each source.
+        on_bad_record: Stop with an `error`, or `skip` the record, count it and write it to a file.
+        read: How to read the files, where that cannot be told from them.
+        num_workers: Processes that make batches. None are needed below millions of tokens a second.
+        cache_dir: Where token stores are kept. The default is $METALM_CACHE, or ~/.cache/metalm.
+        seed: Decides the order of the data, and every draw.
+"""
+
+
+class StageStart(NamedTuple):
+    first_step: int
+    weights: dict[str, float]  # Empty for a plain source.
+    metadata: MetadataConfig
+
+
+class DataModule(SpecModule):
+    """What the data modules of all tasks do."""
+
+    def __init_subclass__(cls) -> None:
+        """Append the shared arguments to a task's docstring, which ends with its own, so that `help` shows them all."""
+        if "spec_class" in vars(cls) and cls.__doc__:
+            cls.__doc__ = cls.__doc__.rstrip() + SHARED_ARGUMENTS
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self.validates_on: DataModule | None = None  # An experiment's common evaluation.
+        self._model_tokenizer: Any = None
+        self._model_labels: Sequence[str] = ()
+        self._vocabulary: tuple[Any, list[str], Vocabulary] | None = None  # With its tokenizer and markers.
+        self._reported: set[str] = set()
+        self._order_before_resuming: int | None = None
+        self._pipeline: Pipeline | None = None
+        self._loader: Loader | None = None  # The latest one for training.
+        self._resume: Cursor | None = None
+        super().__init__(arguments)
+
+    def forget(self) -> None:
+        self._pipeline = None
+        if isinstance(self._loader, EpochLoader) or self.trainer is None:
+            self._loader = None
+            self._resume = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        is_done = self.trainer is not None and self.trainer.state.finished
+        return vars(self) | {"_pipeline": None} | ({"trainer": None} if is_done else {})
+
+    def use_defaults(self, tokenizer: Any, labels: Sequence[str] = ()) -> None:
+        """Take a model's tokenizer and classes, for the case that the settings give none."""
+        self._model_tokenizer = tokenizer
+        self._model_labels = labels
+        self._pipeline = None
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """Loading a tokenizer takes a second, so it outlives changes to other settings."""
+        tokenizer = self._model_tokenizer if self.spec.tokenizer is None else self.spec.tokenizer
+        if tokenizer is None:
+            raise MetalmError("There is no tokenizer. Set data.tokenizer to a Hub name or a folder.")
+        markers = self.spec.metadata.special_tokens
+        if self._vocabulary is None or self._vocabulary[:2] != (tokenizer, markers):
+            self._vocabulary = (tokenizer, markers, Vocabulary(tokenizer, markers))
+        return self._vocabulary[2]
+
+    @property
+    def pipeline(self) -> Pipeline:
+        if self._pipeline is None:
+            # The inputs of a prediction may have a label column, and it says nothing about the model.
+            predicts = self.trainer is not None and self.trainer.state.fn == "predict"
+            labels = self._model_labels if self._model_labels or predicts else None
+            self._pipeline = Pipeline(self.spec, self.vocabulary, labels)
+        return self._pipeline
+
+    def describe(self) -> DataDescription:
+        """What a Lightning module keeps of this data."""
+        return self.pipeline.describe()
+
+    def preview(self, split: str = "train", rows: int = 3) -> Preview:
+        """A summary of a split, and its first rows with each kind of token in its own colour."""
+        require_choice("split", split, SPLITS)
+        self._open(split)
+        return preview(self.pipeline, split, self._run_settings(), rows)
+
+    def show(self, batch: Any) -> Preview:
+        """A batch that is on the host, as coloured text."""
+        return batch_preview(batch, self.vocabulary)
+
+    def setup(self, stage: str = "fit") -> None:
+        """Every rank calls this. The first to come prepares what the cache lacks, and the others wait."""
+        trainer = self.trainer
+        if self.spec.rows == "longest" and trainer is not None and trainer.strategy.root_device.type == "xla":
+            raise MetalmError("data.rows=longest would recompile for each new length on XLA. Use packed or buckets.")
+        if stage == "fit" and self._order_before_resuming is not None:
+            self.spec = dataclasses.replace(self.spec, order=self._order_before_resuming)
+            self._order_before_resuming = None
+        self.forget()
+        self._resume = None
+        split = {"fit": "train", "validate": "validation"}.get(stage, "test")
+        if trainer is not None and trainer.world_size > 1:
+            self.pipeline.preparer.share = functools.partial(trainer_view.on_first_rank, trainer)
+        try:
+            self._open(split)
+            self.pipeline.required_split(split)
+            if stage == "fit":
+                self._open("validation")
+        finally:
+            self.pipeline.preparer.share = None
+        if stage == "fit" and trainer is not None:
+            # Each epoch has a loader, and perhaps a length, of its own.
+            trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
+            if not trainer.global_step:
+                self._loader = None
+
+    def train_dataloader(
+        self,
+        *,
+        max_steps: int | None = None,
+        max_epochs: int | None = None,
+        max_tokens: float | None = None,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> Loader:
+        """The arguments are for a loop without a Trainer, in which each pass over the loader is the next epoch.
+
+        Args:
+            max_steps: The run's length in batches, which stages need. Passes are empty once a limit is reached.
+            max_epochs: Its length in epochs.
+            max_tokens: Its length in text tokens.
+            rank: This process, which gets its own share of each step.
+            ranks: The number of processes.
+        """
+        self._open("train")
+        settings = RunSettings(max_steps=max_steps, max_epochs=max_epochs, max_tokens=max_tokens, devices=ranks)
+        trainer = self.trainer
+        if trainer is None or trainer.state.finished or settings != RunSettings():
+            require_at_least("ranks", ranks, 1)
+            require_choice("rank", rank, range(ranks))
+            return self._epoch_loader(settings, Placement(rank=rank, ranks=ranks, workers=self.spec.num_workers))
+        settings = self._run_settings()
+        if self._resume is not None:
+            start = dataclasses.replace(self._resume, steps=trainer.global_step)
+            seek(trainer, start.epoch, start.step, settings.accumulated(start.epoch))
+        else:
+            start = self.pipeline.run(settings).start_of_epoch(self.cursor, trainer.current_epoch)
+        if not start.steps:
+            self._warn_of_empty_stages()
+        self._resume = None
+        self._loader = self.pipeline.train_loader(settings, self._placement(), start)
+        return self._loader
+
+    def val_dataloader(self) -> Any:
+        """A loader; one for each set, by name, if there are several; or an empty list."""
+        if self.validates_on is not None:
+            self.validates_on.trainer = self.trainer
+            return self.validates_on.val_dataloader()
+        split = self._open("validation")
+        if split is None:
+            return []
+        if not any(split.source_names):
+            return self._evaluation_loader("validation")
+        return {
+            name: self._evaluation_loader("validation", source)
+            for source, name in enumerate(split.source_names)
+            if split.table.source_range(source)
+        }
+
+    def test_dataloader(self) -> Loader:
+        self._open("test")
+        self.pipeline.require_answers("test")
+        return self._evaluation_loader("test")
+
+    def prediction_split(self) -> Split:
+        """What `predict_dataloader` goes through."""
+        return self.pipeline.required_split("test")
+
+    def total_steps(self) -> int:
+        """The optimizer steps of the whole run."""
+        return self.pipeline.run(self._run_settings()).total_steps
+
+    def stage_starts(self) -> list[StageStart]:
+        """Each stage of the run, with its first step."""
+        starts = self.pipeline.run(self._run_settings()).stage_starts
+        return [
+            StageStart(start, dict(zip(self.spec.mixture or (), stage.weights, strict=False)), stage.metadata)
+            for start, stage in zip(starts, self.spec.stage_settings(), strict=False)
+        ]
+
+    @property
+    def cursor(self) -> Cursor:
+        """Where training is, after the last optimizer step."""
+        if self._resume is not None:
+            return self._resume
+        if self.trainer is None or isinstance(self._loader, EpochLoader):
+            return self._loader.cursor if self._loader is not None else Cursor()
+        steps = self.trainer.global_step
+        known = self._loader.cursor_after(steps) if self._loader is not None else None
+        return known or Cursor(epoch=self.trainer.current_epoch, steps=steps)
+
+    @property
+    def tokens_after_this_step(self) -> int:
+        """The text tokens trained on, with those of the step that is under way."""
+        return (self._loader.cursor if self._loader is not None else self.cursor).text_tokens
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides the training batches, named for an error message."""
+        settings = self._run_settings()
+        identity = self.pipeline.identity(self.spec.batch_size * settings.devices * settings.accumulated(0))
+        if len(settings.accumulation) > 1:
+            identity["GradientAccumulationScheduler"] = [list(pair) for pair in settings.accumulation]
+        return identity
+
+    def state_dict(self) -> dict[str, Any]:
+        is_fitting = self.trainer is not None and self.trainer.state.fn == "fit"
+        if not is_fitting and (self._loader is None or not self.pipeline.has_opened("train")):
+            return {}
+        return resuming.saved_state(self.cursor, self.spec.order, self.identity())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not state_dict or (self.trainer is not None and self.trainer.state.fn != "fit"):
+            return
+        order = resuming.saved_order(state_dict)
+        if order != self.spec.order:
+            self._order_before_resuming = self.spec.order
+            self.spec = dataclasses.replace(self.spec, order=order)
+        identity = self.identity()
+        if self.trainer is None and self._loader is None:
+            del identity["batch_size x devices x accumulation"]  # A plain loop has not yet said how many ranks it has.
+        resuming.require_same_identity(state_dict, identity)
+        self._resume = resuming.saved_cursor(state_dict, self.pipeline.run(self._run_settings()))
+        if isinstance(self._loader, EpochLoader):
+            self._loader.seek(self._resume)
+            self._resume = None
+
+    def _epoch_loader(self, settings: RunSettings, placement: Placement) -> EpochLoader:
+        """The same one for the same arguments, so that asking for it in each epoch gives the next epoch too."""
+        loader = self._loader
+        if not isinstance(loader, EpochLoader) or (loader.run.settings, loader.placement) != (settings, placement):
+            loader = self._loader = self.pipeline.epoch_loader(settings, placement)
+        if self._resume is not None:
+            loader.seek(self._resume)
+            self._resume = None
+        return loader
+
+    def _evaluation_loader(self, split: str, source: int | None = None) -> Loader:
+        return self.pipeline.evaluation_loader(
+            split, trainer_view.device_count(self.trainer), self._placement(), source
+        )
+
+    def _placement(self) -> Placement:
+        return trainer_view.placement(self.trainer, self.spec.num_workers)
+
+    def _run_settings(self) -> RunSettings:
+        if isinstance(self._loader, EpochLoader):
+            return self._loader.run.settings
+        return RunSettings() if self.trainer is None else trainer_view.run_settings(self.trainer)
+
+    def _open(self, name: str) -> Split | None:
+        """Prepare a split, and say once what was skipped or cut."""
+        split = self.pipeline.split(name)
+        for note in (f"{name}: {note}" for note in (split.notes() if split is not None else ())):
+            if note not in self._reported:
+                self._reported.add(note)
+                rank_zero_info(note)
+        return split
+
+    def _warn_of_empty_stages(self) -> None:
+        if len(self.spec.stage_settings()) == 1:
+            return
+        total = self.total_steps()
+        starts = [stage.first_step for stage in self.stage_starts()]
+        for number, (first, stop) in enumerate(zip(starts, [*starts[1:], total], strict=True)):
+            if first == stop and self.spec.stages:
+                rank_zero_warn(f"data.stages[{number}] gets none of the run's {total} steps. Raise its share.")

@@ -1,0 +1,152 @@
+"""A data module's settings: attributes that read and replace a frozen spec, and `hparams` made from it."""
+
+import copy
+import dataclasses
+import difflib
+import functools
+import inspect
+import os
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, ClassVar, Self
+
+import lightning as L
+from lightning.fabric.utilities import AttributeDict
+
+from datamodules.errors import MetalmError
+from datamodules.modules.display import overview, settings_html, settings_text
+from datamodules.preparation.cache import cache_folder
+from datamodules.sources.files import without_secrets
+from datamodules.specs.base import SPLITS, DataSpec
+from datamodules.specs.documents import MaskedSpec
+from datamodules.specs.paired import ClassificationSpec, TextToTextSpec
+
+_NEAR_MISS = 0.8
+_NOT_PLAIN = object()
+
+
+@functools.cache
+def _field_names(*specs: Any) -> frozenset[str]:
+    return frozenset(field.name for spec in specs for field in dataclasses.fields(spec))
+
+
+_ANY_TASKS_SETTINGS = _field_names(MaskedSpec, ClassificationSpec, TextToTextSpec)
+
+
+class _Hyperparameters(AttributeDict):
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in _ANY_TASKS_SETTINGS and name in self and self[name] != value:
+            raise MetalmError(f"hparams only records the settings. To change this one, assign data.{name}.")
+        super().__setitem__(name, value)
+
+
+class SpecModule(L.LightningDataModule):
+    """Holds a `spec`. Assigning one of its settings replaces it, and so takes effect or is refused."""
+
+    spec_class: ClassVar[type[DataSpec]]
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        """`arguments` is the `locals()` of a task's constructor, which spells them all out for `help` and editors."""
+        super().__init__()
+        object.__setattr__(self.hparams, "__class__", _Hyperparameters)
+        self._argument_names = [name for name in arguments if name not in ("self", "__class__")]
+        self.spec = self.spec_class(**{name: arguments[name] for name in self._argument_names})
+
+    @property
+    def spec(self) -> DataSpec:
+        return self._spec
+
+    @spec.setter
+    def spec(self, spec: DataSpec) -> None:
+        self._spec = spec
+        for name in self._argument_names:
+            value = _plain(getattr(spec, name))
+            self.hparams.pop(name, None)
+            if value is not _NOT_PLAIN:
+                self.hparams[name] = value
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop all that was made from the settings, so that the sources are looked at again."""
+
+    def replace(self, **changes: Any) -> Self:
+        """The same data with other settings, attached to no Trainer."""
+        other = copy.copy(self)
+        other.trainer = None
+        vars(other).update({name: copy.copy(value) for name, value in vars(self).items() if value is self.hparams})
+        other.spec = dataclasses.replace(self.spec, **changes)
+        return other
+
+    @property
+    def task(self) -> str:
+        return self.spec.task
+
+    @property
+    def sources(self) -> Mapping[str, Any]:
+        return MappingProxyType({role: self.spec.source(role) for role in SPLITS})
+
+    @sources.setter
+    def sources(self, sources: Mapping[str, Any]) -> None:
+        changes: dict[str, Any] = {role: sources.get(role) for role in SPLITS}
+        self.spec = dataclasses.replace(self.spec, **changes)
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What loggers are given: the values in use. Lightning refuses a name that the model has too."""
+        module = self.trainer.lightning_module if self.trainer else None
+        taken = module.hparams if module is not None else {}
+        return AttributeDict({f"data_{name}" if name in taken else name: value for name, value in self.hparams.items()})
+
+    def __getattr__(self, name: str) -> Any:
+        if "_spec" not in vars(self) or name not in _field_names(self.spec_class):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        value = getattr(self.spec, name)
+        if name == "cache_dir":
+            return cache_folder(value)
+        # Changing an entry in place would have no effect, so it is refused.
+        return MappingProxyType(value) if isinstance(value, dict) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_spec" in vars(self) and name in _field_names(self.spec_class):
+            value = dict(value) if isinstance(value, MappingProxyType) else value
+            self.spec = dataclasses.replace(self.spec, **{name: value})
+            return
+        is_new = "_spec" in vars(self) and inspect.getattr_static(self, name, _NOT_PLAIN) is _NOT_PLAIN
+        # A subclass may have attributes of any name.
+        if is_new and not name.startswith("_") and "spec_class" in vars(type(self)):
+            self._refuse_mistaken(name)
+        super().__setattr__(name, value)
+
+    def _refuse_mistaken(self, name: str) -> None:
+        near = difflib.get_close_matches(name, self._argument_names, n=1, cutoff=_NEAR_MISS)
+        if near or name in _ANY_TASKS_SETTINGS:
+            hint = f"Did you mean {near[0]!r}?" if near else "It belongs to another task's data."
+            raise MetalmError(f"{type(self).__name__} has no setting {name!r}. {hint}")
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._argument_names]
+
+    def __repr__(self) -> str:
+        return settings_text(type(self).__name__, overview(self.spec))
+
+    __str__ = __repr__  # Lightning's reads all the data.
+
+    def _repr_html_(self) -> str:
+        return settings_html(type(self).__name__, overview(self.spec))
+
+
+def _plain(value: Any) -> Any:
+    """A setting as JSON values. Records in memory and a tokenizer object have no such form."""
+    if isinstance(value, str | os.PathLike):
+        return without_secrets(str(value)) if "://" in str(value) else str(value)
+    if value is None or isinstance(value, int | float):
+        return value
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        entries = {name: _plain(each) for name, each in value.items()}
+        return _NOT_PLAIN if any(each is _NOT_PLAIN for each in entries.values()) else entries
+    if isinstance(value, list | tuple) and not (value and isinstance(value[0], Mapping)):
+        items = [_plain(each) for each in value]
+        return _NOT_PLAIN if any(each is _NOT_PLAIN for each in items) else items
+    return _NOT_PLAIN

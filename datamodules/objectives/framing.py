@@ -1,0 +1,61 @@
+"""The special tokens that a tokenizer puts around a text or a pair."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datamodules.batches import Kind
+from datamodules.errors import MetalmError
+
+
+class Framed(NamedTuple):
+    """Some examples, end to end."""
+
+    tokens: np.ndarray
+    kinds: np.ndarray
+    types: np.ndarray
+    lengths: np.ndarray  # [examples]
+
+
+class Frame:
+    """Such as `[CLS] first [SEP] second [SEP]`. It is read off a trial encoding, so it suits any tokenizer.
+
+    Args:
+        encoded: What the tokenizer made of a trial text or pair.
+        end: A token to end with, if the tokenizer adds none there.
+    """
+
+    def __init__(self, encoded: Any, texts: int, end: int | None = None) -> None:
+        ids, owners = encoded["input_ids"], encoded.sequence_ids()
+        types = encoded.get("token_type_ids") or [0] * len(ids)
+        # The special tokens before, between and after the texts, as (id, type).
+        gaps: list[list[tuple[int, int]]] = [[]]
+        self._text_types: list[int] = []
+        for token, owner, kind in zip(ids, owners, types, strict=True):
+            if owner is None:
+                gaps[-1].append((token, kind))
+            elif owner == len(self._text_types):
+                gaps.append([])
+                self._text_types.append(kind)
+        if len(self._text_types) != texts:
+            raise MetalmError("The tokenizer makes no token of the word 'a', so it cannot be used. Set data.tokenizer.")
+        if end is not None and not gaps[-1]:
+            gaps[-1].append((end, self._text_types[-1]))
+        self._gaps = [np.array(gap, np.int64).reshape(-1, 2).T for gap in gaps]
+        self.texts = texts
+        self.size = sum(len(gap) for gap in gaps)
+
+    def around(self, texts: Sequence["Framed"]) -> Framed:
+        """Frame each example. `texts` has the examples' first texts, and their second ones if it is for pairs."""
+        count = len(texts[0].lengths)
+        parts = []
+        for index, (ids, types) in enumerate(self._gaps):
+            kinds = np.full(len(ids) * count, Kind.EOS if index else Kind.BOS, np.uint8)
+            parts.append(Framed(np.tile(ids, count), kinds, np.tile(types, count), np.full(count, len(ids))))
+            if index < len(texts):
+                parts.append(texts[index]._replace(types=np.full(len(texts[index].tokens), self._text_types[index])))
+        owners = np.concatenate([np.repeat(np.arange(count), part.lengths) for part in parts])
+        order = np.argsort(owners, kind="stable")
+        tokens, kinds, types = (np.concatenate(column)[order] for column in list(zip(*parts, strict=True))[:3])
+        return Framed(tokens, kinds, types, np.bincount(owners, minlength=count))

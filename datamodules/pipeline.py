@@ -1,0 +1,217 @@
+"""From a spec and a vocabulary to batches. Nothing here, or below here, knows of Lightning."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+from datamodules.description import DataDescription
+from datamodules.errors import MetalmError
+from datamodules.loader import EpochLoader, Loader, Placement
+from datamodules.metadata.config import MetadataConfig, format_settings
+from datamodules.metadata.formats import is_custom
+from datamodules.objectives.objective import Objective
+from datamodules.planning.measures import Measures
+from datamodules.planning.run import Run, RunSettings, StageShare
+from datamodules.planning.steps import Cursor, Order
+from datamodules.planning.streams import MixtureOrder, SourceOrder
+from datamodules.planning.whole_epoch import WholeEpochOrder
+from datamodules.preparation.cache import cache_folder
+from datamodules.preparation.preparer import Preparer
+from datamodules.specs.base import SPLITS, DataSpec
+from datamodules.specs.paired import ClassificationSpec, PairedSpec, TextToTextSpec
+from datamodules.splits import accounts, checks, labels
+from datamodules.splits.opening import Opener
+from datamodules.splits.split import Split
+from datamodules.vocabulary import Vocabulary
+
+# A plain source with at most this many examples is planned an epoch at a time, which takes as long as a pilot does.
+MOST_PLANNED_WHOLE = 65_536
+
+
+class Pipeline:
+    """Each split is prepared, or found in the cache, when it is first needed.
+
+    Args:
+        spec: The settings.
+        vocabulary: The spec's tokenizer, with its markers.
+        model_labels: The classes to use where the spec neither lists any nor has training data.
+        executor: Runs the preparation of shards. The default is all local cores.
+    """
+
+    def __init__(
+        self,
+        spec: DataSpec,
+        vocabulary: Vocabulary,
+        model_labels: Sequence[str] | None = None,
+        executor: Executor | None = None,
+    ) -> None:
+        self.spec = spec
+        self.vocabulary = vocabulary
+        self.preparer = Preparer(cache_folder(spec.cache_dir), spec.encoder(vocabulary), executor)
+        self.opener = Opener(spec, vocabulary, self.preparer)
+        self._model_labels = model_labels
+        self._splits: dict[str, Split | None] = {}
+        self._run: Run | None = None
+
+    def split(self, name: str) -> Split | None:
+        """`train`, `validation` or `test`, or None if there is no such split."""
+        if name not in self._splits:
+            split = self.opener.open(name)
+            if split is not None:
+                self._classes(split, strict=name != "test")
+                self._warn_of_unknown_characters(split)
+            self._splits[name] = split
+        return self._splits[name]
+
+    def required_split(self, name: str) -> Split:
+        split = self.split(name)
+        if split is None:
+            raise MetalmError(f"There is no {name} data. Set data.{name}.")
+        return split
+
+    def has_opened(self, name: str) -> bool:
+        return name in self._splits
+
+    def run(self, settings: RunSettings) -> Run:
+        """The steps of training. What is planned for the latest settings is kept."""
+        if self._run is None or self._run.settings != settings:
+            stages = [StageShare(stage.share, stage.weights) for stage in self.spec.stage_settings()]
+            text_tokens = self.required_split("train").table.total("text_tokens")
+            self._run = Run(self._training_order, stages, settings, self.spec.batch_size, text_tokens)
+        return self._run
+
+    def train_loader(self, settings: RunSettings, placement: Placement, start: Cursor) -> Loader:
+        """The batches from `start` to the end of its epoch."""
+        return Loader(self.run(settings), self._training_objectives, placement, start)
+
+    def epoch_loader(self, settings: RunSettings, placement: Placement) -> EpochLoader:
+        """Each pass over it is the next epoch."""
+        if len(self.spec.stage_settings()) > 1 and not settings.has_length:
+            warnings.warn(
+                "This loop has no length, so it stays in its first stage. "
+                "Give train_dataloader max_steps, max_epochs or max_tokens.",
+                stacklevel=3,
+            )
+        return EpochLoader(self.run(settings), self._training_objectives, placement, Cursor())
+
+    def evaluation_loader(self, name: str, devices: int, placement: Placement, source: int | None = None) -> Loader:
+        """A split, or one source of it, in its own order and always with the same draws."""
+        split = self.required_split(name)
+        objective = self._objective(split, self.spec.written_metadata)
+        indices = range(len(split)) if source is None else split.table.source_range(source)
+        order = WholeEpochOrder(self._measures(split, [objective]), indices, seed=None)
+        text_tokens = split.table.total("text_tokens", source)
+        run = Run(order, [StageShare(1.0, (1.0,))], RunSettings(devices=devices), self.spec.batch_size, text_tokens)
+        return Loader(run, [objective], placement, Cursor())
+
+    def require_answers(self, name: str) -> None:
+        """Refuse to score data that can only be predicted."""
+        split = self.required_split(name)
+        if isinstance(self.spec, PairedSpec):
+            checks.require_answers(split.sources, self.spec.fields().label)
+            self._classes(split, strict=True)
+
+    def describe(self) -> DataDescription:
+        """What a model keeps of this data."""
+        spec = self.spec
+        vocabulary = self.vocabulary
+        return DataDescription(
+            task=spec.task,
+            tokenizer_files=vocabulary.files,
+            vocab_size=vocabulary.size,
+            added_tokens=vocabulary.markers,
+            bos_id=vocabulary.bos_id,
+            eos_id=vocabulary.eos_id,
+            pad_id=vocabulary.pad_id,
+            seq_len=spec.seq_len,
+            packed=spec.rows == "packed",
+            metadata=spec.written_metadata.to_dict(),
+            custom_formats=[key for key in spec.metadata.keys if is_custom(key)],
+            held_out=spec.validation_fraction if spec.holds_out else 0.0,
+            label_names=self.label_names,
+            **spec.described(),
+        )
+
+    def fixed_settings(self) -> dict[str, Any]:
+        is_classification = isinstance(self.spec, ClassificationSpec)
+        return self.spec.fixed_settings() | ({"data.labels": self.label_names} if is_classification else {})
+
+    def identity(self, rows_per_step: int) -> dict[str, Any]:
+        """All that decides the training batches, named for an error message."""
+        digests = self.required_split("train").digests()
+        return {
+            **self.fixed_settings(),
+            "batch_size x devices x accumulation": rows_per_step,
+            "the tokenizer": self.vocabulary.digest,
+            **{f"the training data's {name}": digest for name, digest in digests.items()},
+        }
+
+    @functools.cached_property
+    def label_names(self) -> list[str]:
+        spec = self.spec
+        if not isinstance(spec, ClassificationSpec):
+            return []
+        if spec.declared_labels or spec.fields().numeric:
+            return spec.declared_labels
+        if spec.source("train") is None and self._model_labels is not None:
+            return list(self._model_labels)
+        role = next((role for role in SPLITS if spec.source(role) is not None), None)
+        found = labels.found_labels(self.opener.prepared(role).sources) if role else []
+        if role == "train" and len(found) < 2:
+            raise MetalmError(f"Every label in data.train is {found[0]!r}. Check data.label_field and max_documents.")
+        return found
+
+    def _classes(self, split: Split, strict: bool) -> dict[str, int]:
+        spec = self.spec
+        if not isinstance(spec, ClassificationSpec) or spec.fields().numeric:
+            return {}
+        are_declared = bool(spec.declared_labels) or spec.source("train") is None
+        return labels.classes_of(split.sources, self.label_names, are_declared, strict)
+
+    def _warn_of_unknown_characters(self, split: Split) -> None:
+        if not isinstance(self.spec, TextToTextSpec) or split.is_held_out:
+            return
+        shards = [shard for own in split.sources for shard in own]
+        characters = accounts.unknown_characters(shards)
+        if characters:
+            examples = sum(shard.text.facts["with_unknown"] for shard in shards)
+            warnings.warn(
+                f"data.{split.name}: {examples:,} examples have characters that the tokenizer cannot represent: "
+                f"{' '.join(map(repr, characters))}. The model can neither read nor write them. "
+                "Replace them, or use a tokenizer that has them.",
+                stacklevel=1,
+            )
+
+    @functools.cached_property
+    def _training_objectives(self) -> list[Objective]:
+        split = self.required_split("train")
+        return [self._objective(split, stage.metadata) for stage in self.spec.stage_settings()]
+
+    @functools.cached_property
+    def _training_order(self) -> Order:
+        spec = self.spec
+        split = self.required_split("train")
+        measures = self._measures(split, self._training_objectives)
+        if spec.mixture:
+            return MixtureOrder(measures, split.source_names, spec.stage_settings()[0].weights, spec.seed)
+        if spec.order == 1 or len(split) <= MOST_PLANNED_WHOLE:
+            return WholeEpochOrder(measures, range(len(split)), spec.seed)
+        return SourceOrder(measures, spec.seed)
+
+    def _objective(self, split: Split, config: MetadataConfig) -> Objective:
+        return self.spec.objective(split.assembler(config), self.vocabulary, self._classes(split, strict=False))
+
+    def _measures(self, split: Split, objectives: Sequence[Objective]) -> Measures:
+        spec = self.spec
+        assemblers = [objective.assembler for objective in objectives]
+        own_format = format_settings(spec.written_metadata)
+        is_matched = spec.matched_with or any(format_settings(each.config) != own_format for each in assemblers)
+        return Measures(
+            table=split.table,
+            mode=spec.rows,
+            limit=spec.limit,
+            buckets=spec.buckets,
+            assemblers=() if is_matched else assemblers,
+        )

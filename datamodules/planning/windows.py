@@ -1,0 +1,94 @@
+"""One source as a stream of rows. A window of its shuffled examples is packed when it is needed."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from datamodules.draws import Purpose, generator, random_bits
+from datamodules.planning.measures import Measures
+from datamodules.planning.packing import pack
+from datamodules.planning.permutation import ROUNDS, permuted
+
+# Packing a random sample of this size leaves about as little padding as packing everything.
+WINDOW = 8192
+_PILOT_WINDOWS = 12
+_MARGIN_IN_STANDARD_ERRORS = 6
+
+
+class Row(NamedTuple):
+    indices: Sequence[int]  # Into the split's table. A filler has none.
+    epoch: int
+    text_tokens: int
+    lengths: Sequence[int]  # What its examples need together, in each sequence.
+
+
+class Window:
+    """Some examples, in rows. `row_of` gives each example's row."""
+
+    def __init__(self, examples: np.ndarray, lengths: np.ndarray, row_of: np.ndarray, rows: int) -> None:
+        self.full_tokens = int(examples["full_length"].sum())
+        self._epoch = int(examples["epoch"][0])
+        self._indices = examples["index"][row_of.argsort(kind="stable")]
+        self._starts = np.concatenate([[0], np.bincount(row_of, minlength=rows).cumsum()])
+        self._text_tokens = np.bincount(row_of, examples["text_tokens"], rows).astype(np.int64)
+        self._lengths = np.stack([np.bincount(row_of, each, rows) for each in lengths.T], axis=1).astype(np.int64)
+
+    def __len__(self) -> int:
+        return len(self._text_tokens)
+
+    def row(self, number: int) -> Row:
+        indices = self._indices[self._starts[number] : self._starts[number + 1]].tolist()
+        return Row(indices, self._epoch, int(self._text_tokens[number]), self._lengths[number].tolist())
+
+
+class SourceWindows:
+    """`salt` keeps the orders of two sources apart."""
+
+    def __init__(self, measures: Measures, source: int, seed: int, salt: int = 0) -> None:
+        self._measures = measures
+        self._source = source
+        self._range = measures.table.source_range(source)
+        self._seed = seed
+        self._salt = salt
+        self.count = math.ceil(len(self._range) / WINDOW)
+
+    def window(self, epoch: int, number: int, least_rows: int = 0) -> Window:
+        """If packing gives fewer rows than `least_rows`, some examples get a row of their own."""
+        measures = self._measures
+        rng = generator(self._seed, Purpose.WINDOW, self._salt, epoch, number)
+        examples = measures.table.take(self._indices(epoch, number), epoch)
+        # Buckets go by full lengths, whose counts are stored, so that an epoch's length is known without a pass.
+        lengths = measures.full_lengths(examples) if measures.mode == "buckets" else measures.drawn_lengths(examples)
+        row_of = np.arange(len(examples))
+        if measures.mode == "packed":
+            # In random order, so that neighbours in the file do not share rows.
+            shuffled = rng.permutation(len(examples))
+            row_of[shuffled] = pack(lengths[shuffled, 0], measures.limit[0])
+        rows = int(row_of.max()) + 1
+        if rows < least_rows:
+            _, openers = np.unique(row_of, return_index=True)
+            moved = rng.permutation(np.delete(np.arange(len(examples)), openers))[: least_rows - rows]
+            row_of[moved] = rows + np.arange(len(moved))
+            rows = least_rows
+        return Window(examples, lengths, rng.permutation(rows)[row_of], rows)
+
+    def rows_for_an_epoch(self) -> int:
+        """Enough rows to hold all examples in any epoch, from the ratio of rows to tokens in a few windows."""
+        examples = len(self._range)
+        if self._measures.mode != "packed":
+            return examples
+        pilot = (self.window(*divmod(number, self.count)) for number in range(_PILOT_WINDOWS))
+        ratios = np.array([len(window) / window.full_tokens for window in pilot])
+        error = ratios.std(ddof=1) * math.sqrt(1 / _PILOT_WINDOWS + 1 / self.count)
+        ratio = ratios.mean() + _MARGIN_IN_STANDARD_ERRORS * error
+        full_tokens = self._measures.table.total("full_tokens", self._source)
+        # One more for each window, since the pilot's whole numbers of rows may all have been rounded down.
+        return min(math.ceil(ratio * full_tokens) + self.count, examples)
+
+    def _indices(self, epoch: int, number: int) -> np.ndarray:
+        size = len(self._range)
+        positions = np.arange(number * size // self.count, (number + 1) * size // self.count)
+        keys = random_bits(self._seed, Purpose.PERMUTATION, self._salt, epoch, np.arange(ROUNDS))
+        return self._range.start + np.sort(permuted(positions, size, keys))

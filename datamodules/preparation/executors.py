@@ -1,0 +1,88 @@
+"""Run tasks in this process, on all local cores, or on a Dask cluster."""
+
+import concurrent.futures
+import contextlib
+import multiprocessing
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
+
+import loky
+from tqdm.auto import tqdm
+
+from datamodules.errors import MetalmError
+
+# Starting workers takes about as long as preparing this much.
+WORKERS_FROM_BYTES = 16 << 20
+_CONNECT_SECONDS = 30
+
+
+def is_worth_workers(sizes: Sequence[int]) -> bool:
+    may_have_children = not multiprocessing.current_process().daemon
+    return len(sizes) > 1 and sum(sizes) >= WORKERS_FROM_BYTES and loky.cpu_count() > 1 and may_have_children
+
+
+@contextlib.contextmanager
+def local_executor(tasks: int) -> Iterator[Executor]:
+    """loky's workers are new interpreters that do not run the caller's script, so they need no `__main__` guard."""
+    cores = loky.cpu_count()
+    workers = min(cores, tasks)
+    threads = {"RAYON_NUM_THREADS": str(cores // workers), "OMP_NUM_THREADS": "1"}
+    pool = loky.ProcessPoolExecutor(workers, initializer=_end_with_parent, initargs=(os.getpid(),), env=threads)
+    try:
+        yield pool
+    except concurrent.futures.BrokenExecutor as error:
+        raise MetalmError(
+            "A process that prepares the data was killed, perhaps for lack of memory. Finished shards are kept.\n"
+            "Run it again, or on fewer cores by setting LOKY_MAX_CPU_COUNT."
+        ) from error
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+@contextlib.contextmanager
+def dask_executor(address: str) -> Iterator[Executor]:
+    try:
+        from distributed import Client, KilledWorker
+    except ImportError:
+        raise MetalmError("--scheduler needs Dask. Install metalm's extra: pip install '.[dask]'") from None
+    try:
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise MetalmError(f"No Dask scheduler answers at {address}. Give its address, as tcp://HOST:PORT.") from error
+    with client:
+        try:
+            yield client.get_executor(pure=False)
+        except KilledWorker as error:
+            raise MetalmError(
+                "Several Dask workers died on one shard, perhaps for lack of memory. Finished shards are kept.\n"
+                "Give each worker more memory, and run it again."
+            ) from error
+
+
+def run_all(executor: Executor, jobs: Sequence[Callable[[], None]], activity: str) -> None:
+    """At an error, jobs that have begun are finished, so that their work is kept. The first job's error is raised."""
+    futures = [executor.submit(job) for job in jobs]
+    try:
+        finished = concurrent.futures.as_completed(futures)
+        for future in tqdm(finished, activity, len(futures), unit=" shards", delay=2, leave=False, disable=None):
+            if future.exception() is not None:
+                break
+    finally:
+        begun = [future for future in futures if not future.cancel()]
+    concurrent.futures.wait(begun)
+    for future in begun:
+        future.result()
+
+
+def _end_with_parent(parent: int) -> None:
+    """A killed parent cannot end its workers, which would go on holding their locks."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

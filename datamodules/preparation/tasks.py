@@ -1,0 +1,222 @@
+"""The work on one shard. A task is idempotent, and commits each store by a rename, so it may run anywhere, or twice."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tqdm.auto import tqdm
+
+from datamodules.encoder import Encoder
+from datamodules.errors import MetalmError, log
+from datamodules.examples.affixes import Affixes
+from datamodules.examples.building import Format, Policy, build_examples
+from datamodules.examples.holdout import HashRange
+from datamodules.metadata.config import MetadataConfig
+from datamodules.metadata.formats import MetadataFormat, register_format
+from datamodules.metadata.where import Where
+from datamodules.preparation.cache import writing
+from datamodules.sources import ReadOptions
+from datamodules.sources.shards import Shard, digest_of, divide
+from datamodules.store.arrays import Store, building, find_store
+from datamodules.store.corpus import BadRecords, Corpus, document_blocks
+from datamodules.store.metadata import MetadataWriter
+from datamodules.store.pairs import PairWriter
+from datamodules.store.text import StoredText, TextWriter
+from datamodules.store.tokenising import TextTokenizer, TokenizersDisagree
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexTask:
+    """Read a listed shard through, and keep the digests of its parts under its size and time."""
+
+    cache: Path
+    key: str
+    shard: Shard
+    options: ReadOptions
+    expected: list[str]
+    split_large: bool
+
+    @property
+    def folders(self) -> list[Path]:
+        return [self.cache / f"{self.key}-index"]
+
+    def run(self) -> None:
+        (folder,) = self.folders
+        with writing(self.cache, self.key):
+            if find_store(folder) is None:
+                divisions = divide(self.shard, self.options, self.expected, self.split_large)
+                with building(folder) as writer:
+                    writer.facts |= {"source": self.shard.names[0], "divisions": divisions}
+
+
+class MetadataPlan(NamedTuple):
+    """One format of a source's metadata."""
+
+    key: str  # A digest of all that decides its store, but for the shard.
+    config: MetadataConfig
+    date_orders: Mapping[str, str]
+    has_examples: bool  # A format that is only matched needs none.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardTask:
+    """Tokenise a shard, write its metadata in each format, and cut it into examples. What is there is kept."""
+
+    cache: Path
+    key: str  # A digest of the shard's content, how it is read, and the tokenizer.
+    shard: Shard
+    corpus: Corpus
+    encoder: Encoder | Path  # Another process gets the folder of `save_encoder`.
+    plans: tuple[MetadataPlan, ...]
+    custom_formats: Mapping[str, MetadataFormat]
+    where: Where
+    limit: int | None
+    stop_at_bad_records: bool
+    policy: Policy
+    hashes: HashRange
+
+    @functools.cached_property
+    def text_folder(self) -> Path:
+        return self.cache / f"{self.key}-text"
+
+    @functools.cached_property
+    def metadata_folders(self) -> list[Path]:
+        return [self.cache / f"{self.key}-metadata-{plan.key}" for plan in self.plans]
+
+    @functools.cached_property
+    def examples_folders(self) -> dict[int, Path]:
+        """By the index of the plan."""
+        shared = [sorted(plan.key for plan in self.plans), repr(self.policy), self.hashes]
+        return {
+            index: self.cache / f"{self.key}-examples-{digest_of([plan.key, shared])}"
+            for index, plan in enumerate(self.plans)
+            if plan.has_examples
+        }
+
+    @property
+    def folders(self) -> list[Path]:
+        return [self.text_folder, *self.metadata_folders, *self.examples_folders.values()]
+
+    @property
+    def other_fields(self) -> list[str]:
+        """The fields that are looked up beside the texts."""
+        names = [plan.config.paths.get(key, key) for plan in self.plans for key in plan.config.keys]
+        return list(dict.fromkeys([*names, *(field for field, _ in self.where)]))
+
+    def run(self) -> None:
+        encoder = self.encoder if isinstance(self.encoder, Encoder) else _load_encoder(self.encoder)
+        for key, metadata_format in self.custom_formats.items():
+            register_format(key, metadata_format)
+        with writing(self.cache, self.key), _rare_collections():
+            try:
+                self._tokenise(TextTokenizer(encoder, allow_fast=True))
+            except TokenizersDisagree as cause:
+                log.warning("%s: fastokens is not used, because it is unlike transformers: %s.", self._name, cause)
+                self._tokenise(TextTokenizer(encoder, allow_fast=False))
+            self._cut(encoder)
+
+    @property
+    def _name(self) -> str:
+        return self.shard.names[0]
+
+    def _tokenise(self, tokenizer: TextTokenizer) -> None:
+        """One pass over the records serves the text and every format that is missing."""
+        stored = find_store(self.text_folder)
+        plans = zip(self.plans, self.metadata_folders, strict=True)
+        missing = [(plan, folder) for plan, folder in plans if find_store(folder) is None]
+        if stored and not missing:
+            return
+        with contextlib.ExitStack() as stack:
+            writers = []
+            for plan, folder in missing:
+                writer = stack.enter_context(building(folder))
+                writer.facts["source"] = self._name
+                bad = BadRecords(self.shard, writer.folder, self.stop_at_bad_records)
+                arguments = (plan.config, self.where, plan.date_orders)
+                writers.append(MetadataWriter(writer, tokenizer, self.shard, bad, *arguments))
+            if stored:
+                text = StoredText(stored, self._name, self.corpus.paired)
+                self._read(text, BadRecords(self.shard, None, stop=False), writers)
+            else:
+                self._build_text(tokenizer, writers)
+            for each in writers:
+                each.finish()
+
+    def _build_text(self, tokenizer: TextTokenizer, writers: list[MetadataWriter]) -> None:
+        with building(self.text_folder) as writer:
+            bad = BadRecords(self.shard, writer.folder, self.stop_at_bad_records)
+            pairs = PairWriter(writer, tokenizer, self.shard) if self.corpus.paired else None
+            text = TextWriter(writer, tokenizer, bad, pairs)
+            counts = self._read(text, bad, writers)
+            counts.update(empty_texts=text.emptied, bad_records=bad.count)
+            writer.facts |= {"source": self._name, "counts": counts, "first_bad": bad.first}
+            writer.facts |= pairs.facts() if pairs else {}
+
+    def _read(self, text: TextWriter | StoredText, bad: BadRecords, writers: list[MetadataWriter]) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        records = self.corpus.records(self.shard, self.other_fields)
+        in_a_worker = isinstance(self.encoder, Path)
+        with tqdm(desc="Preparing", unit=" documents", delay=2, leave=False, disable=in_a_worker or None) as bar:
+            for block in document_blocks(self.corpus, records, self.limit, bad, counts):
+                tokenised = text.tokenise(block)
+                for writer in writers:
+                    writer.write(tokenised)
+                bar.update(len(block))
+        return counts
+
+    def _cut(self, encoder: Encoder) -> None:
+        text = Store(self.text_folder)
+        formats = [
+            Format(Store(folder), Affixes(encoder, plan.config, self.policy.affix_cap))
+            for plan, folder in zip(self.plans, self.metadata_folders, strict=True)
+        ]
+        if len({tuple(format.metadata.facts["checksums"]["text"]) for format in formats}) > 1:
+            raise MetalmError(
+                f"{self._name}: the matched metadata settings skip different bad records. Mend or remove those records."
+            )
+        for index, folder in self.examples_folders.items():
+            if find_store(folder) is None:
+                with building(folder) as writer:
+                    writer.facts["source"] = self._name
+                    own_first = [formats[index], *formats[:index], *formats[index + 1 :]]
+                    build_examples(writer, text, own_first, self.policy, self.hashes, encoder)
+
+    def portable(self, saved_encoder: Path) -> "ShardTask":
+        return dataclasses.replace(self, encoder=saved_encoder)
+
+
+def save_encoder(encoder: Encoder, cache: Path, key: str) -> Path:
+    """A tokenizer may have megabytes, which are better written once than sent with each task."""
+    folder = cache / f"{key}-tokenizer"
+    with writing(cache, key):
+        if find_store(folder) is None:
+            with building(folder) as writer:
+                arguments = [encoder.definition, encoder.markers, encoder.size, encoder.unknown_id]
+                writer.facts |= {"source": "(tokenizers)", "arguments": arguments}
+    return folder
+
+
+@functools.lru_cache(maxsize=2)
+def _load_encoder(folder: Path) -> Encoder:
+    store = find_store(folder)
+    if store is None:
+        raise MetalmError(f"A worker cannot see {folder}. Set data.cache_dir to a folder that all workers share.")
+    arguments: list[Any] = store.facts["arguments"]
+    return Encoder(*arguments)
+
+
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Spans are many small objects without cycles, and each full collection walks all that torch has imported."""
+    usual = gc.get_threshold()
+    gc.set_threshold(200_000, *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)

@@ -1,0 +1,218 @@
+"""The frozen settings that every task's data has. A task's spec adds its own, and says how examples are made."""
+
+import abc
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
+
+from datamodules.encoder import Encoder
+from datamodules.errors import MetalmError, require_at_least, require_choice, suggestion
+from datamodules.examples.assembly import Assembler
+from datamodules.examples.building import Policy
+from datamodules.metadata.config import MetadataConfig, has_constant_prefix
+from datamodules.metadata.where import checked_where
+from datamodules.objectives.objective import Objective
+from datamodules.planning.steps import RowMode, Shape, Weights
+from datamodules.preparation.cache import cache_folder
+from datamodules.preparation.preparer import Origin
+from datamodules.sources import HubDataset, ReadOptions, Source
+from datamodules.specs.mixtures import checked_mixture, checked_stages, require_name
+from datamodules.store.corpus import Corpus
+from datamodules.vocabulary import Vocabulary
+
+SPLITS = ("train", "validation", "test")
+# Checkpoints record which order of the data they follow. Those of format 1 have order 1.
+ORDER = 2
+_LEAST = {"seq_len": 8, "batch_size": 1, "buckets": 1, "seed": 0, "num_workers": 0}
+_HUB_KEYS = {field.name for field in dataclasses.fields(HubDataset)}
+
+
+class StageSettings(NamedTuple):
+    """A stage, with all that it leaves unsaid filled in."""
+
+    share: float
+    weights: Weights
+    metadata: MetadataConfig
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class DataSpec(abc.ABC):
+    """The data modules' arguments, checked. `dataclasses.replace` gives other settings, and checks them again."""
+
+    train: Source | None = None
+    validation: Any = None
+    test: Source | None = None
+    mixture: Any = None
+    stages: Any = None
+    where: dict[str, Any] | None = None
+    tokenizer: Any = None
+    seq_len: int = 512
+    batch_size: int = 8
+    metadata: MetadataConfig = dataclasses.field(default_factory=MetadataConfig)
+    rows: RowMode = "packed"
+    buckets: int = 4
+    validation_fraction: float = 0.05
+    max_held_out: int | None = 2000
+    max_documents: int | None = None
+    on_bad_record: Literal["error", "skip"] = "error"
+    read: ReadOptions = dataclasses.field(default_factory=ReadOptions)
+    num_workers: int = 0
+    cache_dir: Path | None = None
+    seed: int = 0
+    matched_with: Sequence[MetadataConfig] = ()
+    # These are not arguments.
+    order: int = ORDER
+    controlled_keys: Sequence[str] | None = None  # Those that `noise` or `shuffled` replaces. The default is all.
+
+    task: ClassVar[str]
+    paired: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        for name, least in _LEAST.items():
+            require_at_least(f"data.{name}", getattr(self, name), least)
+        for name in ("max_documents", "max_held_out"):
+            if getattr(self, name) is not None:
+                require_at_least(f"data.{name}", getattr(self, name), 1)
+        require_choice("data.rows", self.rows, get_args(RowMode))
+        require_choice("data.on_bad_record", self.on_bad_record, ("error", "skip"))
+        if not 0 <= self.validation_fraction < 1:
+            raise MetalmError(
+                f"data.validation_fraction is {self.validation_fraction}. Give a number from 0 to below 1."
+            )
+        if self.mixture is not None and self.train is not None:
+            raise MetalmError("data.mixture stands in place of data.train. Remove one of them.")
+        cache_folder(self.cache_dir)
+
+        self._set("cache_dir", self.cache_dir and Path(self.cache_dir))
+        self._set("metadata", _nested("data.metadata", self.metadata, MetadataConfig))
+        self._set("read", _nested("data.read", self.read, ReadOptions))
+        matched = (_nested("data.matched_with", config, MetadataConfig) for config in self.matched_with or ())
+        self._set("matched_with", tuple(matched))
+        self._set("where", checked_where("data.where", self.where))
+        self._set("mixture", checked_mixture(self.mixture))
+        self._set("stages", checked_stages(self.stages, list(self.mixture or ()), self.metadata))
+        for name in self.validation_sets:
+            require_name(f"data.validation.{name}", name)
+        self.stage_settings()
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+    @abc.abstractmethod
+    def corpus(self, source: Source, role: str) -> Corpus:
+        """How the texts are found in a source's records."""
+
+    @abc.abstractmethod
+    def policy(self, vocabulary: Vocabulary, split: str) -> Policy:
+        """How documents become examples."""
+
+    @abc.abstractmethod
+    def objective(self, assembler: Assembler, vocabulary: Vocabulary, classes: dict[str, int]) -> Objective:
+        """How examples become batches. `classes` gives the index of each label, where the task has labels."""
+
+    def encoder(self, vocabulary: Vocabulary) -> Encoder:
+        return vocabulary
+
+    @property
+    def limit(self) -> Shape:
+        """The longest shape."""
+        return (self.seq_len,)
+
+    def described(self) -> dict[str, Any]:
+        """The task's own fields of the `DataDescription`."""
+        return {}
+
+    def source(self, role: str) -> Any:
+        """What is given for a role, or None."""
+        return self.mixture if role == "train" and self.mixture else getattr(self, role)
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether the validation data is a share of the training data."""
+        return self.source("validation") is None and self.validation_fraction > 0
+
+    @property
+    def validation_sets(self) -> dict[str, Source]:
+        """The named sets, if `validation` is a mapping that is no Hub data set."""
+        is_named = isinstance(self.validation, Mapping) and not (
+            "name" in self.validation and self.validation.keys() <= _HUB_KEYS
+        )
+        if is_named and not self.validation:
+            raise MetalmError("data.validation names no set. Write it as {news: news.jsonl}, or leave it out.")
+        return {str(name): source for name, source in self.validation.items()} if is_named else {}
+
+    def origins(self, role: str) -> list[Origin]:
+        """The sources of a role. One that is plain has no name."""
+        shared = tuple((self.where or {}).items())
+        if role == "train" and self.mixture:
+            return [
+                Origin(
+                    name=name,
+                    setting=f"data.mixture.{name}",
+                    corpus=self.corpus(entry.source, role),
+                    where=(*shared, *(entry.where or {}).items()),
+                    where_setting=f"data.mixture.{name}.where" if entry.where else "data.where",
+                )
+                for name, entry in self.mixture.items()
+            ]
+        sources = (self.validation_sets if role == "validation" else {}) or {"": self.source(role)}
+        return [
+            Origin(name=name, setting=f"data.{role}.{name}".rstrip("."), corpus=self.corpus(source, role), where=shared)
+            for name, source in sources.items()
+            if source is not None
+        ]
+
+    def stage_settings(self) -> list[StageSettings]:
+        """Every run has one stage at least, and a cooldown is a second."""
+        metadata = self.written_metadata
+        if self.stages:
+            return [
+                StageSettings(
+                    stage.share, self._weights(stage.weights), dataclasses.replace(metadata, **stage.metadata)
+                )
+                for stage in self.stages
+            ]
+        first = StageSettings(1 - metadata.cooldown, self._weights(None), metadata)
+        bare = dataclasses.replace(metadata, condition="absent")
+        return [first, first._replace(share=metadata.cooldown, metadata=bare)] if metadata.cooldown else [first]
+
+    @property
+    def written_metadata(self) -> MetadataConfig:
+        """Under order 1, a `prefix_start` without keys is not written."""
+        is_ignored = self.order == 1 and has_constant_prefix(self.metadata)
+        return dataclasses.replace(self.metadata, prefix_start="") if is_ignored else self.metadata
+
+    def _weights(self, given: Mapping[str, float] | None) -> Weights:
+        if not self.mixture:
+            return (1.0,)
+        weights = [given.get(name, 0.0) if given else entry.weight for name, entry in self.mixture.items()]
+        if not any(weights):
+            raise MetalmError("data.mixture gives no source a weight above 0. Give one a weight.")
+        return tuple(weight / sum(weights) for weight in weights)
+
+    def fixed_settings(self) -> dict[str, Any]:
+        """What must not change when a run is resumed, as JSON values that are named for the error message."""
+        settings = {f"data.{name}": getattr(self, name) for name in ("seq_len", "rows", "buckets", "seed")}
+        settings |= {f"data.metadata.{name}": value for name, value in self.metadata.to_dict().items()}
+        settings["data.mixture"] = self.mixture and {name: entry.weight for name, entry in self.mixture.items()}
+        settings["data.stages"] = self.stages and [dataclasses.asdict(stage) for stage in self.stages]
+        return json.loads(json.dumps(settings))
+
+    def _refuse_training_on_metadata(self, reason: str) -> None:
+        if any(stage.metadata.train_on for stage in self.stage_settings()):
+            raise MetalmError(f"{reason} Remove data.metadata.train_on.")
+
+
+def _nested(setting: str, value: Any, kind: Any) -> Any:
+    if isinstance(value, kind):
+        return value
+    if not isinstance(value or {}, Mapping):
+        raise MetalmError(f"{setting} is {value!r:.60}. Give a {kind.__name__}, or a dict of its arguments.")
+    names = [field.name for field in dataclasses.fields(kind)]
+    for name in value or ():
+        if name not in names:
+            raise MetalmError(f"There is no setting {setting}.{name}.{suggestion(name, names)}")
+    return kind(**value or {})

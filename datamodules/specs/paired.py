@@ -1,0 +1,186 @@
+"""The specs of the tasks in which each record is one example: classification, and text to text."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, get_args
+
+from datamodules.errors import MetalmError, require_at_least, require_choice
+from datamodules.examples.assembly import Assembler
+from datamodules.examples.fitting import FitPolicy, LongExamples
+from datamodules.objectives.framing import Frame
+from datamodules.objectives.objective import Objective
+from datamodules.objectives.paired import ClassificationObjective, TextToTextObjective
+from datamodules.planning.steps import RowMode, Shape
+from datamodules.sources import Source
+from datamodules.specs.base import SPLITS, DataSpec
+from datamodules.specs.glue import find_task
+from datamodules.store.paired_corpus import Fields, PairedCorpus, label_text, parse_template
+from datamodules.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PairedSpec(DataSpec):
+    long_examples: LongExamples = "cut"
+
+    paired: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("read", dataclasses.replace(self.read, documents=self.read.documents or "line"))
+        require_choice("data.long_examples", self.long_examples, get_args(LongExamples))
+        self._refuse_training_on_metadata("In this task metadata is only ever input.")
+        self.fields()
+
+    @abc.abstractmethod
+    def fields(self) -> Fields:
+        """Where a record has the parts of an example."""
+
+    @abc.abstractmethod
+    def frame(self, vocabulary: Vocabulary) -> Frame:
+        """The special tokens of an input row."""
+
+    def aligned(self, role: str) -> Source | None:
+        return None
+
+    def corpus(self, source: Source, role: str) -> PairedCorpus:
+        corpus = PairedCorpus(
+            source=source, role=role, options=self.read, fields=self.fields(), aligned=self.aligned(role)
+        )
+        return corpus.with_columns()
+
+    def policy(self, vocabulary: Vocabulary, split: str) -> FitPolicy:
+        if vocabulary.eos_id is None:
+            raise MetalmError("The tokenizer has no EOS or SEP token to end a text with. Set its eos_token.")
+        special_tokens = self.frame(vocabulary).size
+        return FitPolicy(
+            seq_len=self.seq_len,
+            special_tokens=special_tokens,
+            long_examples=self.long_examples,
+            # A score must count every line of its file, but a model needs a token to look at.
+            skip_empty=split == "train" or not special_tokens,
+        )
+
+    def fixed_settings(self) -> dict[str, Any]:
+        return super().fixed_settings() | {"data.long_examples": self.long_examples}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ClassificationSpec(PairedSpec):
+    glue_task: str | None = None
+    text_field: str = "text"
+    pair_field: str | None = None
+    label_field: str = "label"
+    labels: Sequence[bool | int | str] | None = None
+    regression: bool = False
+    seq_len: int = 128
+
+    task: ClassVar[str] = "classification"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        labels = self.labels
+        if any(isinstance(label, bool) for label in labels or ()):
+            raise MetalmError("YAML reads yes, no, true and false as booleans. Quote them in data.labels.")
+        own = (self.text_field, self.pair_field, self.label_field, labels, self.regression)
+        if self.glue_task is not None and own != ("text", None, "label", None, False):
+            raise MetalmError("data.glue_task sets the fields and the labels. Remove it, or the settings for those.")
+        if labels is None:
+            return
+        if self.regression or isinstance(labels, str) or not 1 < len(set(self.declared_labels)) == len(labels):
+            raise MetalmError(f"data.labels is {labels!r}. List two or more different classes, or none for regression.")
+        self._set("labels", tuple(labels))
+
+    @property
+    def declared_labels(self) -> list[str]:
+        if self.glue_task is not None:
+            return list(find_task(self.glue_task).labels)
+        return [label_text(str(label)) for label in self.labels or ()]
+
+    def source(self, role: str) -> Any:
+        is_given = any(DataSpec.source(self, split) is not None for split in SPLITS)
+        return super().source(role) if is_given or self.glue_task is None else find_task(self.glue_task).on_hub(role)
+
+    def fields(self) -> Fields:
+        if self.glue_task is not None:
+            return find_task(self.glue_task).fields
+        second = (("", self.pair_field),) if self.pair_field else None
+        return Fields(first=(("", self.text_field),), second=second, label=self.label_field, numeric=self.regression)
+
+    def frame(self, vocabulary: Vocabulary) -> Frame:
+        texts = ["a", "a"] if self.fields().second else ["a"]
+        return Frame(vocabulary.tokenizer(*texts), len(texts))
+
+    def objective(self, assembler: Assembler, vocabulary: Vocabulary, classes: dict[str, int]) -> Objective:
+        known = None if self.fields().numeric else classes
+        return ClassificationObjective(
+            assembler, self.frame(vocabulary), vocabulary.pad_id, self.rows == "packed", known
+        )
+
+    def described(self) -> dict[str, Any]:
+        metrics = ["pearson", "spearman"] if self.regression else ["accuracy", "f1", "matthews"]
+        if self.glue_task is not None:
+            metrics = list(find_task(self.glue_task).metrics)
+        return {"regression": self.fields().numeric, "metrics": metrics}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TextToTextSpec(PairedSpec):
+    input_template: str = "{text}"
+    target_template: str = "{label}"
+    train_target: str | list[str] | None = None
+    validation_target: str | list[str] | None = None
+    test_target: str | list[str] | None = None
+    target_len: int = 128
+    rows: RowMode = "buckets"
+
+    task: ClassVar[str] = "text_to_text"
+
+    def __post_init__(self) -> None:
+        require_choice("data.rows", self.rows, ("buckets", "max_length", "longest"))
+        require_at_least("data.target_len", self.target_len, 3)
+        super().__post_init__()
+        for role in SPLITS:
+            if self.aligned(role) is None:
+                continue
+            if getattr(self, role) is None or (role == "validation" and self.validation_sets):
+                raise MetalmError(f"data.{role}_target has no inputs to go with. Set data.{role} to one source.")
+            if not self.fields().headerless:
+                raise MetalmError("Aligned files have only the fields {text} and {label}. Use those in the templates.")
+
+    @property
+    def limit(self) -> Shape:
+        return (self.seq_len, self.target_len)
+
+    def aligned(self, role: str) -> Source | None:
+        return getattr(self, f"{role}_target")
+
+    def fields(self) -> Fields:
+        fields = Fields(
+            first=parse_template("data.input_template", self.input_template),
+            second=parse_template("data.target_template", self.target_template),
+            second_is_answer=True,
+        )
+        headerless = ("text", "label") if set(fields.names) <= {"text", "label"} else ()
+        return dataclasses.replace(fields, headerless=headerless, aliases={"text": "input", "label": "target"})
+
+    def frame(self, vocabulary: Vocabulary) -> Frame:
+        return Frame(vocabulary.tokenizer("a"), 1, vocabulary.eos_id)
+
+    def target_frame(self, vocabulary: Vocabulary) -> Frame:
+        return Frame(vocabulary.tokenizer(text_target="a"), 1, vocabulary.eos_id)
+
+    def policy(self, vocabulary: Vocabulary, split: str) -> FitPolicy:
+        policy = super().policy(vocabulary, split)
+        target_special_tokens = self.target_frame(vocabulary).size
+        return dataclasses.replace(policy, target_len=self.target_len, target_special_tokens=target_special_tokens)
+
+    def objective(self, assembler: Assembler, vocabulary: Vocabulary, classes: dict[str, int]) -> Objective:
+        return TextToTextObjective(assembler, self.frame(vocabulary), self.target_frame(vocabulary), vocabulary.pad_id)
+
+    def described(self) -> dict[str, Any]:
+        return {"target_len": self.target_len}
+
+    def fixed_settings(self) -> dict[str, Any]:
+        return super().fixed_settings() | {"data.target_len": self.target_len}

@@ -1,0 +1,115 @@
+"""Account for every record of a split: counts for `metalm inspect`, and a sentence for what was left out or cut."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from datamodules.examples.fitting import LISTED_PLACES
+from datamodules.preparation.preparer import PreparedShard
+from datamodules.specs.base import DataSpec
+from datamodules.specs.paired import PairedSpec
+from datamodules.store.corpus import BAD_RECORDS
+
+Sources = Sequence[Sequence[PreparedShard]]
+
+_LISTED_FILES = 3
+_LISTED_CHARACTERS = 20
+_OF_RECORDS = {
+    "bad_records": "{:,} bad records were skipped. They are in {files}.",
+    "filtered_out": "{:,} records were left out by a `where` filter.",
+    "unreadable_in_filter": "{:,} of those have neither a number nor a date where a range is asked for.",
+}
+_OF_DOCUMENTS = {
+    "empty_texts": "{:,} empty texts were skipped.",
+    **_OF_RECORDS,
+    "unreadable_dates": "{:,} dates could not be read, so their documents have none.",
+    "dropped_tokens": "{:,} text tokens were dropped by data.long_documents or data.min_last_chunk.",
+    "capped_prefixes": "{:,} chunks had their metadata capped at half of data.seq_len.",
+    "capped_tag_tokens": "{:,} tag tokens were cut, where they left no room for text.",
+}
+_OF_EXAMPLES = {
+    "long_examples": "{:,} examples were too long, and were {fate}: {places}.",
+    "empty_examples": "{:,} examples with an empty text were skipped: {places}.",
+    **_OF_RECORDS,
+    "unreadable_dates": "{:,} dates could not be read, so their examples have none.",
+    "capped_prefixes": "{:,} examples had their metadata capped at half of the row.",
+}
+
+
+def reading_counts(shards: Sequence[PreparedShard]) -> Counter[str]:
+    """The records that were read, the documents that they gave, and what became of the others."""
+    counts: Counter[str] = Counter()
+    for shard in shards:
+        counts.update(shard.text.facts["counts"])
+        counts.update(shard.metadata[0].facts["counts"])
+    return counts
+
+
+def summary(spec: DataSpec, sources: Sources, is_held_out: bool) -> dict[str, Any]:
+    shards = [shard for own in sources for shard in own]
+    counts = _counts(shards, is_held_out)
+    if spec.paired:
+        found: dict[str, Any] = {name: counts[name] for name in ("examples", "text_tokens", *_OF_EXAMPLES)}
+        found["unknown_characters"] = " ".join(unknown_characters(shards))
+    else:
+        found = {"documents": counts["documents"], "chunks": counts["examples"]}
+        found |= {name: counts[name] for name in ("text_tokens", *_OF_DOCUMENTS)}
+    covered = np.sum([shard.examples[0].facts["coverage"] for shard in shards], axis=0) / max(counts["documents"], 1)
+    return found | {"coverage": dict(zip(spec.metadata.keys, covered.tolist(), strict=True))}
+
+
+def notes(spec: DataSpec, sources: Sources, is_held_out: bool) -> list[str]:
+    shards = [shard for own in sources for shard in own]
+    counts = _counts(shards, is_held_out)
+    fate = "cut" if isinstance(spec, PairedSpec) and spec.long_examples == "cut" else "skipped"
+    return [
+        note.format(counts[name], files=_bad_files(shards), fate=fate, places=_places(shards, name, counts[name]))
+        for name, note in (_OF_EXAMPLES if spec.paired else _OF_DOCUMENTS).items()
+        if counts[name]
+    ]
+
+
+def unknown_characters(shards: Sequence[PreparedShard]) -> list[str]:
+    """Some of those that the tokenizer cannot represent."""
+    found = (character for shard in shards for character in shard.text.facts["unknown_characters"])
+    return list(dict.fromkeys(found))[:_LISTED_CHARACTERS]
+
+
+def _counts(shards: Sequence[PreparedShard], is_held_out: bool) -> Counter[str]:
+    # What was skipped in a source is reported once, and not again for the share that is held out of it.
+    counts = Counter() if is_held_out else reading_counts(shards)
+    counts["documents"] = 0
+    for shard in shards:
+        counts.update(shard.examples[0].facts["counts"])
+    return counts
+
+
+def _bad_files(shards: Sequence[PreparedShard]) -> str:
+    stores = (store for shard in shards for store in (shard.text, shard.metadata[0]))
+    files = [str(store.folder / BAD_RECORDS) for store in stores if store.facts["first_bad"]]
+    more = len(files) - _LISTED_FILES
+    return ", ".join(files[:_LISTED_FILES]) + (f" and {more:,} more files like them" if more > 0 else "")
+
+
+def _places(shards: Sequence[PreparedShard], name: str, count: int) -> str:
+    places = [
+        shard.task.shard.locate(place) for shard in shards for place in shard.examples[0].facts["places"].get(name, ())
+    ]
+    return _listed(places[:LISTED_PLACES], count)
+
+
+def _listed(places: list[str], count: int) -> str:
+    """Name each file once.
+
+    >>> _listed(["a.tsv, line 3", "a.tsv, line 9", "b.tsv, line 1"], count=4)
+    'a.tsv, line 3, line 9, b.tsv, line 1 and 1 more'
+    """
+    short = []
+    last_file = None
+    for place in places:
+        file, _, line = place.rpartition(", ")
+        short.append(line if file == last_file else place)
+        last_file = file
+    return ", ".join(short) + (f" and {count - len(places):,} more" if count > len(places) else "")

@@ -1,0 +1,37 @@
+"""The classes of a classifier's data, and which class each label in the files is."""
+
+from collections.abc import Sequence
+
+from datamodules.description import match_label
+from datamodules.errors import MetalmError, suggestion
+from datamodules.preparation.preparer import PreparedShard
+from datamodules.splits.accounts import Sources
+from datamodules.splits.checks import first_place
+
+
+def found_labels(sources: Sources) -> list[str]:
+    """Sorted. Numbers go by their value, so that class 10 follows class 9."""
+    found = {label for shards in sources for shard in shards for label in _labels(shard).values()}
+    return sorted(found, key=int if all(name.removeprefix("-").isdecimal() for name in found) else None)
+
+
+def classes_of(sources: Sources, names: Sequence[str], are_declared: bool, strict: bool) -> dict[str, int]:
+    """Each label's index among `names`. If `strict`, one that is none of them is an error."""
+    classes = {name: index for index, name in enumerate(names)}
+    for shard in (shard for shards in sources for shard in shards):
+        for stored, label in _labels(shard).items():
+            # The order of classes that were merely found in the training data is no one's numbering.
+            index = classes.get(label, match_label(label, list(names)) if are_declared else None)
+            if index is not None:
+                classes[label] = index
+            elif strict:
+                raise MetalmError(
+                    f"{first_place(shard, shard.text['label'] == stored)}: the label {label!r} is not one of "
+                    f"{names[:20]}.{suggestion(label, names)}\nFix the record, or list every class in data.labels."
+                )
+    return classes
+
+
+def _labels(shard: PreparedShard) -> dict[int, str]:
+    """Those of the documents that are kept, by their index in the text store."""
+    return {index: shard.text.facts["labels"][index] for index in shard.metadata[0].facts["labels"]}

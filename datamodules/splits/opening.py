@@ -1,0 +1,130 @@
+"""From a spec to its splits: prepare the sources of each role, hold some documents out, and check what came of it."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from datamodules.errors import log
+from datamodules.examples import holdout
+from datamodules.examples.holdout import HashRange
+from datamodules.metadata.config import MetadataConfig, format_settings
+from datamodules.preparation.preparer import Origin, Preparer, Recipe
+from datamodules.specs.base import SPLITS, DataSpec
+from datamodules.splits import checks
+from datamodules.splits.accounts import Sources
+from datamodules.splits.split import Split
+from datamodules.vocabulary import Vocabulary
+
+
+class Prepared(NamedTuple):
+    """The sources of one role."""
+
+    origins: list[Origin]
+    sources: Sources
+    formats: Sequence[MetadataConfig]
+
+
+class Opener:
+    def __init__(self, spec: DataSpec, vocabulary: Vocabulary, preparer: Preparer) -> None:
+        self._spec = spec
+        self._vocabulary = vocabulary
+        self._preparer = preparer
+        self._prepared: dict[str, Prepared] = {}
+
+    def open(self, name: str) -> Split | None:
+        """None if there is no such split."""
+        spec = self._spec
+        is_held_out = name == "validation" and spec.holds_out
+        role = "train" if is_held_out else name
+        if spec.source(role) is None:
+            return None
+        origins, sources, formats = self.prepared(role)
+        if role == "train" and spec.holds_out:
+            ranges = self._held_out_ranges() if is_held_out else [HashRange(low=self._edge)] * len(sources)
+            sources = self._preparer.recut(sources, spec.policy(self._vocabulary, name), ranges)
+        if not is_held_out:
+            for origin, shards in zip(origins, sources, strict=True):
+                checks.require_examples(origin, shards)
+        split = Split(name, spec, self._vocabulary, origins, sources, formats)
+        return split if len(split) else None
+
+    def prepared(self, role: str) -> Prepared:
+        if role not in self._prepared:
+            origins = self._spec.origins(role)
+            recipe = self._recipe(role)
+            sources = self._preparer.prepare(origins, recipe)
+            for origin, shards in zip(origins, sources, strict=True):
+                checks.require_documents(origin, shards)
+            self._require_keys(role, sources, _distinct([*recipe.formats, *recipe.matched]))
+            if self._spec.paired:
+                checks.refuse_spans(sources)
+            self._prepared[role] = Prepared(origins, sources, recipe.formats)
+        return self._prepared[role]
+
+    def prepare_part(self, part: int, parts: int) -> None:
+        """Build one job's share of the shards."""
+        for role in SPLITS:
+            self._preparer.prepare_part(self._spec.origins(role), self._recipe(role), part, parts)
+
+    def _require_keys(self, role: str, sources: Sources, formats: Sequence[MetadataConfig]) -> None:
+        error = checks.missing_key(sources, formats)
+        if error is None:
+            return
+        if role == "train" or self._spec.source("train") is None:
+            raise error
+        self.prepared("train")  # A small validation set may lack a rare key, if the training data has it.
+
+    def _recipe(self, role: str) -> Recipe:
+        spec = self._spec
+        in_stages = [stage.metadata for stage in spec.stage_settings()] if role == "train" else []
+        held_out = spec.validation_fraction if role == "train" and spec.holds_out else 0
+        return Recipe(
+            formats=_distinct([spec.written_metadata, *in_stages]),
+            matched=spec.matched_with,
+            policy=spec.policy(self._vocabulary, role),
+            # The edge is known only once all shards are read, and differs from this only where documents are few.
+            hashes=HashRange(low=holdout.usual_edge(held_out)),
+            max_documents=spec.max_documents,
+            stop_at_bad_records=spec.on_bad_record == "error",
+        )
+
+    @functools.cached_property
+    def _hashes(self) -> list[list[np.ndarray]]:
+        return [[shard.metadata[0]["sorted_hash"] for shard in shards] for shards in self.prepared("train").sources]
+
+    @functools.cached_property
+    def _edge(self) -> int:
+        """One for all sources, so that a text which two of them have is held out of both."""
+        return holdout.holdout_edge([hashes for own in self._hashes for hashes in own], self._spec.validation_fraction)
+
+    def _held_out_ranges(self) -> list[HashRange]:
+        spec = self._spec
+        ranges = []
+        for origin, hashes in zip(self.prepared("train").origins, self._hashes, strict=True):
+            held = holdout.count_below(hashes, self._edge)
+            documents = sum(map(len, hashes))
+            if holdout.is_far_from_share(held, documents, spec.validation_fraction):
+                log.warning(
+                    f"{origin.setting}: {held:,} of {documents:,} documents are held out, which is far from "
+                    f"data.validation_fraction ({spec.validation_fraction:g}), because all copies of a text go to one "
+                    "side. Remove the copies, or set data.validation."
+                )
+            edge = self._edge
+            if spec.max_held_out is not None and spec.order > 1:
+                edge = holdout.capped_edge(hashes, edge, spec.max_held_out)
+            if edge != self._edge:
+                scored = holdout.count_below(hashes, edge)
+                log.info(
+                    f"{origin.setting}: {scored:,} of the {held:,} held-out documents are scored (data.max_held_out). "
+                    "To train on more of the others, lower data.validation_fraction."
+                )
+            ranges.append(HashRange(high=edge))
+        return ranges
+
+
+def _distinct(configs: Sequence[MetadataConfig]) -> list[MetadataConfig]:
+    """The first of each format."""
+    formats = [format_settings(config) for config in configs]
+    return [config for index, config in enumerate(configs) if formats.index(formats[index]) == index]

@@ -1,0 +1,227 @@
+"""The metadata store: the documents of a shard that a filter keeps, and their metadata's tokens in one format.
+
+Arrays, for D such documents and K keys:
+
+    document             [D]: the index in the text store
+    sorted_hash          [D]: the top 32 bits of the texts' hashes, in rising order, for the hold-out
+    presence             [D * K]: MISSING, GLOBAL or LOCAL
+    values (D * K items) each global value's tokens
+    tags (D items)       tag tokens, with tag_slots and tag_keys beside them
+"""
+
+import array
+import dataclasses
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datamodules.errors import RecordError
+from datamodules.metadata.config import MetadataConfig
+from datamodules.metadata.dates import AmbiguousDate, UnreadableDate, date_order
+from datamodules.metadata.document import available_keys, find_value, read_document
+from datamodules.metadata.formats import format_of
+from datamodules.metadata.render import Tags, ordered_tags
+from datamodules.metadata.transforms import is_date
+from datamodules.metadata.where import Where, is_range, matches
+from datamodules.sources import Record
+from datamodules.sources.shards import Shard
+from datamodules.store.arrays import StoreWriter
+from datamodules.store.checksum import Checksum
+from datamodules.store.corpus import BadRecords
+from datamodules.store.tags import NO_TAGS, TagEncoder, TagTokens, place
+from datamodules.store.text import Tokenised
+from datamodules.store.tokenising import WINDOW_CHARACTERS, TextTokenizer
+
+MISSING, GLOBAL, LOCAL = range(3)
+_MAX_LISTED_KEYS = 200
+
+
+class _Spelt(NamedTuple):
+    """A document whose metadata is text."""
+
+    tokenised: Tokenised
+    values: dict[str, str]
+    local_keys: set[str]
+    tags: Tags | None
+
+
+def split_label(key: str, config: MetadataConfig) -> tuple[str, str]:
+    """A key's label, and the spaces after it. They are tokenised with the value, as in running text."""
+    label = format_of(key).label(key, config)
+    bare = label.rstrip(" ")
+    return bare, label[len(bare) :]
+
+
+class MetadataWriter:
+    """`date_orders` says how to read the dates of a field, where the rest of the source has settled that."""
+
+    def __init__(
+        self,
+        writer: StoreWriter,
+        tokenizer: TextTokenizer,
+        shard: Shard,
+        bad: BadRecords,
+        config: MetadataConfig,
+        where: Where,
+        date_orders: Mapping[str, Any],
+    ) -> None:
+        self._writer = writer
+        self._tokenizer = tokenizer
+        self._shard = shard
+        self._bad = bad
+        self._config = config
+        self._where = where
+        self._dated = {key: dataclasses.replace(config, date_order=order) for key, order in date_orders.items()}
+        self._date_keys = {key for key in config.keys if is_date(key, config)}
+        self._tag_encoder = TagEncoder(tokenizer)
+        self._spaces = {key: split_label(key, config)[1] for key in config.keys}
+
+        self._counts: Counter[str] = Counter()
+        self._coverage: Counter[str] = Counter()
+        self._checksums: defaultdict[str, Checksum] = defaultdict(Checksum)
+        self._hashes = array.array("I")
+        self._labels: dict[int, None] = {}
+        self._keys_found: set[str] = set()
+        self._orders_found: defaultdict[str, set[str]] = defaultdict(set)
+        self._ambiguous: dict[str, list[str]] = {}
+        self._first_with_spans: list[str] | None = None
+
+    def write(self, block: list[Tokenised]) -> None:
+        documents = []
+        for tokenised in block:
+            document = tokenised.document
+            self._note_keys(document.record)
+            try:
+                if self._is_kept(document.record):
+                    documents.append(self._spell(tokenised))
+            except RecordError as error:
+                self._bad.reject(document.number, document.record, error)
+        self._counts["documents"] += len(documents)
+        self._write_texts([document.tokenised for document in documents])
+        self._write_values(documents)
+        self._write_tags(documents)
+
+    def finish(self) -> None:
+        self._writer.append("sorted_hash", np.sort(np.asarray(self._hashes)), np.uint32)
+        self._writer.facts |= {
+            "counts": dict(self._counts, bad_records=self._bad.count),
+            "first_bad": self._bad.first,
+            "coverage": self._coverage,
+            "checksums": self._checksums,
+            "labels": list(self._labels),
+            "keys_found": sorted(self._keys_found),
+            "date_orders": {key: sorted(orders) for key, orders in self._orders_found.items()},
+            "ambiguous_dates": self._ambiguous,
+            "first_with_spans": self._first_with_spans,
+        }
+
+    def _note_keys(self, record: Record) -> None:
+        """For the message about a key that no record has."""
+        in_doubt = not self._counts["documents"] or len(self._coverage) < len(self._config.keys)
+        if in_doubt and (self._config.keys or self._where) and len(self._keys_found) < _MAX_LISTED_KEYS:
+            try:
+                self._keys_found |= available_keys(record.fields)
+            except RecordError:
+                return  # Reading its metadata says what is wrong.
+
+    def _is_kept(self, record: Record) -> bool:
+        for field, wanted in self._where:
+            value = find_value(record.fields, field, self._config)
+            if is_range(wanted):
+                self._note_date_order(field, value)
+            try:
+                is_kept = matches(field, value, wanted, self._dated.get(field, self._config))
+            except AmbiguousDate:
+                self._note_ambiguous(field, value, record)
+                is_kept = False
+            except UnreadableDate:
+                self._counts["unreadable_in_filter"] += 1
+                is_kept = False
+            if not is_kept:
+                self._counts["filtered_out"] += 1
+                return False
+        return True
+
+    def _spell(self, tokenised: Tokenised) -> _Spelt:
+        record = tokenised.document.record
+        document = read_document(record.fields, tokenised.document.texts.first, self._config)
+        values = {}
+        for key, value in document.values.items():
+            if key in self._date_keys:
+                self._note_date_order(key, value)
+            try:
+                values[key] = format_of(key).value(key, value, self._dated.get(key, self._config))
+            except UnreadableDate:
+                self._counts["unreadable_dates"] += 1
+            except AmbiguousDate:
+                self._note_ambiguous(key, value, record)
+        if not document.spans:
+            return _Spelt(tokenised, values, set(), None)
+        if self._first_with_spans is None:
+            self._first_with_spans = [self._shard.stored_place(record.place), next(iter(document.spans))]
+        return _Spelt(tokenised, values, set(document.spans), ordered_tags(document, self._config))
+
+    def _note_date_order(self, key: str, value: Any) -> None:
+        order = date_order(value)
+        if order is not None:
+            self._orders_found[key].add(order)
+
+    def _note_ambiguous(self, key: str, value: Any, record: Record) -> None:
+        """The store is built again once the source's other dates have settled the order."""
+        self._ambiguous.setdefault(key, [self._shard.stored_place(record.place), repr(value)])
+
+    def _write_texts(self, documents: list[Tokenised]) -> None:
+        self._writer.append("document", [each.position for each in documents], np.int64)
+        self._hashes.extend(each.hash >> 32 for each in documents)
+        texts = [each.document.texts for each in documents]
+        self._add_to_checksum("text", [each.hash for each in documents])
+        self._add_to_checksum("second", [zlib.crc32(text.second.encode()) for text in texts if text.second])
+        labels = [text.label for text in texts if text.label is not None]
+        self._add_to_checksum("labels", [zlib.crc32(ascii(label).encode()) for label in labels])
+        for each in documents:
+            if isinstance(each.document.texts.label, str):
+                self._labels[int(each.label)] = None
+
+    def _write_values(self, documents: list[_Spelt]) -> None:
+        presence = []
+        texts = []
+        for document in documents:
+            for key in self._config.keys:
+                has_value = key in document.values
+                presence.append(GLOBAL if has_value else LOCAL if key in document.local_keys else MISSING)
+                # No row holds more of a value than this.
+                texts.append(self._spaces[key] + document.values[key][:WINDOW_CHARACTERS] if has_value else "")
+                if presence[-1] != MISSING:
+                    self._coverage[key] += 1
+        values = self._tokenizer.encode(texts)
+        self._writer.append("presence", presence, np.uint8)
+        self._writer.append_items("values", values, self._tokenizer.encoder.dtype)
+        self._add_to_checksum("presence", presence)
+        self._add_to_checksum("values", np.concatenate(values) if values else [])
+
+    def _write_tags(self, documents: list[_Spelt]) -> None:
+        tokens_of = self._tag_encoder.encode(document.tags for document in documents if document.tags)
+        placed = [
+            place(document.tags, tokens_of, self._ranges(document.tokenised)) if document.tags else NO_TAGS
+            for document in documents
+        ]
+        together = TagTokens(*map(np.concatenate, zip(NO_TAGS, *placed, strict=True)))
+        self._writer.append_items("tags", [tags.tokens for tags in placed], self._tokenizer.encoder.dtype)
+        self._writer.append("tag_slots", together.slots, np.uint32)
+        self._writer.append("tag_keys", together.keys, np.uint8)
+        self._add_to_checksum("tags", together.tokens + (together.slots << 32))
+
+    def _ranges(self, tokenised: Tokenised) -> np.ndarray:
+        ids, ranges = tokenised.tokens
+        if len(ranges) == len(ids):
+            return ranges
+        text = tokenised.document.texts.first
+        encoder = self._tokenizer.encoder
+        found = encoder.ranges_from_lengths(text.encode(), ids) if encoder.spells_bytes else None
+        return self._tokenizer.with_ranges(text).ranges if found is None else found
+
+    def _add_to_checksum(self, name: str, values: Any) -> None:
+        self._checksums[name] = self._checksums[name].add(values)

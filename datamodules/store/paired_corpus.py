@@ -1,0 +1,172 @@
+"""Find an example's texts and label in a record, a headerless table, or two line-aligned files."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import re
+import string
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from datamodules.errors import MetalmError, RecordError
+from datamodules.metadata.document import follow, read_text
+from datamodules.sources import BadRecord, ReadOptions, Record, Source, read_records
+from datamodules.sources.files import find_files, format_of
+from datamodules.sources.hub import is_hub_name
+from datamodules.sources.records import loose_name
+from datamodules.sources.shards import Shard
+from datamodules.store.corpus import Corpus, Texts
+
+# Pieces of fixed text, each with the field that follows it.
+Template = tuple[tuple[str, str | None], ...]
+
+_WHOLE_FLOAT = re.compile(r"(-?\d+)\.0*")
+
+
+def parse_template(setting: str, template: str) -> Template:
+    """
+    >>> parse_template("data.input_template", "question: {question}?")
+    (('question: ', 'question'), ('?', None))
+    """
+    with contextlib.suppress(ValueError):
+        parts = list(string.Formatter().parse(template))
+        if any(name for _, name, _, _ in parts) and not any(name == "" or spec or how for _, name, spec, how in parts):
+            return tuple((text, name) for text, name, _, _ in parts)
+    raise MetalmError(
+        f"{setting} is {template!r}. Name each field in braces, as in 'question: {{question}}', "
+        "and double a brace that is text."
+    )
+
+
+def label_text(label: str) -> str:
+    """A spreadsheet saves the label 1 as 1.0.
+
+    >>> [label_text(label) for label in ("1.0", " yes ", "007", "1.5")]
+    ['1', 'yes', '007', '1.5']
+    """
+    whole = _WHOLE_FLOAT.fullmatch(label.strip())
+    return whole[1] if whole else label.strip()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fields:
+    """Where a record has the parts of an example."""
+
+    first: Template
+    second: Template | None = None
+    label: str | None = None
+    numeric: bool = False
+    second_is_answer: bool = False
+    no_label: tuple[str, ...] = ("",)
+    aliases: dict[str, str] = dataclasses.field(default_factory=dict)  # Another name that a field may go by.
+    headerless: tuple[str, ...] = ()  # The columns of a TSV file whose first line names no field.
+
+    @property
+    def names(self) -> list[str]:
+        named = [name for _, name in (*self.first, *(self.second or ()), ("", self.label)) if name]
+        return named + [self.aliases[name] for name in named if name in self.aliases]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairedCorpus(Corpus):
+    """Test data may lack its answers, so that it can be predicted."""
+
+    fields: Fields
+    paired: ClassVar[bool] = True
+
+    @property
+    def text_fields(self) -> list[str]:
+        return self.fields.names
+
+    def settings(self) -> list[Any]:
+        return [dataclasses.astuple(self.options), dataclasses.asdict(self.fields), self.role == "test"]
+
+    def records(self, shard: Shard, other_fields: Sequence[str] = ()) -> Iterator[Record | BadRecord]:
+        if self.aligned is not None:
+            return self._aligned_records(self.aligned)
+        return super().records(shard, other_fields)
+
+    def with_columns(self) -> "PairedCorpus":
+        """The same corpus, with names for the columns of a TSV file that has no header."""
+        return self if self.aligned is not None else dataclasses.replace(self, options=self._table_options())
+
+    def texts(self, fields: Mapping[str, Any]) -> Texts:
+        own, optional = self.fields, self.role == "test"
+        second = label = None
+        if own.second and not (optional and own.second_is_answer and self._lacks(fields, own.second)):
+            second = self._fill(own.second, fields)
+        if own.label and not (optional and self._lacks(fields, (("", own.label),))):
+            label = self._label(label_text(self._read(fields, own.label)), optional)
+        return Texts(self._fill(own.first, fields), second, label)
+
+    def _label(self, text: str, optional: bool) -> str | float | None:
+        if text in self.fields.no_label:
+            if optional:
+                return None
+            raise RecordError(f"there is no label in the field {self.fields.label!r}.")
+        if not self.fields.numeric:
+            return text
+        with contextlib.suppress(ValueError):
+            if math.isfinite(number := float(text)):
+                return number
+        raise RecordError(f"the label {text!r:.40} is not a number, and the task is regression.")
+
+    def _fill(self, template: Template, fields: Mapping[str, Any]) -> str:
+        return "".join(text + (self._read(fields, name) if name else "") for text, name in template)
+
+    def _read(self, fields: Mapping[str, Any], name: str) -> str:
+        alias = self.fields.aliases.get(name)
+        return read_text(fields, alias if name not in fields and alias is not None and alias in fields else name)
+
+    def _lacks(self, fields: Mapping[str, Any], template: Template) -> bool:
+        names = (name for _, name in template if name)
+        return any(follow(fields, n) is None and fields.get(self.fields.aliases.get(n, n)) is None for n in names)
+
+    @property
+    def _by_line(self) -> ReadOptions:
+        return ReadOptions(format="text", encoding=self.options.encoding, documents="line")
+
+    def _lines(self, source: Source) -> Iterator[Record | BadRecord]:
+        return read_records(source, self._by_line, split=self.role)
+
+    def _aligned_records(self, aligned: Source) -> Iterator[Record | BadRecord]:
+        # Counted first: with data.max_documents the ends of the files are never reached.
+        inputs, targets = (sum(1 for _ in self._lines(source)) for source in (self.source, aligned))
+        if inputs != targets:
+            raise MetalmError(
+                f"data.{self.role} has {inputs:,} lines and data.{self.role}_target has {targets:,}. "
+                "Blank lines at the end do not count. Give files whose lines answer each other, one for one."
+            )
+        for first, second in zip(self._lines(self.source), self._lines(aligned), strict=True):
+            if isinstance(first, Record) and isinstance(second, Record):
+                texts = (first.fields["text"], second.fields["text"])
+                yield Record(first.place, dict(zip(self.fields.headerless, texts, strict=True)))
+            else:
+                yield first if isinstance(first, BadRecord) else second
+
+    def _table_options(self) -> ReadOptions:
+        columns, options = self.fields.headerless, self.options
+        if not columns or options.columns or not self._is_tsv():
+            return options
+        lines = (line.fields["text"] for line in self._lines(self.source) if isinstance(line, Record))
+        cells = next((line for line in lines if line), "").split(options.delimiter or "\t")
+        named = {loose_name(cell.strip('"')) for cell in cells} & set(map(loose_name, self.fields.names))
+        # Beside prose, one such cell is an answer that happens to be the word "text".
+        if len(named) > 1 or (named and not any(" " in cell.strip() for cell in cells)):
+            return options
+        if named:
+            warnings.warn(
+                f"data.{self.role}: the first line, {cells!r:.80}, is read as an example. "
+                "If it is a header, list its names in data.read.columns.",
+                stacklevel=1,
+            )
+        return dataclasses.replace(options, columns=columns[: len(cells)] if self.role == "test" else columns)
+
+    def _is_tsv(self) -> bool:
+        paths: list[Any] = self.source if isinstance(self.source, list) else [self.source]
+        if not paths or not all(isinstance(path, str | os.PathLike) and not is_hub_name(str(path)) for path in paths):
+            return False
+        return (self.options.format or format_of(find_files(paths, self.options, self.role)[0].name)) == "tsv"

@@ -1,0 +1,94 @@
+"""The commands that build, list and remove token stores."""
+
+import argparse
+import contextlib
+import datetime
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from datamodules.display.preview import printable
+from datamodules.errors import MetalmError
+from datamodules.preparation.cache import Entry, cache_folder, list_entries, remove_unused
+
+
+def prepare(arguments: Sequence[str]) -> None:
+    from datamodules.pipeline import Pipeline
+    from datamodules.preparation.executors import dask_executor
+    from datamodules.specs.base import SPLITS
+    from metalm.run_config.parser import RunConfig, add_checkpoint_option
+
+    def options(parser: Any) -> None:
+        add_checkpoint_option(parser)
+        parser.add_argument("--scheduler", type=str | None, help="A Dask scheduler's address, as tcp://HOST:PORT.")
+        parser.add_argument("--part", type=str | None, help="I/N: build only the share of job I in an array of N.")
+
+    config = RunConfig("prepare", arguments, options)
+    part = None if config.config.part is None else _part(config.config.part)
+    scheduler = config.config.scheduler
+    data = config.build("data")
+    if all(source is None for source in data.sources.values()):
+        raise MetalmError("There is no data. Set data.train.")
+    with dask_executor(scheduler) if scheduler else contextlib.nullcontext() as executor:
+        pipeline = Pipeline(data.spec, data.vocabulary, executor=executor)
+        if part is not None:
+            pipeline.opener.prepare_part(*part)
+        for name in SPLITS if part is None else ():
+            split = pipeline.split(name)
+            if split is not None:
+                print(f"{name}: {len(split):,} examples, {split.table.total('text_tokens'):,} text tokens.")
+                for note in split.notes():
+                    _say(f"  {note}")
+    preparer = pipeline.preparer
+    _say(f"Tokenised {len(preparer.tokenised):,} of {len(preparer.shards):,} shards. They are in {preparer.cache}")
+
+
+def _part(text: str) -> tuple[int, int]:
+    """Schedulers count jobs from 0 or from 1, so part 0 and part N are the same."""
+    found = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not found or int(found[1]) > int(found[2]) or not int(found[2]):
+        raise MetalmError(f"--part is {text!r}. Give this job's number and the number of jobs, as in 3/16.")
+    return int(found[1]) % int(found[2]), int(found[2])
+
+
+def cache(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("metalm cache", description="List the token stores by source, with their sizes.")
+    parser.add_argument("--cache_dir", help="The default is $METALM_CACHE, or ~/.cache/metalm.")
+    parser.add_argument("--remove", action="store_true", help="Remove the stores that no running process uses.")
+    parser.add_argument("--older_than", type=float, default=0, help="Keep those that were used within so many days.")
+    options = parser.parse_args(arguments)
+    folder = cache_folder(options.cache_dir)
+    if options.remove:
+        removed = remove_unused(folder, options.older_than)
+        _say(f"Removed the stores of {len(removed):,} shards, {decimal(sum(entry.bytes for entry in removed))}.")
+    entries = list_entries(folder)
+    if entries:
+        Console().print(_table(entries))
+    _say(f"{decimal(sum(entry.bytes for entry in entries))} in {folder}")
+
+
+def _table(entries: Sequence[Entry]) -> Table:
+    by_source = defaultdict(list)
+    for entry in entries:
+        by_source[entry.source].append(entry)
+    table = Table("source", "stores", "size", "last used")
+    table.columns[0].overflow = "fold"
+    for source, own in sorted(by_source.items()):
+        last_used = datetime.datetime.fromtimestamp(max(entry.last_used for entry in own))
+        table.add_row(
+            Text(printable(source)),
+            f"{sum(len(entry.folders) for entry in own):,}",
+            decimal(sum(entry.bytes for entry in own)),
+            "in use" if any(entry.in_use for entry in own) else f"{last_used:%Y-%m-%d %H:%M}",
+        )
+    return table
+
+
+def _say(line: str) -> None:
+    print(printable(line))

@@ -1,0 +1,139 @@
+"""LightningCLI, as all commands that take a run's YAML use it."""
+
+import itertools
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import lightning as L
+from jsonargparse import ArgumentError, Namespace
+from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from torch.optim import Optimizer
+
+import metalm
+from datamodules.errors import MetalmError
+from datamodules.modules.base import DataModule
+from lightning_modules.base import TaskModule
+from lightning_modules.lightning_internals import UnseededCLI
+from metalm.run_config import nested_flags
+from metalm.run_config.mistakes import explain
+from metalm.run_config.recipes import find_config
+from metalm.trainer import Trainer
+
+
+class _Parser(LightningArgumentParser):
+    def dump(self, *args: Any, **kwargs: Any) -> str:
+        """Name our classes as users import them, so that a saved config outlives a move of their code."""
+        text = super().dump(*args, **kwargs)
+        return re.sub(r"(?<=class_path: )([\w.]+)\.(\w+)$", _public_name, text, flags=re.MULTILINE)
+
+
+def _public_name(path: re.Match[str]) -> str:
+    module, name = path.groups()
+    is_ours = name in metalm.__all__ and getattr(metalm, name).__module__ == module
+    return f"metalm.{name}" if is_ours else path[0]
+
+
+class RunConfig(UnseededCLI):
+    """Parses when it is made. The model, the data and the Trainer are built only when asked for."""
+
+    def __init__(
+        self, command: str, arguments: Sequence[str], more: Callable[[LightningArgumentParser], Any] | None = None
+    ) -> None:
+        self._more = more
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+                super().__init__(
+                    TaskModule,
+                    DataModule,
+                    save_config_callback=None,
+                    trainer_class=Trainer,
+                    seed_everything_default=0,
+                    parser_kwargs={
+                        "prog": f"metalm {command}",
+                        "exit_on_error": False,
+                        "allow_abbrev": False,
+                        "description": "",
+                    },
+                    parser_class=_Parser,
+                    subclass_mode_model=True,
+                    subclass_mode_data=True,
+                    args=nested_flags.without_deep_dots(_with_recipes(arguments)),
+                    run=False,
+                    auto_configure_optimizers=False,
+                    load_from_checkpoint_support=False,
+                )
+        except ArgumentError as error:
+            raise MetalmError(explain(str(error), command)) from error
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.add_subclass_arguments(TaskModule, "model", default={"class_path": "metalm.CausalLM"})
+        parser.add_subclass_arguments(DataModule, "data", default={"class_path": "metalm.MetadataDataModule"})
+        parser.add_optimizer_args((Optimizer,))
+        parser.add_lr_scheduler_args()
+        if self._more:
+            self._more(parser)
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        """LightningCLI's `--optimizer` and `--lr_scheduler` are the model's arguments of those names."""
+        super().parse_arguments(parser, args)
+        for name in ("optimizer", "lr_scheduler"):
+            given = self.config.pop(name, None)
+            if given is not None:
+                self.config.model.init_args[name] = given
+        for name in ("mixture", "where"):
+            given = self.config.data.init_args.get(name)
+            if given is not None:
+                self.config.data.init_args[name] = nested_flags.merged(name, given)
+
+    def instantiate_classes(self) -> None:
+        pass
+
+    def build(self, part: str) -> Any:
+        """Make the `model`, the `data` or the `trainer`."""
+        if part == "model":
+            seed = self.config.seed_everything
+            if seed is not False:
+                L.seed_everything(None if seed is True else seed, verbose=False)
+        config = self.config[part].clone()
+        if part == "data" and config.init_args.tokenizer is None:
+            config.init_args.tokenizer = self.config.model.init_args.name_or_path
+        try:
+            built = self.parser.instantiate(Namespace({part: config}))[part]
+            if part != "trainer":
+                return built
+            trainer = Trainer(**built)
+            trainer.configured_seed = self.config.seed_everything
+            return trainer
+        except (ValueError, TypeError, MisconfigurationException) as error:
+            raise _own_error(error) or MetalmError(f"{part}: {error}") from error
+
+    def dump(self) -> str:
+        return self.parser.dump(self.config)
+
+
+def load_config(path_or_recipe_name: str, overrides: Sequence[str] = ()) -> Namespace:
+    """Parse a run's YAML, and build nothing."""
+    return RunConfig("fit", ["--config", path_or_recipe_name, *overrides], add_checkpoint_option).config
+
+
+def add_checkpoint_option(parser: LightningArgumentParser) -> None:
+    parser.add_argument("--ckpt_path", type=str | None, default=None, help="A checkpoint to resume from or to score.")
+
+
+def _own_error(error: BaseException | None) -> MetalmError | None:
+    """jsonargparse wraps what a constructor raises."""
+    while error is not None and not isinstance(error, MetalmError):
+        error = error.__cause__
+    return error
+
+
+def _with_recipes(arguments: Sequence[str]) -> list[str]:
+    split = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
+    return [
+        find_config(word) if before in ("--config", "-c") else word for before, word in itertools.pairwise(["", *split])
+    ]
