@@ -1,13 +1,12 @@
 """All that a Lightning module knows about its data. It is kept in checkpoints and exports."""
 
 import dataclasses
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-from datamodules.errors import MetalmError
+from datamodules.tokenizer_files import tokenizer_from, write_files
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,15 +27,14 @@ class DataDescription:
     regression: bool = False
     metrics: list[str] = field(default_factory=list)  # A classifier's, beside the loss.
     target_len: int | None = None
+    target_language: str | None = None
+    input_template: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
     def write_tokenizer(self, folder: Path) -> None:
-        for name, content in self.tokenizer_files.items():
-            if Path(name).name != name:
-                raise MetalmError(f"The stored tokenizer names the file {name!r}, outside its folder. It is damaged.")
-            (folder / name).write_text(content, encoding="utf-8")
+        write_files(self.tokenizer_files, folder)
 
     def usage_snippet(self) -> str:
         """Python that gives this data's tokens for any metadata and text, with transformers alone."""
@@ -45,11 +43,7 @@ class DataDescription:
         return usage_snippet(self)
 
     def load_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        with tempfile.TemporaryDirectory() as folder:
-            self.write_tokenizer(Path(folder))
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return tokenizer_from(self.tokenizer_files)
 
 
 @runtime_checkable

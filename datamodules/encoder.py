@@ -23,15 +23,30 @@ class Encoder:
         markers: The ids of the markers, which the definition has as special tokens.
         size: The number of tokens.
         unknown_id: The token for what the vocabulary lacks, if there is one.
+        target_definition: As `definition`, where targets are split otherwise than inputs.
     """
 
-    def __init__(self, definition: str, markers: dict[str, int], size: int, unknown_id: int | None) -> None:
+    def __init__(
+        self,
+        definition: str,
+        markers: dict[str, int],
+        size: int,
+        unknown_id: int | None,
+        target_definition: str | None = None,
+    ) -> None:
+        self.target_definition = target_definition
         self.definition = definition
         self.markers = markers
         self.size = size
         self.unknown_id = unknown_id
         self.dtype = np.uint16 if size <= 2**16 else np.uint32
-        self.digest = hashlib.sha256(definition.encode()).hexdigest()
+        self.digest = hashlib.sha256((definition + (target_definition or "")).encode()).hexdigest()
+
+    @functools.cached_property
+    def for_targets(self) -> "Encoder | None":
+        if self.target_definition is None:
+            return None
+        return Encoder(self.target_definition, self.markers, self.size, self.unknown_id)
 
     @functools.cached_property
     def backend(self) -> Tokenizer:
@@ -61,6 +76,8 @@ class Encoder:
         """Changes when a text's tokens would. Adding a marker leaves it alone."""
         parsed = orjson.loads(self.plain_definition)
         parsed["added_tokens"] = [token for token in parsed["added_tokens"] if not token["special"]]
+        if self.for_targets is not None:
+            parsed["targets"] = self.for_targets.text_digest
         return hashlib.sha256(orjson.dumps(parsed)).hexdigest()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:

@@ -131,7 +131,7 @@ class Pipeline:
             custom_formats=[key for key in spec.metadata.keys if is_custom(key)],
             held_out=spec.validation_fraction if spec.holds_out else 0.0,
             label_names=self.label_names,
-            **spec.described(),
+            **spec.described(vocabulary),
         )
 
     def fixed_settings(self) -> dict[str, Any]:
@@ -161,6 +161,7 @@ class Pipeline:
         found = labels.found_labels(self.opener.prepared(role).sources) if role else []
         if role == "train" and len(found) < 2:
             raise MetalmError(f"Every label in data.train is {found[0]!r}. Check data.label_field and max_documents.")
+        labels.warn_of_unlabelled(found)
         return found
 
     def _classes(self, split: Split, strict: bool) -> dict[str, int]:

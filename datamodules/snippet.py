@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from datamodules.metadata.config import MetadataConfig
+from datamodules.metadata.config import MetadataConfig, has_constant_prefix
 from datamodules.metadata.formats import format_of
 from datamodules.metadata.transforms import DATE_PARTS, is_date
 from datamodules.vocabulary import Vocabulary
@@ -36,7 +36,7 @@ def training_tokens(metadata, text{second}, announce=()):
     """`metadata` has a value for any of the keys. `announce` names the local keys whose tags the text has."""
     prefix = entries(PREFIX, metadata, announce)
     limit = {cap}
-    end = {end}[:limit] if prefix else {bare}
+    end = {end}[:limit]{if_any}
     room = limit - len(end)
     prefix = prefix[:room]
     suffix = entries(SUFFIX, metadata, announce)[: room - len(prefix)]
@@ -143,6 +143,7 @@ def _snippet(
         tables.append(_table("ANNOUNCED", lines))
     code = "\n".join(tables)
     helpers = [_AS_TEXT, *(text for call, text in _HELPERS.items() if call in code)]
+    start = config.prefix_start if has_constant_prefix(config) else ""
     closing = config.prefix_end + ("" if config.prefix_end[-1:].isspace() else " ")
     ending = f"    return tokens + {frame[1]}" if frame[1] else "    return tokens"
     if pair:
@@ -153,8 +154,8 @@ def _snippet(
         tables=code,
         announcing=_ANNOUNCING * config.announce,
         second=", second=None" * bool(pair),
-        end=vocabulary.encode_markup([closing])[0],
-        bare=[],
+        end=[token for part in vocabulary.encode_markup([start, closing]) for token in part],
+        if_any="" if start else " if prefix else []",
         cap=cap,
         opening=frame[0],
         ending=ending,

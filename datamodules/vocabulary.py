@@ -2,26 +2,32 @@
 
 import copy
 import functools
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from datamodules.encoder import Encoder
 from datamodules.errors import MetalmError
+from datamodules.languages import set_languages
+from datamodules.marian import marian_backends
+from datamodules.tokenizer_files import files_of
 
 
 class Vocabulary(Encoder):
     """A transformers tokenizer with the markers added, its special ids, and its files."""
 
-    def __init__(self, tokenizer: Any, markers: Sequence[str] = ()) -> None:
+    def __init__(
+        self, tokenizer: Any, markers: Sequence[str] = (), languages: tuple[str | None, str | None] = (None, None)
+    ) -> None:
+        """`languages` are the codes of the inputs and of the targets, for a tokenizer that has such codes."""
         tokenizer = _load(str(tokenizer)) if isinstance(tokenizer, str | Path) else copy.deepcopy(tokenizer)
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise MetalmError(
-                "This tokenizer is not backed by the `tokenizers` library. Use one with a tokenizer.json."
-            )
         if markers:
             tokenizer.add_tokens(list(markers), special_tokens=True)
+        set_languages(tokenizer, *languages)
+        # Read now: at its first target, a tokenizer without a language for them takes the inputs'.
+        self.target_language: str | None = getattr(tokenizer, "tgt_lang", None)
+        self._original = tokenizer
+        tokenizer, target_definition = _with_backend(tokenizer)
         self.tokenizer = tokenizer
         self.eos_id = _first(tokenizer.eos_token_id, tokenizer.sep_token_id)
         self.bos_id = _first(tokenizer.bos_token_id, tokenizer.cls_token_id, self.eos_id)
@@ -30,17 +36,26 @@ class Vocabulary(Encoder):
         backend.no_padding()
         backend.no_truncation()
         ids = {marker: tokenizer.convert_tokens_to_ids(marker) for marker in markers}
-        super().__init__(backend.to_str(), ids, len(tokenizer), tokenizer.unk_token_id)
+        super().__init__(backend.to_str(), ids, len(tokenizer), tokenizer.unk_token_id, target_definition)
         self.backend = backend
         self.special_ids = sorted(i for i, token in backend.get_added_tokens_decoder().items() if token.special)
 
     @functools.cached_property
     def files(self) -> dict[str, str]:
-        """The tokenizer as the text files that transformers loads."""
-        with tempfile.TemporaryDirectory() as folder:
-            self.tokenizer.save_pretrained(folder)
-            paths = [path for path in sorted(Path(folder).iterdir()) if path.suffix in (".json", ".jinja")]
-            return {path.name: path.read_text(encoding="utf-8") for path in paths}
+        """The tokenizer as the files that transformers loads."""
+        return files_of(self._original)
+
+
+def _with_backend(tokenizer: Any) -> tuple[Any, str | None]:
+    """The tokenizer, or a stand-in that has a `tokenizers` backend; and the targets' definition, if it is another."""
+    from transformers import PreTrainedTokenizerFast
+
+    if hasattr(tokenizer, "backend_tokenizer"):
+        return tokenizer, None
+    if not hasattr(tokenizer, "spm_target"):
+        raise MetalmError("This tokenizer is not backed by the `tokenizers` library. Use one with a tokenizer.json.")
+    source, target = marian_backends(tokenizer)
+    return PreTrainedTokenizerFast(tokenizer_object=source, **tokenizer.special_tokens_map), target.to_str()
 
 
 def _first(*ids: Any) -> Any:

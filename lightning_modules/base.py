@@ -319,6 +319,7 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
             module.adapters = module._saved_adapters(checkpoint)
             module.trained_on = data
             module.prepare(data)
+            module.configure_model()
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(state, strict=module.strict_loading if strict is None else strict)
         return module.to(map_location or "cpu")

@@ -22,6 +22,7 @@ class FitPolicy:
     target_special_tokens: int = 0
     long_examples: LongExamples
     skip_empty: bool
+    skip_unlabelled: bool = False
 
     @property
     def affix_cap(self) -> int:
@@ -46,13 +47,16 @@ class FitPolicy:
         rows["text_tokens"] = rows["stop"] + rows["second_length"]
         rows["full_length"] = rows["bare_length"] + block.affix_budget
 
-        is_empty &= self.skip_empty
-        is_long = ~is_empty & (rows["text_tokens"] < first + second)
-        for name, found in (("long_examples", is_long), ("empty_examples", is_empty)):
+        is_unlabelled = np.isnan(block.text["label"][block.in_text_store]) & self.skip_unlabelled
+        is_empty &= self.skip_empty & ~is_unlabelled
+        is_usable = ~is_empty & ~is_unlabelled
+        is_long = is_usable & (rows["text_tokens"] < first + second)
+        reported = {"long_examples": is_long, "empty_examples": is_empty, "unlabelled_examples": is_unlabelled}
+        for name, found in reported.items():
             tally.counts[name] += int(found.sum())
             listed = block.in_text_store[found][: LISTED_PLACES - len(tally.places[name])]
             tally.places[name] += [stored_text(block.text, "place", document) for document in listed]
-        return rows[~is_empty & ~(is_long & (self.long_examples == "skip"))]
+        return rows[is_usable & ~(is_long & (self.long_examples == "skip"))]
 
 
 def share_budget(first: np.ndarray, second: np.ndarray, budget: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -66,7 +66,7 @@ class DataModule(SpecModule):
         self.validates_on: DataModule | None = None  # An experiment's common evaluation.
         self._model_tokenizer: Any = None
         self._model_labels: Sequence[str] = ()
-        self._vocabulary: tuple[Any, list[str], Vocabulary] | None = None  # With its tokenizer and markers.
+        self._vocabulary: tuple[Any, Vocabulary] | None = None  # With the arguments that made it.
         self._reported: set[str] = set()
         self._order_before_resuming: int | None = None
         self._pipeline: Pipeline | None = None
@@ -96,10 +96,10 @@ class DataModule(SpecModule):
         tokenizer = self._model_tokenizer if self.spec.tokenizer is None else self.spec.tokenizer
         if tokenizer is None:
             raise MetalmError("There is no tokenizer. Set data.tokenizer to a Hub name or a folder.")
-        markers = self.spec.metadata.special_tokens
-        if self._vocabulary is None or self._vocabulary[:2] != (tokenizer, markers):
-            self._vocabulary = (tokenizer, markers, Vocabulary(tokenizer, markers))
-        return self._vocabulary[2]
+        arguments = (tokenizer, self.spec.metadata.special_tokens, self.spec.languages)
+        if self._vocabulary is None or self._vocabulary[0] != arguments:
+            self._vocabulary = (arguments, Vocabulary(*arguments))
+        return self._vocabulary[1]
 
     @property
     def pipeline(self) -> Pipeline:
@@ -262,8 +262,9 @@ class DataModule(SpecModule):
             self._order_before_resuming = self.spec.order
             self.spec = dataclasses.replace(self.spec, order=order)
         identity = self.identity()
-        if self.trainer is None and self._loader is None:
-            del identity["batch_size x devices x accumulation"]  # A plain loop has not yet said how many ranks it has.
+        # A plain loop has not yet said how many ranks it has. BatchSizeFinder goes back to step 0 with another size.
+        if (self.trainer is None and self._loader is None) or not any(state_dict["position"]):
+            del identity["batch_size x devices x accumulation"]
         resuming.require_same_identity(state_dict, identity)
         self._resume = resuming.saved_cursor(state_dict, self.pipeline.run(self._run_settings()))
         if isinstance(self._loader, EpochLoader):

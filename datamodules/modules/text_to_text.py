@@ -24,6 +24,8 @@ class TextToTextDataModule(DataModule):
         validation_target: As `train_target`.
         test_target: As `train_target`.
         target_len: The longest target in tokens, and the most that is generated.
+        source_language: The inputs' language code, for a tokenizer such as mBART's or NLLB's.
+        target_language: The targets' code. Generation starts with it too.
         long_examples: `cut` an example that does not fit, or `skip` it. Either is reported.
         rows: A few fixed `buckets`, whose batches hold up to `batch_size x (seq_len + target_len)` tokens; or
             `batch_size` examples padded to `max_length` or to the `longest`.
@@ -43,6 +45,8 @@ class TextToTextDataModule(DataModule):
         validation_target: str | list[str] | None = None,
         test_target: str | list[str] | None = None,
         target_len: int = 128,
+        source_language: str | None = None,
+        target_language: str | None = None,
         long_examples: LongExamples = "cut",
         mixture: dict[str, Any] | None = None,
         stages: list[dict[str, Any]] | None = None,

@@ -198,6 +198,7 @@ def save_encoder(encoder: Encoder, cache: Path, key: str) -> Path:
         if find_store(folder) is None:
             with building(folder) as writer:
                 arguments = [encoder.definition, encoder.markers, encoder.size, encoder.unknown_id]
+                arguments.append(encoder.target_definition)
                 writer.facts |= {"source": "(tokenizers)", "arguments": arguments}
     return folder
 

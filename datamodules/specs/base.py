@@ -121,7 +121,12 @@ class DataSpec(abc.ABC):
         """The longest shape."""
         return (self.seq_len,)
 
-    def described(self) -> dict[str, Any]:
+    @property
+    def languages(self) -> tuple[str | None, str | None]:
+        """The tokenizer's codes for inputs and for targets. None keeps its own."""
+        return (None, None)
+
+    def described(self, vocabulary: Vocabulary) -> dict[str, Any]:
         """The task's own fields of the `DataDescription`."""
         return {}
 

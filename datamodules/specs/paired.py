@@ -2,13 +2,16 @@
 
 import abc
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, get_args
 
+from datamodules.encoder import Encoder
 from datamodules.errors import MetalmError, require_at_least, require_choice
 from datamodules.examples.assembly import Assembler
 from datamodules.examples.fitting import FitPolicy, LongExamples
+from datamodules.languages import has_language_codes
 from datamodules.objectives.framing import Frame
 from datamodules.objectives.objective import Objective
 from datamodules.objectives.paired import ClassificationObjective, TextToTextObjective
@@ -16,7 +19,7 @@ from datamodules.planning.steps import RowMode, Shape
 from datamodules.sources import Source
 from datamodules.specs.base import SPLITS, DataSpec
 from datamodules.specs.glue import find_task
-from datamodules.store.paired_corpus import Fields, PairedCorpus, label_text, parse_template
+from datamodules.store.paired_corpus import UNLABELLED, Fields, PairedCorpus, label_text, parse_template
 from datamodules.vocabulary import Vocabulary
 
 
@@ -108,6 +111,18 @@ class ClassificationSpec(PairedSpec):
         second = (("", self.pair_field),) if self.pair_field else None
         return Fields(first=(("", self.text_field),), second=second, label=self.label_field, numeric=self.regression)
 
+    def corpus(self, source: Source, role: str) -> PairedCorpus:
+        """-1 is no label in a `datasets.ClassLabel` column, or where the classes are listed without it."""
+        corpus = super().corpus(source, role)
+        declared = self.declared_labels
+        feature = (getattr(source, "features", None) or {}).get(self.label_field)
+        if UNLABELLED in declared or corpus.fields.numeric or not (declared or hasattr(feature, "names")):
+            return corpus
+        return dataclasses.replace(corpus, fields=dataclasses.replace(corpus.fields, unlabelled=(UNLABELLED,)))
+
+    def policy(self, vocabulary: Vocabulary, split: str) -> FitPolicy:
+        return dataclasses.replace(super().policy(vocabulary, split), skip_unlabelled=split != "test")
+
     def frame(self, vocabulary: Vocabulary) -> Frame:
         texts = ["a", "a"] if self.fields().second else ["a"]
         return Frame(vocabulary.tokenizer(*texts), len(texts))
@@ -118,7 +133,7 @@ class ClassificationSpec(PairedSpec):
             assembler, self.frame(vocabulary), vocabulary.pad_id, self.rows == "packed", known
         )
 
-    def described(self) -> dict[str, Any]:
+    def described(self, vocabulary: Vocabulary) -> dict[str, Any]:
         metrics = ["pearson", "spearman"] if self.regression else ["accuracy", "f1", "matthews"]
         if self.glue_task is not None:
             metrics = list(find_task(self.glue_task).metrics)
@@ -133,6 +148,8 @@ class TextToTextSpec(PairedSpec):
     validation_target: str | list[str] | None = None
     test_target: str | list[str] | None = None
     target_len: int = 128
+    source_language: str | None = None
+    target_language: str | None = None
     rows: RowMode = "buckets"
 
     task: ClassVar[str] = "text_to_text"
@@ -152,6 +169,20 @@ class TextToTextSpec(PairedSpec):
     @property
     def limit(self) -> Shape:
         return (self.seq_len, self.target_len)
+
+    @property
+    def languages(self) -> tuple[str | None, str | None]:
+        return (self.source_language, self.target_language)
+
+    def encoder(self, vocabulary: Vocabulary) -> Encoder:
+        if has_language_codes(vocabulary.tokenizer) and vocabulary.target_language is None:
+            code = vocabulary.tokenizer.src_lang
+            warnings.warn(
+                f"The tokenizer has no target language, so targets get the inputs' code, {code}. "
+                "Set data.source_language and data.target_language.",
+                stacklevel=1,
+            )
+        return vocabulary
 
     def aligned(self, role: str) -> Source | None:
         return getattr(self, f"{role}_target")
@@ -179,8 +210,15 @@ class TextToTextSpec(PairedSpec):
     def objective(self, assembler: Assembler, vocabulary: Vocabulary, classes: dict[str, int]) -> Objective:
         return TextToTextObjective(assembler, self.frame(vocabulary), self.target_frame(vocabulary), vocabulary.pad_id)
 
-    def described(self) -> dict[str, Any]:
-        return {"target_len": self.target_len}
+    def described(self, vocabulary: Vocabulary) -> dict[str, Any]:
+        return {
+            "target_len": self.target_len,
+            "target_language": vocabulary.target_language,
+            "input_template": self.input_template,
+        }
 
     def fixed_settings(self) -> dict[str, Any]:
-        return super().fixed_settings() | {"data.target_len": self.target_len}
+        return super().fixed_settings() | {
+            "data.target_len": self.target_len,
+            "data.target_language": self.target_language,
+        }

@@ -32,6 +32,7 @@ _OF_DOCUMENTS = {
 _OF_EXAMPLES = {
     "long_examples": "{:,} examples were too long, and were {fate}: {places}.",
     "empty_examples": "{:,} examples with an empty text were skipped: {places}.",
+    "unlabelled_examples": "{:,} examples have the label -1, which means none, and were skipped: {places}.",
     **_OF_RECORDS,
     "unreadable_dates": "{:,} dates could not be read, so their examples have none.",
     "capped_prefixes": "{:,} examples had their metadata capped at half of the row.",

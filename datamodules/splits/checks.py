@@ -43,6 +43,8 @@ def require_examples(origin: Origin, shards: Sequence[PreparedShard]) -> None:
     counts = [shard.examples[0].facts["counts"] for shard in shards]
     if any(each["examples"] for each in counts):
         return
+    if any(each.get("unlabelled_examples") for each in counts):
+        raise MetalmError(f"{origin.setting} has no example with a label: -1 means none. Use a split that has labels.")
     long, empty = (sum(each.get(name, 0) for each in counts) for name in ("long_examples", "empty_examples"))
     if not long + empty:
         raise MetalmError(

@@ -1,5 +1,6 @@
 """The classes of a classifier's data, and which class each label in the files is."""
 
+import warnings
 from collections.abc import Sequence
 
 from datamodules.description import match_label
@@ -7,12 +8,24 @@ from datamodules.errors import MetalmError, suggestion
 from datamodules.preparation.preparer import PreparedShard
 from datamodules.splits.accounts import Sources
 from datamodules.splits.checks import first_place
+from datamodules.store.paired_corpus import UNLABELLED
 
 
 def found_labels(sources: Sources) -> list[str]:
     """Sorted. Numbers go by their value, so that class 10 follows class 9."""
     found = {label for shards in sources for shard in shards for label in _labels(shard).values()}
     return sorted(found, key=int if all(name.removeprefix("-").isdecimal() for name in found) else None)
+
+
+def warn_of_unlabelled(found: Sequence[str]) -> None:
+    """A file cannot say whether -1, beside 0, 1 and so on, is a class."""
+    others = [str(number) for number in range(len(found) - 1)]
+    if len(others) > 1 and list(found) == [UNLABELLED, *others]:
+        warnings.warn(
+            f"The label -1 becomes a class. If it means no label, set data.labels=[{','.join(others)}], and those "
+            "examples are left out. If it is a class, list it there too.",
+            stacklevel=1,
+        )
 
 
 def classes_of(sources: Sources, names: Sequence[str], are_declared: bool, strict: bool) -> dict[str, int]:

@@ -23,6 +23,7 @@ from datamodules.store.corpus import Corpus, Texts
 # Pieces of fixed text, each with the field that follows it.
 Template = tuple[tuple[str, str | None], ...]
 
+UNLABELLED = "-1"
 _WHOLE_FLOAT = re.compile(r"(-?\d+)\.0*")
 
 
@@ -61,6 +62,7 @@ class Fields:
     numeric: bool = False
     second_is_answer: bool = False
     no_label: tuple[str, ...] = ("",)
+    unlabelled: tuple[str, ...] = ()  # Labels that say "none" on purpose. Such an example is left out of training.
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)  # Another name that a field may go by.
     headerless: tuple[str, ...] = ()  # The columns of a TSV file whose first line names no field.
 
@@ -107,6 +109,8 @@ class PairedCorpus(Corpus):
             if optional:
                 return None
             raise RecordError(f"there is no label in the field {self.fields.label!r}.")
+        if text in self.fields.unlabelled:
+            return None
         if not self.fields.numeric:
             return text
         with contextlib.suppress(ValueError):

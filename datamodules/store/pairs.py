@@ -29,7 +29,8 @@ _LISTED_CHARACTERS = 20
 class PairWriter:
     def __init__(self, writer: StoreWriter, tokenizer: TextTokenizer, shard: Shard) -> None:
         self._writer = writer
-        self._tokenizer = tokenizer
+        for_targets = tokenizer.encoder.for_targets
+        self._tokenizer = tokenizer if for_targets is None else TextTokenizer(for_targets, allow_fast=False)
         self._shard = shard
         self._labels: dict[str, int] = {}
         self._suspects: Counter[str] = Counter()  # The characters of texts that hold the unknown token.

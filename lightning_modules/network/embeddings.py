@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import json
 from typing import Any
 
 import torch
@@ -35,20 +34,19 @@ def fit_vocabulary(model: Any, data: DataDescription, exactly: bool) -> None:
 
 def _uses_tokens_from(data: DataDescription, size: int) -> bool:
     """Whether a batch can hold a token that the model lacks. Gemma 3's tokenizer has one that only images use."""
-    definition = json.loads(data.tokenizer_files["tokenizer.json"])
-    added = {token["id"]: token for token in definition["added_tokens"]}
+    tokenizer = data.load_tokenizer()
+    added = tokenizer.added_tokens_decoder
     lacking = range(size, data.vocab_size)
     if any(index not in added for index in lacking):
         raise MetalmError(
             f"The tokenizer has {data.vocab_size:,} tokens and the model has {size:,}. Use the model's own tokenizer."
         )
-    tokenizer = data.load_tokenizer()
     named = {str(getattr(tokenizer, name, None)) for name in (*_NAMED_TOKENS, "src_lang", "tgt_lang")}
     template = str(tokenizer.chat_template)
     for index in lacking:
-        text = added[index]["content"]
+        text = added[index].content
         is_asked_for = text in named or text in data.added_tokens or text in template or "extra_id" in text
-        if is_asked_for or not added[index]["special"]:  # Users' text never becomes a special token.
+        if is_asked_for or not added[index].special:  # Users' text never becomes a special token.
             return True
     return False
 

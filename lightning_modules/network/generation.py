@@ -125,15 +125,16 @@ def target_settings(model: Any, data: DataDescription, tokenizer: Any, is_traine
     """For an encoder-decoder. A published model that is only scored keeps its way of choosing the language."""
     assert data.target_len is not None
     inherited = model.generation_config
-    target = tokenizer(text_target="a")
+    target = tokenizer(text_target="a", return_special_tokens_mask=True)
     ids = target["input_ids"]
-    opening = ids[0] if target.sequence_ids()[0] is None else None
-    has_language = bool(getattr(tokenizer, "tgt_lang", None))
+    is_special = target["special_tokens_mask"]
+    opening = ids[0] if is_special[0] else None
+    has_language = data.target_language is not None
     start = getattr(model.config, "decoder_start_token_id", None)
     if start is None:
         start = inherited.decoder_start_token_id
     if model.config.model_type in _WRAPPING_TYPES and (is_trained or has_language or start is None):
-        start = ids[-1] if target.sequence_ids()[-1] is None else data.eos_id
+        start = ids[-1] if is_special[-1] else data.eos_id
     if start is None:
         raise MetalmError(
             "The model does not say which token starts its decoder. Set model.config.decoder_start_token_id."

@@ -14,7 +14,10 @@ _TOKENS = (
     "Each label, each value, the end of the prefix and the text were tokenised apart. Tokenising them as one string "
     "gives other tokens, and a higher loss. This code needs transformers alone."
 )
-_DOCUMENTS = " A whole document was followed by the EOS token. Tags inside the text are not rebuilt here."
+_OF_TASK = {
+    "causal_lm": " A whole document was followed by the EOS token. Tags inside the text are not rebuilt here.",
+    "text_to_text": " The text is `input_template`, from the settings below, with its fields filled in.",
+}
 _GENERATE = """output = model.generate(input_ids=input_ids, attention_mask=torch.ones_like(input_ids){})
 print(tokenizer.decode(output[0], skip_special_tokens=True))"""
 _USES = {
@@ -41,7 +44,7 @@ def model_card(
         f"---\n{yaml.safe_dump(header)}---",
         "# A model trained with metalm",
         "## The tokens of training",
-        _TOKENS + _DOCUMENTS * (data.task == "causal_lm"),
+        _TOKENS + _OF_TASK.get(data.task, ""),
         _fenced("python", data.usage_snippet()),
         "## Running it",
         _fenced("python", _running(auto_class, data, adapters)),
@@ -96,7 +99,8 @@ def _loading_adapters(auto_class: str, data: DataDescription, adapters: Mapping[
 
 
 def _shown_settings(settings: Mapping[str, Any], data: DataDescription) -> dict[str, Any]:
-    shown = {name: getattr(data, name) for name in ("task", "seq_len", "target_len", "label_names")}
+    names = ("task", "seq_len", "target_len", "input_template", "target_language", "label_names")
+    shown = {name: getattr(data, name) for name in names}
     shown["metadata"] = {name: value for name, value in data.metadata.items() if value not in (None, "", [], {})}
     return {
         "model": {name: value for name, value in settings.items() if value is not None},

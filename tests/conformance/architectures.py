@@ -3,8 +3,15 @@
 `python -m tests.conformance.architectures` prints the table in docs/models.md.
 """
 
+import atexit
 import functools
+import json
+import random
+import shutil
+import string
+import tempfile
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tests import tiny, tiny_tasks
 
@@ -98,7 +105,7 @@ ARCHITECTURES = [
         "NLLB's language codes",
         tokenizer="nllb",
     ),
-    _text("marian", _BART | {"decoder_start_token_id": 0}, "not with its own tokenizer", tokenizer="t5"),
+    _text("marian", _BART | {"decoder_start_token_id": 0}, "two SentencePiece models", tokenizer="marian"),
     _classifier("bert", _ENCODER, tokenizer="bert"),
     _classifier("roberta", tiny_tasks.CONFIGS["roberta"]),
     _classifier("deberta-v2", _DEBERTA, tokenizer="bert", packs=False),
@@ -113,21 +120,42 @@ LANGUAGES = {"mbart": ("en_XX", "de_DE"), "mbart50": ("en_XX", "de_DE"), "nllb":
 def tokenizer(kind):
     import transformers
 
+    if kind == "marian":
+        return marian_tokenizer()
     if kind not in LANGUAGES:
         return tiny_tasks.tokenizer(kind)
-    languages = dict(zip(("src_lang", "tgt_lang"), LANGUAGES[kind], strict=True))
     special = ["<s>", "<pad>", "</s>", "<unk>"]
     letters = ["▁", *"abcdefghijklmnopqrstuvwxyzO:|"]
     if kind == "nllb":
         vocab = {piece: index for index, piece in enumerate(special + letters)}
-        return transformers.NllbTokenizer(
-            vocab=vocab, merges=[], extra_special_tokens=list(LANGUAGES[kind]), **languages
-        )
+        return transformers.NllbTokenizer(vocab=vocab, merges=[], extra_special_tokens=list(LANGUAGES[kind]))
     pieces = [(piece, 0.0) for piece in special] + [(letter, -5.0) for letter in letters]
     pieces += [(f"▁{word}", -1.0) for word in tiny_tasks.WORDS]
-    return {"mbart": transformers.MBartTokenizer, "mbart50": transformers.MBart50Tokenizer}[kind](
-        vocab=pieces, **languages
-    )
+    return {"mbart": transformers.MBartTokenizer, "mbart50": transformers.MBart50Tokenizer}[kind](vocab=pieces)
+
+
+def marian_tokenizer():
+    """As OPUS-MT's: each language has its own pieces, and one vocabulary has both, in an order of its own."""
+    import sentencepiece
+    import transformers
+
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    pieces = set()
+    for side, words in (
+        ("source", tiny_tasks.WORDS),
+        ("target", ["die", "Fähre", "verließ", "the", "ferry", "grauen", "Hafen"]),
+    ):
+        rng = random.Random(0)
+        texts = [" ".join(rng.choices(words, k=5)) for _ in range(50)] + [string.ascii_letters + " : |"]
+        with (folder / f"{side}.spm").open("wb") as file:
+            options = {"vocab_size": 100, "hard_vocab_limit": False, "character_coverage": 1, "minloglevel": 2}
+            sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(texts), model_writer=file, **options)
+        model = sentencepiece.SentencePieceProcessor(str(folder / f"{side}.spm"))
+        pieces |= {model.id_to_piece(index) for index in range(3, len(model))}
+    ordered = ["</s>", "<unk>", ">>deu<<", *sorted(pieces), "<pad>"]
+    (folder / "vocab.json").write_text(json.dumps({piece: index for index, piece in enumerate(ordered)}))
+    return transformers.MarianTokenizer(*(str(folder / name) for name in ("source.spm", "target.spm", "vocab.json")))
 
 
 def publish(architecture, folder, tied):

@@ -19,7 +19,7 @@ import metalm
 from lightning_modules.network.embeddings import plain_name
 from tests import tiny_tasks
 from tests.conformance import references
-from tests.conformance.architectures import ARCHITECTURES, TASKS, Architecture, publish, table, tokenizer
+from tests.conformance.architectures import ARCHITECTURES, LANGUAGES, TASKS, Architecture, publish, table, tokenizer
 from tests.training import trainer
 
 
@@ -56,6 +56,8 @@ def data_module(case, base):
     settings["rows"] = "packed" if architecture.packs else "longest"
     if architecture.task == "text_to_text":
         settings |= {"target_template": "{target}", "target_len": 12}
+    if architecture.tokenizer in LANGUAGES:
+        settings["source_language"], settings["target_language"] = LANGUAGES[architecture.tokenizer]
     return getattr(metalm, TASKS[architecture.task][1])(tiny_tasks.examples(8, max_words=14), **settings)
 
 

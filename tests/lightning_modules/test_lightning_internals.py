@@ -85,6 +85,19 @@ def test_lightning_still_has_the_private_name(name):
     assert found, f"Lightning {L.__version__} has moved or removed {name}. Mend its use in {INTERNALS.name}."
 
 
+def test_no_other_file_uses_one():
+    """A name counts as Lightning's if its source has it, and ours never defines it."""
+    theirs = set()
+    for path in Path(L.__file__).parent.rglob("*.py"):
+        theirs |= set(re.findall(r"(?:def |class |self\.)(_[A-Za-z]\w*)", path.read_text()))
+    paths = [path for package in PACKAGES for path in (ROOT / package).rglob("*.py") if path != INTERNALS]
+    definition = r"(?:def |self\.|^    )(_[A-Za-z]\w*)(?=\(self|\(cls|\(\w+: |\($|:| =|,)"
+    ours = {name for path in paths for name in re.findall(definition, path.read_text(), re.MULTILINE)}
+    suspects = (theirs - ours) | (set(OWNERS) - {"_run"})
+    used = {str(path.relative_to(ROOT)): sorted(private_names(path) & suspects) for path in paths}
+    assert not {path: names for path, names in used.items() if names}, f"Move these to {INTERNALS.name}."
+
+
 def test_the_requirement_stops_at_a_release():
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     (lightning,) = (Requirement(line) for line in dependencies if line.startswith("lightning"))

@@ -22,6 +22,7 @@ def fit(gpt2, **options):
 
 def assert_has_both(hparams):
     assert (hparams["learning_rate"], hparams["lora"]["rank"]) == (0.25, 2)
+    assert (hparams["seq_len"], hparams["metadata"]["keys"]) == (64, ["url"])
 
 
 def test_csv(gpt2):
@@ -36,6 +37,7 @@ def test_tensorboard(gpt2, make_logger):
     content = EventAccumulator(folder).Reload().PluginTagToContent("hparams")[SESSION_START_INFO_TAG]
     shown = parse_session_start_info_plugin_data(content).hparams
     assert (shown["learning_rate"].number_value, shown["lora/rank"].number_value) == (0.25, 2)
+    assert (shown["seq_len"].number_value, shown["metadata/keys"].string_value) == (64, "['url']")
 
 
 @pytest.mark.slow

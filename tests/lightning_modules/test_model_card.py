@@ -31,6 +31,7 @@ FORMATS = {
     "markers": {"keys": KEYS, "prefix_start": "<meta>", "prefix_end": "<go>", "special_tokens": ["<meta>", "<go>"]},
     "transforms": {"keys": KEYS, "transforms": {"url": "domain", "timestamp": "day", "title": "hash", "score": [1, 3]}},
     "labels": {"keys": KEYS, "labels": {"url": "", "timestamp": "`''' {x}"}, "separator": "\n", "prefix_end": "\n\n"},
+    "learnable tokens": {"prefix_start": "<a><b>", "prefix_end": "<go>", "special_tokens": ["<a>", "<b>", "<go>"]},
     "suffix": {"keys": KEYS, "suffix_keys": ["url", "score"], "transforms": {"url": "hash", "timestamp": "year"}},
 }
 

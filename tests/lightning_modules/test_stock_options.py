@@ -15,8 +15,9 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 import metalm
 from metalm import CausalLM, Checkpoints, Export
 from tests import tiny, tiny_tasks
+from tests.conformance import references
 from tests.lightning_modules.runs import Seen, changed, small_data, weights_of
-from tests.training import trainer
+from tests.training import Gradients, trainer
 
 pytestmark = pytest.mark.slow
 both_trainers = pytest.mark.parametrize("kind", [metalm.Trainer, L.Trainer], ids=["ours", "stock"])
@@ -124,6 +125,58 @@ def test_the_learning_rate_finder_sets_the_peak_of_the_schedule(gpt2):
     _, seen = fit(gpt2, finder, model={"warmup_steps": 0}, max_steps=4)
     peak = finder.optimal_lr.suggestion()
     assert seen.rates == pytest.approx([peak, 0.75 * peak, 0.5 * peak, 0.25 * peak])
+
+
+@both_trainers
+def test_scale_batch_size_sets_the_datas_batch_size(gpt2, kind):
+    module, data, seen = CausalLM(gpt2), small_data(train=tiny.records(100)), Seen()
+    before = weights_of(module)
+    run = trainer(kind, max_steps=2, callbacks=seen)
+    found = Tuner(run).scale_batch_size(module, datamodule=data, init_val=2, max_trials=2, steps_per_trial=1)
+    assert not changed(before, module)
+    run.fit(module, data)
+    assert found > 2
+    assert seen.batches == fit(gpt2, data={"train": tiny.records(100), "batch_size": found}, max_steps=2)[1].batches
+
+
+@both_trainers
+def test_overfit_batches_repeats_its_batches(gpt2, kind):
+    metadata = {"keys": ["source"], "probability": 0.5}
+    _, seen = fit(gpt2, kind=kind, data={"metadata": metadata}, overfit_batches=2, max_epochs=3)
+    assert seen.batches == seen.batches[:2] * 3
+    assert seen.batches[0] != seen.batches[1]
+
+
+def first_gradient(gpt2, *callbacks, batch_size, **flags):
+    gradients = Gradients()
+    fit(gpt2, gradients, *callbacks, data={"batch_size": batch_size}, limit_val_batches=0, **flags)
+    return gradients.steps[0]
+
+
+@both_trainers
+def test_an_accumulation_scheduler_gives_the_gradient_of_one_batch(gpt2, kind):
+    scheduler = stock.GradientAccumulationScheduler({0: 4})
+    accumulated = first_gradient(gpt2, scheduler, kind=kind, batch_size=1, max_steps=1)
+    torch.testing.assert_close(accumulated, first_gradient(gpt2, batch_size=4, max_steps=1))
+
+
+def test_the_schedule_spans_the_steps_that_an_accumulation_scheduler_leaves(gpt2):
+    scheduler = stock.GradientAccumulationScheduler({0: 1, 1: 2})
+    _, seen = fit(gpt2, scheduler, model={"warmup_steps": 0}, **TWO_SHORT_EPOCHS)
+    assert seen.rates == pytest.approx([1e-2, 2e-2 / 3, 1e-2 / 3])
+
+
+@both_trainers
+def test_a_step_that_limit_train_batches_cuts_short_is_the_mean_over_its_own_targets(gpt2, kind):
+    class Reference(L.Callback):
+        def on_train_batch_start(self, run, module, batch, batch_idx):
+            plain = transformers.AutoModelForCausalLM.from_pretrained(gpt2)
+            (references.summed_loss(plain, "causal_lm", batch) / (batch.labels >= 0).sum()).backward()
+            self.gradient = {name: weight.grad for name, weight in plain.named_parameters()}
+
+    flags = {"accumulate_grad_batches": 4, "limit_train_batches": 1, "max_epochs": 1}
+    found = first_gradient(gpt2, reference := Reference(), kind=kind, batch_size=2, **flags)
+    torch.testing.assert_close(found, reference.gradient)
 
 
 @both_trainers
