@@ -18,7 +18,7 @@ def marian_backends(tokenizer: Any) -> tuple[Tokenizer, Tokenizer]:
 
 
 def _backend(tokenizer: Any, processor: Any) -> Tokenizer:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
 
     proto = ModelProto.FromString(processor.serialized_model_proto())
     if proto.trainer_spec.model_type != TrainerSpec.UNIGRAM:

@@ -34,6 +34,7 @@ from lightning_modules.training import checkpoint as checkpoints
 from lightning_modules.training import rebuilding
 from lightning_modules.training.arguments import KeepsArguments, plain_values
 from lightning_modules.training.export import Trained, write_export
+from lightning_modules.training.hooks import always_runs
 from lightning_modules.training.loop import SummedLossModule
 from lightning_modules.training.settings import require_same_settings, task_settings, warn_of_rounded_updates
 from lightning_modules.training.setup_optimizers import build_optimizer, build_scheduler, set_peak_rate
@@ -74,6 +75,7 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
 
     def __init_subclass__(cls) -> None:
         """Append the shared arguments to a task's docstring, which ends with its own, so that `help` shows them all."""
+        super().__init_subclass__()
         if TaskModule in cls.__bases__ and cls.__doc__ and TaskModule.__doc__:
             cls.__doc__ = cls.__doc__.rstrip() + TaskModule.__doc__.partition("Args:")[2]
 
@@ -181,6 +183,7 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
         add_adapters(self.model, Lora(**self.hparams["lora"]), adapters)
         self.adapters = adapters
 
+    @always_runs
     def configure_callbacks(self) -> list[L.Callback]:
         """Callbacks are set up before the module, and some copy or freeze it then. By then it must have its layers."""
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
@@ -198,6 +201,7 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
             needs_tokenizer = getattr(data, "tokenizer", None) is None
             data.use_defaults(self.default_tokenizer() if needs_tokenizer else None, self.default_labels())
 
+    @always_runs
     def setup(self, stage: str) -> None:
         device = self.trainer.strategy.root_device
         wanted = getattr(self.trainer.accelerator, "device_type", device.type)
@@ -210,7 +214,7 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
         self._prepared_early = False
         self._rate_was_set = False
         if stage == "fit":
-            warn_of_rounded_updates(self.hparams)
+            warn_of_rounded_updates(self.hparams, self.trainer.precision)
             fit_stock_callbacks(self.trainer)
         if self.hparams["activation_checkpointing"]:
             devices.checkpoint_activations(self.model, device)
@@ -242,6 +246,12 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
             "lr_scheduler": build_scheduler(self, optimizer, self._factories["lr_scheduler"]),
         }
 
+    @always_runs
+    def on_fit_start(self) -> None:
+        # A subclass's own layers keep their mode, as a frozen teacher must, unless the whole module was switched.
+        (self.model if self.training else self).train()
+
+    @always_runs
     def on_train_start(self) -> None:
         super().on_train_start()
         if self._rate_was_set:
@@ -250,6 +260,7 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
             checkpoints.restore_random_states(self, self._random_states)
             self._random_states = None
 
+    @always_runs
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.scoreboard.require_finite()
         data = self.trained_on or self.description
@@ -274,6 +285,7 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
             return self.model.generation_config
         return self._generation_config(self.trained_on)
 
+    @always_runs
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         own = checkpoints.own_part(checkpoint)
         trainer = attached_trainer(self)

@@ -15,6 +15,7 @@ from lightning_modules.network.bypass import VocabularyLoss, gather, head_reads,
 from lightning_modules.network.head_loss import TokenLosses
 from lightning_modules.network.lora import Lora
 from lightning_modules.network.packed import PackedRunner
+from lightning_modules.training.hooks import always_runs
 from lightning_modules.training.optimization import OptimizerName, ScheduleName
 from lightning_modules.training.text_metrics import MaskedMetrics
 
@@ -78,6 +79,7 @@ class MaskedLM(TaskModule):
             for chunk, example in enumerate(batch.info.examples.tolist())
         }
 
+    @always_runs
     def on_predict_start(self) -> None:
         self._tokenizer = self.default_tokenizer()
 

@@ -19,6 +19,7 @@ from lightning_modules.network.decoding import causal_mask, greedy, require_plai
 from lightning_modules.network.generation import in_step, target_settings
 from lightning_modules.network.lora import Lora
 from lightning_modules.network.packed import additive_mask
+from lightning_modules.training.hooks import always_runs
 from lightning_modules.training.optimization import OptimizerName, ScheduleName
 from lightning_modules.training.text_metrics import TargetMetrics
 
@@ -107,6 +108,7 @@ class Seq2SeqLM(TaskModule):
         texts = self(batch, generate=True)
         return {example: {"text": text} for example, text in zip(batch.info.examples.tolist(), texts, strict=True)}
 
+    @always_runs
     def setup(self, stage: str) -> None:
         if str(self.trainer.precision).startswith("16") and "t5" in self.model.config.model_type:
             raise MetalmError("T5's activations overflow in fp16. Set trainer.precision to bf16-mixed or 32-true.")

@@ -18,6 +18,7 @@ from lightning_modules.network.classifier import ClassifierRunner, has_own_label
 from lightning_modules.network.lora import Lora
 from lightning_modules.readback import readable
 from lightning_modules.training.checkpoint import own_part
+from lightning_modules.training.hooks import always_runs
 from lightning_modules.training.label_metrics import ClassMetrics, RegressionMetrics
 from lightning_modules.training.optimization import OptimizerName, ScheduleName
 from lightning_modules.training.scoreboard import STAGES
@@ -85,6 +86,7 @@ class SequenceClassifier(TaskModule):
         ]
         return dict(zip(batch.info.examples.tolist(), outputs, strict=True))
 
+    @always_runs
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved, now = own_part(checkpoint)["model_config"]["id2label"], label_names(self.model)
         # The weights would load into a head whose outputs mean something else.

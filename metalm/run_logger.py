@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lightning.pytorch.core.saving import save_hparams_to_yaml
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
@@ -17,9 +18,13 @@ class RunLogger(TensorBoardLogger):
         from torch.utils.tensorboard.summary import hparams
 
         super().log_hyperparams(params, metrics, step)
-        if metrics is None and self.hparams:
-            for summary in hparams(_columns(self.hparams), dict.fromkeys(_COMPARED, 0)):
-                self.experiment._get_file_writer().add_summary(summary)  # `file_writer` is None after a run.
+        values = dict(self.hparams)  # type: ignore[arg-type]
+        if metrics is not None or not values:
+            return
+        for summary in hparams(_columns(values), dict.fromkeys(_COMPARED, 0)):
+            self.experiment._get_file_writer().add_summary(summary)  # `file_writer` is None after a run.
+        # Lightning keeps a file that is there, and `Tuner` leaves an empty one.
+        save_hparams_to_yaml(f"{self.log_dir}/{self.NAME_HPARAMS_FILE}", values)
 
 
 def _columns(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -27,7 +32,7 @@ def _columns(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     >>> _columns({"lora": {"rank": 8, "targets": ["q"]}})
     {'lora/rank': 8, 'lora/targets': "['q']"}
     """
-    columns = {}
+    columns: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, Mapping):
             columns |= _columns(value, f"{prefix}{name}/")

@@ -31,7 +31,7 @@ def keep_csv_rows(loggers: Iterable[Logger], checkpoint: str) -> None:
 def _keep_rows(logger: CSVLogger, step: int) -> None:
     """A CSVLogger deletes the file that it finds, so a new writer is given the earlier rows."""
     filesystem, path = fsspec.core.url_to_fs(f"{logger.log_dir}/metrics.csv")
-    if rank_zero_only.rank != 0 or not filesystem.exists(path):
+    if rank_zero_only.rank != 0 or not filesystem.exists(path):  # type: ignore[attr-defined]
         return
     with filesystem.open(path, "r", newline="") as file:
         # A kill can leave the last row unfinished.

@@ -82,6 +82,7 @@ class PackedRunner:
         options = {"use_cache": False} if self.causal else {}
         if not self.isolates:
             # One chunk a row, padded on the right, which a causal model never looks at.
+            assert not isinstance(batch, BranchingBatch)
             mask = {} if self.causal else {"attention_mask": (batch.segment_ids > 0).long()}
             with self._rotating(network, batch):
                 return network(**inputs, **mask, **options)[0]

@@ -4,18 +4,18 @@ import abc
 from collections.abc import Mapping
 from typing import Any
 
-import lightning as L
 from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_modules import devices
 from lightning_modules.lightning_internals import is_finding_learning_rate, log_at_global_step
+from lightning_modules.training.hooks import KeepsHooks, always_runs
 from lightning_modules.training.logging import logs_now
 from lightning_modules.training.optimization import allocate_state, clip_gradients, scales_loss
 from lightning_modules.training.scoreboard import Scoreboard
 
 
-class SummedLossModule(L.LightningModule, abc.ABC):
+class SummedLossModule(KeepsHooks, abc.ABC):
     """Trains and scores a loss that is a sum over a batch's targets. It knows nothing of transformers."""
 
     def __init__(self) -> None:
@@ -54,13 +54,16 @@ class SummedLossModule(L.LightningModule, abc.ABC):
     @abc.abstractmethod
     def _hidden_states(self, batch: Any) -> Tensor: ...
 
-    def on_fit_start(self) -> None:
-        self.train()
-
+    @always_runs
     def on_train_start(self) -> None:
         allocate_state(self.trainer.optimizers[0])
         self.scoreboard.start_training(self.global_step)
+        if is_finding_learning_rate(self.trainer):
+            # The search has its own number of steps, which a run of one epoch would cut short.
+            self._max_epochs = self.trainer.max_epochs
+            self.trainer.fit_loop.max_epochs = -1
 
+    @always_runs
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         # Lightning frees the last step's gradients only after the forward pass, which is when memory is fullest.
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
@@ -87,14 +90,17 @@ class SummedLossModule(L.LightningModule, abc.ABC):
         norm = clip_gradients(self.trainer.strategy.model, weights, limit, by_value=gradient_clip_algorithm == "value")
         self.scoreboard.note_step(optimizer.param_groups[0]["lr"] or 0.0, norm, may_overflow=scales_loss(self.trainer))
 
+    @always_runs
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         devices.cut_graph(self.device)
         if logs_now(self.trainer, batch_idx) and not is_finding_learning_rate(self.trainer):
             self.scoreboard.log_training(self.trainer)
 
+    @always_runs
     def on_train_end(self) -> None:
         if is_finding_learning_rate(self.trainer):
             self.scoreboard.start_training(0)  # The search is meant to diverge, and its weights are thrown away.
+            self.trainer.fit_loop.max_epochs = self._max_epochs
         self.scoreboard.require_finite()
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
@@ -109,17 +115,21 @@ class SummedLossModule(L.LightningModule, abc.ABC):
         self._summed_loss(batch, self.scoreboard[stage])
         devices.cut_graph(self.device)
 
+    @always_runs
     def on_validation_epoch_start(self) -> None:
         if self.trainer.state.fn == "fit":
             log_at_global_step(self.trainer)  # Lightning would log this pass one step before the training figures.
         loaders = self.trainer.val_dataloaders
         self.scoreboard.start_validation(list(loaders) if isinstance(loaders, Mapping) else ())
 
+    @always_runs
     def on_test_epoch_start(self) -> None:
         self.scoreboard["test"].reset()
 
+    @always_runs
     def on_validation_epoch_end(self) -> None:
         self.scoreboard.log_evaluation(self, "val")
 
+    @always_runs
     def on_test_epoch_end(self) -> None:
         self.scoreboard.log_evaluation(self, "test")

@@ -35,7 +35,7 @@ def model_card(
     """`adapters` describes the base model, if the export holds adapters alone."""
     base = settings["name_or_path"] if settings["pretrained"] else None
     is_on_hub = base is not None and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", base) and not Path(base).exists()
-    header = {"library_name": "transformers" if adapters is None else "peft", "tags": ["metalm"]}
+    header: dict[str, Any] = {"library_name": "transformers" if adapters is None else "peft", "tags": ["metalm"]}
     if data.task in _PIPELINES:
         header["pipeline_tag"] = _PIPELINES[data.task]
     if is_on_hub:

@@ -43,7 +43,7 @@ def muon_groups(model: nn.Module, groups: list[dict[str, Any]]) -> list[dict[str
     return split
 
 
-def hidden_matrices(model: nn.Module) -> Iterator[nn.Parameter]:
+def hidden_matrices(model: nn.Module) -> Iterator[Tensor]:
     """The linear maps inside the model's layers. A mixture keeps those of its experts stacked in one tensor."""
     from transformers.pytorch_utils import Conv1D
 

@@ -108,6 +108,8 @@ class Scoreboard(nn.Module):
             module.log(name, tensor, reduce_fx="max", sync_dist=has_ranks, batch_size=1)
 
     def _take(self, stage: str) -> dict[str, float]:
+        if not self[stage].update_called:
+            return {}  # A subclass has a step of its own.
         figures = {f"{stage}/{name}": value for name, value in self[stage].compute().items()}
         self[stage].reset()
         return figures

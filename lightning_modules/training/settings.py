@@ -64,7 +64,12 @@ def require_same_settings(saved: Mapping[str, Any], current: Mapping[str, Any]) 
             )
 
 
-def warn_of_rounded_updates(settings: Mapping[str, Any]) -> None:
+def warn_of_rounded_updates(settings: Mapping[str, Any], precision: str) -> None:
+    if settings["lora"] is not None and precision == "bf16-true":
+        rank_zero_warn(
+            "trainer.precision=bf16-true also makes the adapters bfloat16, and small updates are lost to rounding. "
+            "Set model.weights_dtype=bfloat16 and trainer.precision=bf16-mixed, which take as little memory."
+        )
     if settings["weights_dtype"] == "bfloat16" and settings["lora"] is None:
         rank_zero_warn(
             "model.weights_dtype=bfloat16 is meant for the frozen weights under LoRA. Here all weights train, and "

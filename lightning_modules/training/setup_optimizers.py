@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import lightning as L
 from lightning.pytorch.utilities import rank_zero_warn
@@ -14,7 +14,14 @@ from datamodules.description import DescribedData
 from lightning_modules.lightning_internals import refresh_rates
 from lightning_modules.training.factories import find_factory
 from lightning_modules.training.muon import muon_groups
-from lightning_modules.training.optimization import Schedule, ScheduledLR, decay_groups, make_optimizer, scales_loss
+from lightning_modules.training.optimization import (
+    OptimizerName,
+    Schedule,
+    ScheduledLR,
+    decay_groups,
+    make_optimizer,
+    scales_loss,
+)
 
 DEFAULT_WEIGHT_DECAY = 0.01
 
@@ -29,7 +36,8 @@ def build_optimizer(module: Any, trained: nn.Module, given: Any) -> Optimizer:
         groups = muon_groups(module.model, groups)
     # A fused optimizer unscales fp16 gradients itself, too late for clipping.
     may_fuse = not scales_loss(module.trainer)
-    return make_optimizer(settings["optimizer"], groups, settings["learning_rate"], tuple(settings["betas"]), may_fuse)
+    name = cast(OptimizerName, settings["optimizer"])
+    return make_optimizer(name, groups, settings["learning_rate"], tuple(settings["betas"]), may_fuse)
 
 
 def _users_optimizer(settings: Mapping[str, Any], trained: nn.Module, given: Any) -> Optimizer:

@@ -1,5 +1,6 @@
 """What trains under LoRA, in which type, and that it all reaches the export."""
 
+import copy
 import warnings
 
 import peft
@@ -94,6 +95,21 @@ def test_beside_bfloat16_weights_all_that_trains_is_float32_and_moves(gpt2):
     module.export("export")
     ids = torch.tensor([[KNOWN, 5, 6]])
     torch.testing.assert_close(plain("export")(ids).logits, module.model.eval()(ids).logits.float(), atol=0.02, rtol=0)
+
+
+def test_a_precision_that_rounds_the_adapters_gets_a_warning(gpt2):
+    with pytest.warns(UserWarning, match="also makes the adapters bfloat16"):
+        trainer(max_steps=1, precision="bf16-true", limit_val_batches=0).fit(CausalLM(gpt2, lora={}), small_data())
+
+
+def test_a_copy_of_the_module_has_new_rows_of_its_own(gpt2):
+    model = fitted(gpt2, marked("<go>"), steps=1).model.eval()
+    ids = torch.tensor([[KNOWN, 5]])
+    expected = model(ids).logits
+    other = copy.deepcopy(model)
+    model.transformer.wte.weight_new_rows.data.normal_()
+    assert not torch.equal(model(ids).logits, expected)
+    assert torch.equal(other(ids).logits, expected)
 
 
 def test_a_new_classification_head_beside_bfloat16_weights_is_float32(tmp_path):

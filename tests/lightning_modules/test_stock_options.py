@@ -7,6 +7,7 @@ import lightning as L
 import pytest
 import torch
 import transformers
+import yaml
 from lightning.pytorch import callbacks as stock
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
@@ -118,6 +119,16 @@ def test_lr_find_leaves_the_weights_and_its_rate_is_used(gpt2, kind):
     assert seen.rates == pytest.approx([finder.suggestion()] * 3)
     assert module.hparams.learning_rate == finder.suggestion()
     assert seen.batches == fit(gpt2, max_steps=3)[1].batches
+
+
+def test_lr_find_outlasts_the_default_epoch_and_its_rate_is_logged(gpt2):
+    module, data = CausalLM(gpt2), small_data(train=tiny.records(4))
+    run = trainer(logger=None, run_name="found")
+    finder = Tuner(run).lr_find(module, datamodule=data, num_training=16, max_lr=1e-2)
+    assert len(finder.results["lr"]) == 16
+    run.fit(module, data)
+    assert run.current_epoch == 1
+    assert yaml.safe_load(Path("runs/found/hparams.yaml").read_text())["learning_rate"] == finder.suggestion()
 
 
 def test_the_learning_rate_finder_sets_the_peak_of_the_schedule(gpt2):

@@ -1,11 +1,13 @@
 """A user's subclass, and a model that the user has built."""
 
+import csv
 from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
 import transformers
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 import metalm
@@ -157,3 +159,51 @@ def test_a_layer_that_the_config_does_not_describe_is_not_lost_in_silence(gpt2):
     trainer(max_steps=1).fit(module, small_data())
     with pytest.raises(MetalmError, match=r"transformer\.ln_f\..* is not what its config describes"):
         module.export("export")
+
+
+def test_hooks_need_no_call_to_super(gpt2):
+    called = []
+    hooks = ["setup", "configure_callbacks", "on_train_batch_end", "on_validation_epoch_end", "on_save_checkpoint"]
+    noting = {name: lambda *_, name=name, **__: called.append(name) for name in hooks}
+    kind = type("Overriding", (type("Mixin", (), noting), CausalLM), {})
+    run = trainer(max_steps=1)
+    run.fit(kind(gpt2), small_data())
+    run.save_checkpoint("last.ckpt")
+    assert sorted(called) == sorted(hooks)
+    assert {"train/loss", "val/loss"} <= set(run.callback_metrics)
+    assert not changed(weights_of(run.lightning_module), kind.load_from_checkpoint("last.ckpt"))
+
+
+def test_a_hook_that_calls_super_runs_ours_once(gpt2):
+    class Calling(CausalLM):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            super().on_train_batch_end(outputs, batch, batch_idx)
+
+    run = trainer(max_steps=1, limit_val_batches=0, logger=CSVLogger("logs"))
+    run.fit(Calling(gpt2), small_data())
+    with open(f"{run.logger.log_dir}/metrics.csv") as file:
+        assert sum(bool(row["train/learning_rate"]) for row in csv.DictReader(file)) == 1
+
+
+def test_steps_of_ones_own_log_no_figures_of_ours_and_a_teacher_stays_in_eval_mode(gpt2):
+    class Student(CausalLM):
+        def __init__(self, name_or_path):
+            super().__init__(name_or_path)
+            self.teacher = transformers.AutoModelForCausalLM.from_pretrained(name_or_path).requires_grad_(False)
+
+        def configure_model(self):
+            self.scale = getattr(self, "scale", nn.Parameter(torch.ones(())))
+
+        def training_step(self, batch, batch_idx):
+            assert self.model.training and not self.teacher.training
+            return (self.model(batch.input_ids).logits - 2 * self.scale * self.teacher(batch.input_ids).logits).std()
+
+        def validation_step(self, batch, batch_idx):
+            self.log("gap", 1.0, batch_size=1)
+
+    run = trainer(max_steps=1)
+    run.fit(Student(gpt2), small_data())
+    assert "gap" in run.callback_metrics
+    assert not {"train/loss", "val/loss"} & set(run.callback_metrics)
+    run.save_checkpoint("last.ckpt")
+    assert Student.load_from_checkpoint("last.ckpt").scale < 1
