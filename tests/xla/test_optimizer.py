@@ -10,6 +10,7 @@ STEPS = 400
 
 def descend(kind, device, state=None):
     """Warm up from zero and decay to zero. By the end, the bias corrections have rounded to 1."""
+    counters()  # It imports torch_xla, which registers the device.
     generator = torch.Generator().manual_seed(0)
     weight = torch.nn.Parameter(torch.randn(3, 5, generator=generator).to(device))
     optimizer = kind([weight], betas=(0.9, 0.95), weight_decay=0.1)

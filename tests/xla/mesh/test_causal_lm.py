@@ -22,6 +22,12 @@ def test_fifty_steps_on_two_devices_keep_fixed_shapes_and_match_one_cpu(gpt2, st
     torch.testing.assert_close(exported.state_dict(), run.module.model.state_dict())
 
 
+def test_muon_on_sharded_weights_keeps_fixed_shapes_and_matches_one_cpu(gpt2):
+    run, reference = fit_on_both(causal(gpt2, optimizer="muon"), 2, "fsdp", max_steps=6, log_every_n_steps=4)
+    harness.assert_fixed_shapes(run)
+    harness.assert_same_losses(run, reference)
+
+
 def test_a_comparison_after_a_fit_uses_the_mesh_and_compiles_no_more_for_more_batches(gpt2):
     run = harness.fit(causal(gpt2), metalm.Trainer, devices=2, max_steps=2)
     metadata, compiled = metalm.MetadataConfig(keys=["title"]), []
