@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from metalm.accelerators.xla.strategy import PJRTStrategy as PJRTStrategy
     from metalm.demo import demo_records as demo_records
     from metalm.evaluation.attribution import attribute as attribute
+    from metalm.evaluation.documents import score as score
     from metalm.evaluation.harness import harness_model as harness_model
     from metalm.evaluation.tasks import evaluate as evaluate
     from metalm.generation import generate as generate

@@ -34,11 +34,10 @@ def _fit(bench: Bench, ours: bool) -> Result:
     import metalm
     from benchmarks.suite.measure import peak
     from callbacks.xla_report import XLACounts
-    from datamodules.store.corpus import Corpus
     from metalm.studies.tokenizer import train_tokenizer
 
     records, folder, tokens = corpus(bench, paragraphs=True, count=100), bench.scratch / "tokenizer", []
-    train_tokenizer(Corpus(source=records), None, _CONFIG["vocab_size"], folder)
+    train_tokenizer((record["text"] for record in records), _CONFIG["vocab_size"], folder)
     options: dict[str, Any] = {"devices": 1, "max_steps": _STEPS, "logger": False, "enable_checkpointing": False}
     options |= {"enable_progress_bar": False, "enable_model_summary": False}
     tokenizer = hf.AutoTokenizer.from_pretrained(folder)

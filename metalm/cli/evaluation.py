@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
@@ -13,12 +14,34 @@ from rich.console import Console
 
 from datamodules.errors import MetalmError, suggestion
 from metalm.accelerators.launchers import launched_nodes
-from metalm.evaluation import attribution, tasks
+from metalm.evaluation import attribution, documents, tasks
 from metalm.evaluation.harness import harness_model
+from metalm.reports.tables import csv_text
 from metalm.trainer import Trainer
 
 _NAMED_SOURCE = re.compile(r"([\w.-]+)=(.+)")
 _REPORT_HELP = "The report's folder. Default: a new one in runs/."
+
+
+def score(arguments: Sequence[str]) -> None:
+    parser = _parser("score", documents.score, own={"records"})
+    parser.add_argument("records", type=str, help="The texts: a file, a glob, a folder or a Hub data set.")
+    parser.add_argument("--output", type=str | None, default=None, help="A .csv or .jsonl file. Default: CSV, printed.")
+    options = _parse(parser, arguments)
+    output = options.pop("output")
+    if output and not output.endswith((".csv", ".jsonl")):
+        raise MetalmError(f"--output is {output}. Give a name that ends in .csv or .jsonl.")
+    if output and _place(output) == _place(options["records"]):
+        raise MetalmError(f"--output is {output}, which holds the records. Give another name.")
+    frame = documents.score(**options)
+    if not options["trainer"].is_global_zero:
+        return
+    if output is None:
+        print(csv_text(frame), end="")
+        return
+    is_csv = output.endswith(".csv")
+    _write(output, csv_text(frame) if is_csv else frame.to_json(orient="records", lines=True, force_ascii=False))
+    print(f"The losses of {len(frame):,} records are in {output}")
 
 
 def evaluate(arguments: Sequence[str]) -> None:
@@ -123,9 +146,13 @@ def _publish(report: Any, folder: str) -> None:
     print(f"The report is {folder}/report.html, and each item's result is in report_tables/items.csv.")
 
 
+def _place(url: str) -> str:
+    return url if "://" in url else os.path.realpath(url)
+
+
 def _write(path: str, text: str) -> None:
     try:
-        with fsspec.open(path, "w", encoding="utf-8") as file:
+        with fsspec.open(path, "w", encoding="utf-8", newline="") as file:
             file.write(text)
     except OSError as error:
         raise MetalmError(f"Cannot write {path}: {error}. Free space, or choose another --output.") from error

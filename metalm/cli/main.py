@@ -21,6 +21,7 @@ _COMMANDS = {
     "inspect": ("runs", "inspect", "Summarise the data, and show sample rows in colour."),
     "compare": ("studies", "compare", "What does this model use? Score it under each condition."),
     "experiment": ("studies", "experiment", "What helps training? Train matched arms over several seeds."),
+    "score": ("evaluation", "score", "Write each record's loss, as a table."),
     "evaluate": ("evaluation", "evaluate", "Score a model on multiple choice, cloze and minimal pairs."),
     "attribute": ("evaluation", "attribute", "Rank the values of a key by how likely each makes a text."),
     "harness": ("evaluation", "harness", "Run lm-evaluation-harness's tasks with a metadata prefix."),

@@ -40,6 +40,7 @@ def compare(arguments: Sequence[str]) -> None:
         by=options.by,
         each_key=options.each_key,
         exclude_markers=options.exclude_markers,
+        id_field=options.id_field,
         trainer=(trainer := config.build("trainer")),
     )
     if trainer.is_global_zero:
@@ -57,7 +58,8 @@ def _compare_options(parser: LightningArgumentParser) -> None:
     add = parser.add_argument
     add("--split", type=Literal["validation", "test"], default="validation", help="The split to score.")
     add("--by", type=str, nargs="+", default=[], help="Fields to break the result down by: source, year, date:month.")
-    add("--each_key", type=bool, default=True, help="Also score with each key left out.")
+    add("--each_key", type=bool, default=True, help="Also score with each key left out, and shuffled alone.")
+    add("--id_field", type=str | None, default=None, help="The field that identifies a document. Default: id.")
     add("--exclude_markers", type=bool, default=False, help="Take the added marker tokens out of the softmax.")
     add("--output", type=str | None, default=None, help="The report's folder. Default: a new one beside the runs.")
 

@@ -91,6 +91,7 @@ class Report(abc.ABC):
                 image = io.BytesIO()
                 with matplotlib.rc_context({"pdf.fonttype": 42}):  # Publishers refuse the default, Type 3.
                     figure.savefig(image, format=kind, dpi=200)
+                figure.set_layout_engine("none")  # The first drawing has placed everything.
                 files[f"{file_stem(figure.get_label() or caption)}.{kind}"] = image.getvalue()
         return files
 

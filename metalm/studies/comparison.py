@@ -1,11 +1,12 @@
 """What does this model use? Score one model on the same tokens under every condition."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import lightning as L
 import numpy as np
+import pandas as pd
 from tqdm.auto import tqdm
 
 from datamodules.display.preview import printable
@@ -13,16 +14,18 @@ from datamodules.errors import MetalmError, require_choice
 from datamodules.metadata.config import CONDITIONS, MetadataConfig, format_settings
 from datamodules.modules.causal_lm import MetadataDataModule
 from lightning_modules.base import TaskModule
+from metalm.evaluation.losses import POSITION_BANDS, Scores, score_split
 from metalm.models import open_model, stored_description
-from metalm.reports.report import Report
-from metalm.reports.statistics import Interval, over_documents
-from metalm.reports.tables import Table
-from metalm.studies import plots
-from metalm.studies.groups import document_groups
-from metalm.studies.scoring import POSITION_BANDS, Scores, passage, score
+from metalm.reports.statistics import Interval, over_documents, why_no_interval
+from metalm.studies import summary
+from metalm.studies.comparison_report import Comparison, answer
+from metalm.studies.groups import document_frame, groups_of
+from metalm.studies.matching import always_shown
+from metalm.studies.passages import passages
+from metalm.studies.verdicts import GIVEAWAY
 from metalm.trainer import scoring_trainer
 
-_DIFFERENCE = "loss minus real [95%]"
+_ALL_BANDS = slice(None)
 
 
 def compare(
@@ -34,106 +37,126 @@ def compare(
     each_key: bool = True,
     exclude_markers: bool = False,
     trainer: L.Trainer | None = None,
-) -> "Comparison":
-    """Score a language model with its real metadata, under each control, and with each key left out.
+    id_field: str | None = None,
+) -> Comparison:
+    """Score a language model with its real metadata, under each control, and with each key left out or shuffled.
 
     Args:
         model: A module, a checkpoint, an export, or a Hub name.
         data: The text. If it has no metadata keys or no tokenizer, the model's own are used.
         split: The split to score.
         by: Fields to break the result down by, such as `source`, `year` or `date:month`.
-        each_key: Whether to score with each key left out, when there are several.
+        each_key: Whether to score with each key left out, and with it alone shuffled, when there are several.
         exclude_markers: Take the added marker tokens out of the softmax, so that they cost the text nothing.
         trainer: Chooses the device and the precision, and may limit the batches. By default, as the model last ran.
+        id_field: The field that identifies a document in `tables["documents"]`. By default `id`, if it is there.
     """
     require_choice("split", split, ("validation", "test"))
     if not isinstance(data, MetadataDataModule):
         raise MetalmError("compare scores causal and masked language models. For other tasks, run metalm validate.")
+    by = [by] if isinstance(by, str) else list(by)
     module = open_model(model, data.task)
-    trained = MetadataConfig.from_dict(stored["metadata"]) if (stored := stored_description(module)) else None
+    stored = stored_description(module)
+    trained = MetadataConfig.from_dict(stored["metadata"]) if stored else None
     config = data.metadata if data.metadata.keys or trained is None else trained
     if not config.keys:
         raise MetalmError("There is no metadata to compare. Set data.metadata.keys.")
-    data = data.replace(metadata=always_shown(config, "real"))
-    data.tokenizer = module.default_tokenizer() if data.tokenizer is None else data.tokenizer
-    if stored and split == "validation" and data.spec.holds_out:
-        if not stored.get("held_out"):
-            raise MetalmError("The model held nothing out, so it may have seen these documents. Set data.validation.")
-        data.validation_fraction = stored["held_out"]
+    data = _as_the_model_needs(data.replace(metadata=always_shown(config, "real")), module, stored, split)
+    frame = document_frame(data.pipeline.required_split(split), data.metadata, by, id_field)
     excluded = tuple(data.vocabulary.markers.values()) if exclude_markers else ()
-    groups = {field: document_groups(data, split, field) for field in ([by] if isinstance(by, str) else by)}
     trainer = trainer or scoring_trainer(module, enable_progress_bar=False)
 
-    variants: dict[str, MetadataConfig] = {condition: always_shown(config, condition) for condition in CONDITIONS}
-    if each_key and len(config.keys) > 1:
-        variants |= {f"without {key}": always_shown(config, "real", leave_out=[key]) for key in config.keys}
+    variants = _variants(data, each_key)
     scores = {}
     with tqdm(desc="Scoring", unit="batch", leave=False, delay=1, disable=not trainer.is_global_zero) as bar:
         for name, variant in variants.items():
             bar.set_postfix_str(printable(name), refresh=False)
-            scores[name] = score(
-                trainer, module, data.replace(metadata=variant), split, excluded, _Advance(bar, len(variants))
-            )
-    real, absent = scores["real"], scores["absent"]
-    everything = np.arange(len(real.tokens))
-    rows = {name: found.figures(data.task == "causal_lm") for name, found in scores.items()}
-    for name, interval in _differences(scores, everything)["differences"].items():
-        rows[name]["difference"] = interval
-    bands = [band for band in range(len(POSITION_BANDS)) if real.tokens[:, band].any()]
-    passages = [
-        passage(data, split, chunk, {at: absent.passages[chunk][at] - loss for at, loss in losses.items()})
-        for chunk, losses in sorted(real.passages.items())
+            scores[name] = score_split(trainer, module, variant, split, excluded, [_Advance(bar, len(variants))])
+
+    frame = frame.loc[scores["real"].documents].reset_index(drop=True)
+    has_bytes = data.task == "causal_lm"
+    result = _analyse(scores, groups_of(frame, by), has_bytes)
+    result["conclusions"] = [
+        result["answer"],
+        "This shows what one model uses. Only matched training runs show what helps: see metalm experiment.",
     ]
-    conclusions = _conclusions(rows)
     if trained and format_settings(trained) != format_settings(config):
-        conclusions.append("The model was trained with another metadata format than the one scored here.")
-    return Comparison(
-        {
-            "kind": "comparison",
-            "split": split,
-            "documents": int(real.tokens.any(axis=1).sum()),
-            "exclude_markers": exclude_markers,
-            "metadata": config.to_dict(),
-            "conditions": rows,
-            "by_position": {_band_name(band): _differences(scores, everything, [band]) for band in bands},
-            "by_field": {
-                field: {name: _differences(scores, group) for name, group in found.items() if real.tokens[group].any()}
-                for field, found in groups.items()
-            },
-            "passages": {"Each token's loss with real metadata, against none": passages},
-            "conclusions": conclusions,
-        }
-    )
+        result["conclusions"].append("The model was trained with another metadata format than the one scored here.")
+    source = f"{model}, " if isinstance(model, str | Path) and str(model) != module.settings["name_or_path"] else ""
+    setup = {
+        "model": source + summary.model_text(module),
+        "data": summary.data_text({split: data}),
+        "versions": summary.versions(),
+    }
+    settings = {"kind": "comparison", "split": split, "exclude_markers": exclude_markers, "metadata": config.to_dict()}
+    coloured = passages(data, split, [scores["real"]], [scores["absent"]])
+    title = "Each token's loss with real metadata, against none"
+    rest = {"setup": setup, "passages": {title: coloured}, "notes": [GIVEAWAY]}
+    return Comparison(settings | result | rest, _document_table(frame, scores, has_bytes))
 
 
-class _Advance(L.Callback):
-    """One bar for all the passes, which are about equally long."""
-
-    def __init__(self, bar: tqdm, passes: int) -> None:
-        self._bar, self._passes = bar, passes
-
-    def on_validation_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        self._bar.total = self._passes * (trainer.num_test_batches if trainer.testing else trainer.num_val_batches)[0]
-        self._bar.update()
-
-    on_test_batch_end = on_validation_batch_end
-
-
-def always_shown(config: MetadataConfig, condition: str, leave_out: Sequence[str] = ()) -> MetadataConfig:
-    """Without the draws of training, which would dilute a comparison."""
-    usage = {"probability": 1.0, "dropout": {}, "cooldown": 0.0, "train_on": [], "leave_out": leave_out}
-    return MetadataConfig.from_dict(config.to_dict() | usage | {"condition": condition})
+def _as_the_model_needs(
+    data: MetadataDataModule, module: TaskModule, stored: Mapping[str, Any] | None, split: str
+) -> MetadataDataModule:
+    """With the model's tokenizer, and the documents that it held out."""
+    if data.tokenizer is None:
+        data = data.replace(tokenizer=module.default_tokenizer())
+    if stored and split == "validation" and data.spec.holds_out:
+        if not stored.get("held_out"):
+            raise MetalmError("The model held nothing out, so it may have seen these documents. Set data.validation.")
+        data = data.replace(validation_fraction=stored["held_out"])
+    return data
 
 
-def _differences(scores: dict[str, Scores], documents: np.ndarray, bands: list[int] | None = None) -> dict[str, Any]:
-    cells = np.ix_(documents, np.array(bands or range(len(POSITION_BANDS))))
-    tokens, losses = scores["real"].tokens[cells].sum(axis=1), scores["real"].losses[cells].sum(axis=1)
+def _variants(data: MetadataDataModule, each_key: bool) -> dict[str, MetadataDataModule]:
+    config = data.metadata
+    variants: dict[str, MetadataDataModule] = {
+        condition: data.replace(metadata=always_shown(config, condition)) for condition in CONDITIONS
+    }
+    if each_key and len(config.keys) > 1:
+        for key in config.keys:
+            variants[f"without {key}"] = data.replace(metadata=always_shown(config, "real", leave_out=[key]))
+            variants[f"shuffled {key}"] = variants["shuffled"].replace(controlled_keys=(key,))
+    return variants
+
+
+def _analyse(scores: Mapping[str, Scores], groups: Mapping[str, Any], has_bytes: bool) -> dict[str, Any]:
+    real = scores["real"]
+    everything = np.arange(len(real.documents))
+    whole = _differences(scores, everything, _ALL_BANDS, has_bytes)
+    rows = {name: found.figures(has_bytes) for name, found in scores.items()}
+    for name, interval in whole["differences"].items():
+        rows[name]["difference"] = interval
+    by_position = {
+        _band_name(band): {"start": start} | _differences(scores, everything, slice(band, band + 1), has_bytes=False)
+        for band, start in enumerate(POSITION_BANDS)
+        if real.tokens[:, band].any()
+    }
+    return {
+        "answer": answer(Interval(**rows["shuffled"]["difference"]), whole["no_interval"]),
+        "documents": whole["documents"],
+        "no_interval": whole["no_interval"],
+        "conditions": rows,
+        "by_position": by_position,
+        "by_field": {
+            field: {name: _differences(scores, group, _ALL_BANDS, has_bytes) for name, group in found.items()}
+            for field, found in groups.items()
+        },
+    }
+
+
+def _differences(scores: Mapping[str, Scores], documents: np.ndarray, bands: slice, has_bytes: bool) -> dict[str, Any]:
+    real = scores["real"]
+    tokens = real.tokens[documents, bands].sum(axis=1)
+    losses = real.losses[documents, bands].sum(axis=1)
     return {
         "documents": int(np.count_nonzero(tokens)),
         "tokens": int(tokens.sum()),
         "loss": losses.sum() / tokens.sum(),
+        "bits_per_byte": real.only(documents).figures(has_bytes)["bits_per_byte"],
+        "no_interval": why_no_interval(tokens),
         "differences": {
-            name: over_documents(found.losses[cells].sum(axis=1) - losses, tokens)._asdict()
+            name: over_documents(found.losses[documents, bands].sum(axis=1) - losses, tokens)._asdict()
             for name, found in scores.items()
             if name != "real"
         },
@@ -145,65 +168,28 @@ def _band_name(band: int) -> str:
     return f"{start}+" if start == POSITION_BANDS[-1] else f"{start}-{POSITION_BANDS[band + 1] - 1}"
 
 
-def _conclusions(rows: dict[str, dict[str, Any]]) -> list[str]:
-    finding = {
-        1: "The model uses what its metadata says: its loss rises when it is given another document's.",
-        0: "No use of what the metadata says is shown: another document's changes the loss within the noise.",
-        -1: "The model does better with another document's metadata than with the real one.",
-    }[Interval(**rows["shuffled"]["difference"]).sign]
-    return [
-        finding,
-        "This shows what one model uses. Only matched training runs show what helps: see metalm experiment.",
+def _document_table(frame: pd.DataFrame, scores: Mapping[str, Scores], has_bytes: bool) -> pd.DataFrame:
+    frames = [
+        frame.assign(
+            condition=name,
+            nll=found.losses.sum(axis=1),
+            tokens=found.tokens.sum(axis=1),
+            bytes=found.text_bytes if has_bytes else None,
+        )
+        for name, found in scores.items()
     ]
+    return pd.concat(frames, ignore_index=True)
 
 
-class Comparison(Report):
-    """The result of `compare`."""
+class _Advance(L.Callback):
+    """One bar for all the passes, which are about equally long."""
 
-    _title: ClassVar[str] = "What does this model use?"
+    def __init__(self, bar: tqdm, passes: int) -> None:
+        self._bar = bar
+        self._passes = passes
 
-    def _tables(self) -> list[Table]:
-        data = self.data
-        rows = [
-            [
-                name,
-                f"{row['perplexity']:.3f}",
-                "" if row["bits_per_byte"] is None else f"{row['bits_per_byte']:.4f}",
-                str(Interval(**row["difference"])) if "difference" in row else "",
-            ]
-            for name, row in data["conditions"].items()
-        ]
-        title = f"{data['conditions']['real']['tokens']:,} text tokens of {data['documents']:,} documents"
-        tables = [Table(title, ["condition", "perplexity", "bits per byte", _DIFFERENCE], rows)]
-        for field, groups in [("position", data["by_position"]), *data["by_field"].items()]:
-            rows = [
-                [
-                    name,
-                    f"{group['tokens']:,}",
-                    *(str(Interval(**group["differences"][c])) for c in ("absent", "shuffled")),
-                ]
-                for name, group in groups.items()
-            ]
-            tables.append(Table(f"By {field}: {_DIFFERENCE}", [field, "tokens", "absent", "shuffled"], rows))
-        return tables
+    def on_validation_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        self._bar.total = self._passes * sum(trainer.num_test_batches if trainer.testing else trainer.num_val_batches)
+        self._bar.update()
 
-    def _figures(self) -> dict[str, Any]:
-        label, bands = "loss minus real (nats per token)", self.data["by_position"]
-        overall = {
-            name: Interval(**row["difference"]) for name, row in self.data["conditions"].items() if name != "real"
-        }
-        series = {
-            str(name): [Interval(**band["differences"][name]) for band in bands.values()] for name in CONDITIONS[1:]
-        }
-        return {
-            "Each condition's difference from real, with its interval": plots.intervals(overall, label),
-            "The differences by position": plots.by_position(list(bands), series, label),
-        }
-
-    def _scalars(self) -> Iterator[tuple[str, float, int]]:
-        for name, row in self.data["conditions"].items():
-            figures = {key: row[key] for key in ("perplexity", "bits_per_byte") if row[key] is not None}
-            figures |= {"difference": row["difference"]["mean"]} if "difference" in row else {}
-            yield from ((f"compare/{figure}/{name}", value, 0) for figure, value in figures.items())
-        for start, band in zip(POSITION_BANDS, self.data["by_position"].values(), strict=False):
-            yield from ((f"compare/by_position/{n}", found["mean"], start) for n, found in band["differences"].items())
+    on_test_batch_end = on_validation_batch_end

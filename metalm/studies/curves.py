@@ -1,12 +1,37 @@
 """Validation loss against the text tokens trained on."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import lightning as L
 import numpy as np
 
 from metalm.reports.statistics import Interval, over_seeds
 
 Curve = Sequence[Sequence[float]]  # Points of (tokens, loss).
+CURVE_STATE = "_Curve"  # Its key among a checkpoint's callbacks, in every format.
+
+
+class CurveRecorder(L.Callback):
+    """Keeps the points in the run's checkpoints."""
+
+    state_key = CURVE_STATE
+
+    def __init__(self) -> None:
+        self._points: list[list[float]] = []
+
+    def on_validation_end(self, trainer: Any, pl_module: L.LightningModule) -> None:
+        if trainer.state.fn != "fit" or trainer.sanity_checking:
+            return
+        tokens = trainer.datamodule.cursor.text_tokens
+        earlier = [point for point in self._points if point[0] < tokens]
+        self._points = [*earlier, [tokens, float(trainer.callback_metrics["val/loss"])]]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"points": self._points}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._points = list(state_dict["points"])
 
 
 def tokens_to_reach(curve: Curve, loss: float) -> float | None:
@@ -30,5 +55,7 @@ def relative_to(curve: Curve, baseline: Curve) -> Curve:
 
 def mean_curve(curves: Sequence[Curve]) -> list[tuple[float, Interval]]:
     """The seeds' mean and its interval at each point that all have. Seeds differ a little in the tokens by then."""
-    points = [np.array(at_one_step) for at_one_step in zip(*curves, strict=False)]
+    # Counted from the end, since a run that branched from another may lack the first points.
+    shared = min(map(len, curves))
+    points = [np.array([curve[index] for curve in curves]) for index in range(-shared, 0)]
     return [(float(point[:, 0].mean()), over_seeds(point[:, 1])) for point in points]

@@ -1,126 +1,163 @@
-"""Run a model over a split, and keep its losses by document and by position."""
+"""Score an experiment's finished runs from their checkpoints, and keep each result in the run's folder."""
 
-from dataclasses import dataclass
+import dataclasses
+import functools
+import itertools
+import json
+import pydoc
 from typing import Any
 
-import lightning as L
 import numpy as np
-import torch
+from lightning.pytorch.utilities import rank_zero_info
 
-from datamodules.batches import Kind
-from datamodules.modules.causal_lm import MetadataDataModule
-from datamodules.splits.split import Split
-from lightning_modules.base import TaskModule
-from lightning_modules.readback import readable
-from lightning_modules.training.metrics import language_model_figures
+from datamodules.errors import MetalmError
+from lightning_modules.lightning_internals import start_method
+from metalm.evaluation.answers import Answers, answer_with
+from metalm.evaluation.items import read_task
+from metalm.evaluation.losses import Scores, score_split
+from metalm.evaluation.scorer import Scorer
+from metalm.studies.arms import Arms
+from metalm.studies.matching import MatchedData
+from metalm.studies.run_folder import FINISHED, digest
+from metalm.studies.runs import Run, silent_trainer
 
-# Where each band of positions among a chunk's text tokens starts.
-POSITION_BANDS = (0, 8, 32, 128, 512, 2048)
-_PASSAGES = 4
-_PASSAGE_TOKENS = 160
-
-
-@dataclass
-class Scores:
-    """Sums for each document of the split, so that two runs over one split line up."""
-
-    losses: np.ndarray  # [documents, bands]
-    tokens: np.ndarray  # [documents, bands]
-    text_bytes: np.ndarray  # [documents]
-    passages: dict[int, dict[int, float]]  # For a few chunks, the loss at each scored text position.
-
-    def figures(self, has_bytes: bool) -> dict[str, Any]:
-        """A masked model scores only some of the text, so it has no bits per byte."""
-        figures = language_model_figures(float(self.losses.sum()), int(self.tokens.sum()), int(self.text_bytes.sum()))
-        return figures if has_bytes else figures | {"bits_per_byte": None}
+_LIMITS = {"validation": "limit_val_batches", "test": "limit_test_batches"}
 
 
-def score(
-    trainer: L.Trainer,
-    module: TaskModule,
-    data: MetadataDataModule,
-    split: str,
-    excluded: tuple[int, ...] = (),
-    *more: L.Callback,
-) -> Scores:
-    """Through the Trainer, so that the device, the precision and the numbers are those of validation."""
-    module.offer_defaults(data)
-    recorder, callbacks = _Recorder(data.pipeline.required_split(split)), trainer.callbacks  # type: ignore[attr-defined]
-    description = module.description
-    trainer.callbacks = [*callbacks, recorder, *more]  # type: ignore[attr-defined]
-    try:
-        with (
-            module.register_forward_pre_hook(lambda _, inputs: (*inputs, excluded)),
-            module.register_forward_hook(recorder.keep),
-        ):
-            (trainer.test if split == "test" else trainer.validate)(module, datamodule=data, verbose=False)
-    finally:
-        module.description = description
-        trainer.callbacks = callbacks  # type: ignore[attr-defined]
-    if trainer.world_size == 1:
-        return recorder.scores
-    parts: list[Any] = [None] * trainer.world_size
-    torch.distributed.all_gather_object(parts, recorder.scores)
-    sums = (sum(getattr(part, name) for part in parts) for name in ("losses", "tokens", "text_bytes"))
-    return Scores(*sums, {chunk: losses for part in parts for chunk, losses in part.passages.items()})  # type: ignore[arg-type, call-arg]
+class Scoring:
+    """A result is stored under a key that has all that it depends on, so a change scores only what it must."""
+
+    def __init__(self, arms: Arms, data: MatchedData) -> None:
+        self._arms = arms
+        self._data = data
+        settings = arms.settings
+        self.tasks = {name: read_task(name, source, settings.task_items) for name, source in settings.tasks.items()}
+        self._task_digests = {name: task.digest for name, task in self.tasks.items()}
+        if self.tasks and data.training[arms.baseline].task != "causal_lm":
+            raise MetalmError("Downstream tasks need a causal language model. Remove tasks.")
+        for arm in arms.names:
+            self._task_metadata(arm)
+
+    def conditions(self, arm: str) -> list[str]:
+        return [condition for name, condition in self._data.scoring if name == arm]
+
+    def has_work(self, run: Run) -> bool:
+        return any(self._missing(run)) and run.folder.final_checkpoint() is not None
+
+    def complete(self, run: Run) -> None:
+        if not self.has_work(run):
+            return
+        rank_zero_info(f"Scoring arm {run.arm}, seed {run.seed}")
+        passes, tasks = self._missing(run)
+        module = _final_module(run)
+        config = self._arms.scoring_configs[run.arm]
+        trainer = silent_trainer(config)
+        if start_method(trainer) is not None:  # Forked ranks could not hand their results back.
+            trainer = silent_trainer(config, devices=1, strategy="auto")
+        for split, condition in passes:
+            scores = score_split(trainer, module, self._data.scoring[run.arm, condition], split)
+            run.folder.write_scores(self._losses_key(run, split, condition), scores.to_arrays())
+        for name in tasks:
+            scorer = Scorer(module, trainer=trainer)
+            shots = self._arms.settings.shots
+            answers = answer_with(scorer, self.tasks[name], shots=shots, metadata=self._task_metadata(run.arm))
+            run.folder.write_scores(self._task_key(run, name), dataclasses.asdict(answers))
+
+    def losses(self, run: Run, split: str, condition: str) -> Scores | None:
+        """None if it was never scored so, and its checkpoint is gone."""
+        key = self._losses_key(run, split, condition)
+        if run.folder.has_scores(key):
+            return Scores.from_arrays(run.folder.read_scores(key))
+        if (split, condition) == ("validation", self._data.intended[run.arm]):
+            return self._format_1_losses(run)
+        return None
+
+    def answers(self, run: Run, task: str) -> Answers | None:
+        key = self._task_key(run, task)
+        if not run.folder.has_scores(key):
+            return None
+        arrays: dict[str, Any] = run.folder.read_scores(key)
+        return Answers(**arrays | {name: arrays[name].tolist() for name in ("ids", "groups")})
+
+    def curve_key(self, arm: str) -> list[Any]:
+        """What the points of a curve are measured on."""
+        data = self._data.as_intended(arm)
+        options = self._arms.configs[arm].config
+        limit = options.curve_batches or options.trainer.limit_val_batches
+        key = [
+            data.pipeline.required_split("validation").digests(),
+            data.metadata.condition,
+            data.metadata.leave_out,
+            limit,
+        ]
+        return json.loads(json.dumps(key))
+
+    def _missing(self, run: Run) -> tuple[list[tuple[str, str]], list[str]]:
+        has = run.folder.has_scores
+        wanted = itertools.product(self._data.splits, self.conditions(run.arm))
+        passes = [scored for scored in wanted if not has(self._losses_key(run, *scored))]
+        return passes, [name for name in self.tasks if not has(self._task_key(run, name))]
+
+    def _losses_key(self, run: Run, split: str, condition: str) -> list[Any]:
+        data = self._data.scoring[run.arm, condition]
+        trainer = self._arms.scoring_configs[run.arm].config.trainer
+        limit = trainer[_LIMITS[split]]
+        batches = None if limit is None else [limit, data.batch_size, run.data.trainer.world_size]
+        return [
+            _trained(run),
+            data.pipeline.required_split(split).digests(),
+            data.spec.fixed_settings(),
+            batches,
+            trainer.precision,
+        ]
+
+    def _task_key(self, run: Run, task: str) -> list[Any]:
+        precision = self._arms.scoring_configs[run.arm].config.trainer.precision
+        settings = [self._arms.settings.shots, self._task_metadata(run.arm), precision]
+        return [_trained(run), self._task_digests[task], settings]
+
+    def _task_metadata(self, arm: str) -> dict[str, Any]:
+        """Of the values given, those that this arm has a place for. An arm without real metadata gets none."""
+        given = self._arms.settings.task_metadata
+        known = {key for data in self._data.training.values() for key in data.metadata.keys}
+        for key in given:
+            if key not in known:
+                raise MetalmError(f"task_metadata names {key!r}, and the arms' keys are {sorted(known)}.")
+        config = self._data.as_intended(arm).metadata
+        shown = set(config.keys) - {*config.leave_out, *config.suffix_keys} if config.condition == "real" else set()
+        return {key: value for key, value in given.items() if key in shown}
+
+    def _format_1_losses(self, run: Run) -> Scores | None:
+        """Those in the run's result, if they are of the documents that are scored now."""
+        result = run.folder.read(FINISHED) or {}
+        if "document_losses" not in result or stored_curve_key(result)[:3] != self.curve_key(run.arm)[:3]:  # type: ignore[index]
+            return None
+        chunks = self._data.as_intended(run.arm).pipeline.required_split("validation").table[:]
+        documents, rows = np.unique(chunks["number"], return_inverse=True)
+        if len(documents) != len(result["document_losses"]):
+            return None
+        scores = Scores.zeros(documents)
+        scores.losses[:, 0] = result["document_losses"]
+        scores.tokens[:, 0] = result["document_tokens"]
+        np.add.at(scores.text_bytes, rows, chunks["bytes"])
+        return scores
 
 
-def passage(data: MetadataDataModule, split: str, chunk: int, gains: dict[int, float]) -> list[tuple[str, Any]]:
-    """The start of a chunk as (text, value) runs: a gain in nats, None for unscored text, or "metadata"."""
-    assembled = data.pipeline.required_split(split).assemble([chunk])
-    is_text = assembled.kinds == Kind.TEXT.value
-    shown = np.flatnonzero(~np.isin(assembled.kinds, [Kind.BOS, Kind.EOS]) & (is_text.cumsum() <= _PASSAGE_TOKENS))
-    runs: list[tuple[str, Any]] = []
-    waiting: list[int] = []
-    for place, position in zip(shown.tolist(), (is_text.cumsum() - 1)[shown].tolist(), strict=True):
-        waiting.append(place)
-        # With the token before, since some tokenizers drop the space that starts a text.
-        ids = assembled.tokens[[waiting[0] - 1, *waiting]].tolist()
-        text = data.vocabulary.decode(ids).removeprefix(data.vocabulary.decode(ids[:1]))
-        if text.endswith("\ufffd") and len(waiting) < 4:
-            continue  # A character that takes several tokens is shown once, with their sum.
-        if waiting[0] > 1 and data.vocabulary.decode(ids[:1]).endswith("\ufffd"):
-            text = data.vocabulary.decode(ids[1:])
-        scored = [gains[at] for at in range(position - len(waiting) + 1, position + 1) if at in gains]
-        runs.append((text, "metadata" if not is_text[place] else sum(scored) if scored else None))
-        waiting = []
-    return runs
+def stored_curve_key(result: dict[str, Any]) -> list[Any] | None:
+    """As `Scoring.curve_key` was when a run trained. None if it changed on the way."""
+    if result["format_version"] > 1:
+        return result["curve_scoring"]
+    return [*result["identity"]["evaluation"], result["identity"]["trainer.limit_val_batches"]]
 
 
-def _read(rows: torch.Tensor) -> np.ndarray:
-    return readable(rows).to(rows.dtype).cpu().numpy()
+@functools.lru_cache(maxsize=1)
+def _trained(run: Run) -> str:
+    """From the stored record, since a later release may add to a run's identity."""
+    return digest((run.folder.read(FINISHED) or {})["identity"])
 
 
-class _Recorder(L.Callback):
-    def __init__(self, split: Split) -> None:
-        self._table = split.table[:]
-        numbers = self._table["number"]
-        self._documents = np.cumsum(np.diff(numbers, prepend=numbers[0]) != 0)  # Each example's, counted in the split.
-        documents = int(self._documents[-1]) + 1
-        shape = (documents, len(POSITION_BANDS))
-        self.scores = Scores(np.zeros(shape), np.zeros(shape, np.int64), np.zeros(documents, np.int64), {})
-        openings = np.flatnonzero(self._table["start"] == 0)
-        self._sampled = set(openings[np.linspace(0, len(openings) - 1, _PASSAGES).astype(int)].tolist())
-
-    def keep(self, module: Any, inputs: Any, losses: Any) -> None:
-        self._each = losses.each
-
-    def on_validation_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:  # type: ignore[override]
-        scored, per_row = _read(batch.scored), _read(batch.segment_ids).max(axis=1)
-        segments = _read(getattr(batch, "scored_segments", batch.segment_ids))
-        which = (segments - 1 + (per_row.cumsum() - per_row)[:, None])[scored]
-        if hasattr(batch, "scored_positions"):
-            positions = _read(batch.scored_positions)[scored]
-        else:
-            positions = np.arange(len(which)) - which.searchsorted(which)
-        losses, chunks = _read(self._each)[scored].astype(np.float64), batch.info.examples[which]
-        cells = self._documents[chunks], np.searchsorted(POSITION_BANDS, positions, side="right") - 1
-        np.add.at(self.scores.losses, cells, losses)
-        np.add.at(self.scores.tokens, cells, 1)
-        rows = self._table[batch.info.examples]
-        np.add.at(self.scores.text_bytes, self._documents[batch.info.examples], rows["bytes"])
-        for chunk in self._sampled.intersection(batch.info.examples.tolist()):
-            own = (chunks == chunk) & (positions < _PASSAGE_TOKENS)
-            self.scores.passages[chunk] = dict(zip(positions[own].tolist(), losses[own].tolist(), strict=True))
-
-    on_test_batch_end = on_validation_batch_end  # type: ignore[assignment]
+def _final_module(run: Run) -> Any:
+    model = run.config.config.model
+    kind: Any = pydoc.locate(model.class_path)
+    permissions = {name: True for name in ("trust_remote_code", "allow_pickle") if model.init_args.get(name)}
+    return kind.load_from_checkpoint(run.folder.final_checkpoint(), **permissions)

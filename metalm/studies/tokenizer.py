@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from filelock import FileLock
@@ -12,15 +12,39 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from tqdm.auto import tqdm
 
 from datamodules.errors import RecordError, require_at_least
-from datamodules.metadata.document import read_text
+from datamodules.metadata.config import MetadataConfig
+from datamodules.metadata.dates import AmbiguousDate
+from datamodules.metadata.document import find_value
+from datamodules.metadata.where import matches
+from datamodules.preparation.preparer import Origin
 from datamodules.sources import Record, read_records
-from datamodules.store.corpus import Corpus
+from datamodules.sources.shards import digest_of, list_shards
+from datamodules.specs.base import DataSpec
 
 _END = "<|endoftext|>"
-_MAX_CHARS = 200_000_000  # The trainer keeps its counts in memory, and more text changes little.
+_MAX_CHARACTERS = 200_000_000  # The trainer keeps its counts in memory, and more text changes little.
 
 
-def train_tokenizer(corpus: Corpus, limit: int | None, size: int, folder: Path) -> None:
+def tokenizer_for(spec: DataSpec, size: int, root: Path, has_runs: bool) -> Path:
+    """The folder, in an experiment's `root`, of a tokenizer for the training text.
+
+    Earlier runs keep theirs, wherever the text has been moved to.
+    """
+    trained = [path for path in root.glob(f"tokenizer-{size}-*") if path.is_dir()]
+    if has_runs and len(trained) == 1:
+        return trained[0]
+    with tempfile.TemporaryDirectory() as downloads:
+        sources = [
+            [[shard.digest for shard in list_shards(own.corpus.source, spec.read, "train", Path(downloads))], own.where]
+            for own in spec.origins("train")
+        ]
+    corpus = spec.origins("train")[0].corpus
+    folder = root / f"tokenizer-{size}-{digest_of([sources, corpus.settings(), spec.max_documents])[:8]}"
+    train_tokenizer(_texts(spec), size, folder)
+    return folder
+
+
+def train_tokenizer(texts: Iterable[str], size: int, folder: Path) -> None:
     """Write a byte-level BPE tokenizer of up to `size` tokens to `folder`, unless it is there."""
     from transformers import PreTrainedTokenizerFast
 
@@ -36,23 +60,34 @@ def train_tokenizer(corpus: Corpus, limit: int | None, size: int, folder: Path) 
         trainer = trainers.BpeTrainer(
             vocab_size=size, special_tokens=[_END], initial_alphabet=alphabet, show_progress=False
         )
-        backend.train_from_iterator(
-            tqdm(_texts(corpus, limit), "Training a tokenizer", unit=" documents", delay=1), trainer
-        )
+        backend.train_from_iterator(tqdm(texts, "Training a tokenizer", unit=" documents", delay=1), trainer)
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=_END, eos_token=_END, pad_token=_END)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             tokenizer.save_pretrained(f"{scratch}/whole")
             os.rename(f"{scratch}/whole", folder)
 
 
-def _texts(corpus: Corpus, limit: int | None) -> Iterator[str]:
-    chars = 0
-    records = read_records(corpus.source, corpus.options, expected=[corpus.text_field])
-    for record in itertools.islice(records, limit):
-        if chars > _MAX_CHARS:
-            return
+def _texts(spec: DataSpec) -> Iterator[str]:
+    """Each source of a mixture has the same share of the limit."""
+    origins = spec.origins("train")
+    for origin in origins:
+        characters = 0
+        for text in _source_texts(origin, spec):
+            if characters > _MAX_CHARACTERS / len(origins):
+                break
+            yield text
+            characters += len(text)
+
+
+def _source_texts(origin: Origin, spec: DataSpec) -> Iterator[str]:
+    corpus = origin.corpus
+    records = read_records(corpus.source, corpus.options, split="train", expected=corpus.text_fields)
+    for record in itertools.islice(records, spec.max_documents):
         # Bad records are reported when the store is built.
-        with contextlib.suppress(RecordError):
-            if isinstance(record, Record):
-                yield (text := read_text(record.fields, corpus.text_field))
-                chars += len(text)
+        with contextlib.suppress(RecordError, AmbiguousDate):
+            if isinstance(record, Record) and _passes(record, origin, spec.metadata):
+                yield corpus.texts(record.fields).first
+
+
+def _passes(record: Record, origin: Origin, config: MetadataConfig) -> bool:
+    return all(matches(key, find_value(record.fields, key, config), wanted, config) for key, wanted in origin.where)

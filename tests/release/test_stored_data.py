@@ -1,5 +1,6 @@
 """What commit 7f53269 wrote still opens, and its runs carry on with the same batches."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -53,3 +54,11 @@ def test_a_half_finished_experiment_carries_on_and_accepts_seeds():
         assert arms[arm]["loss"][:2] == pytest.approx([expected[f"{arm}/seed-{seed}"] for seed in (0, 1)], rel=1e-4)
     assert len(finished) == 2
     assert all(path.read_bytes() == content for path, content in finished.items())
+
+
+def test_a_finished_run_whose_checkpoints_were_removed_keeps_its_result():
+    for folder in Path("runs/study").glob("*/seed-0/checkpoints"):
+        shutil.rmtree(folder)
+    arms = metalm.experiment("experiment.yaml", {"seeds": [0]}).data["arms"]
+    assert arms["real"]["loss"] == pytest.approx([cases.read("experiment.json")["real/seed-0"]])
+    assert arms["real"]["curves"] == [cases.read("runs/study/real/seed-0/result.json")["curve"]]

@@ -41,3 +41,17 @@ def experiment_file(folder, model, informative=True, **settings):
     }
     (folder / "experiment.yaml").write_text(yaml.safe_dump(config | settings, sort_keys=False))
     return folder / "experiment.yaml"
+
+
+def documents_file(folder, model, **settings):
+    """An experiment of one short seed, on documents that are all different."""
+    validation = [record | {"id": f"doc-{number}"} for number, record in enumerate(tiny.records(30, 1))]
+    data = {
+        "train": tiny.write_jsonl(folder / "documents.jsonl", tiny.records(60)),
+        "validation": tiny.write_jsonl(folder / "held.jsonl", validation),
+        "seq_len": 64,
+        "batch_size": 4,
+        "metadata": {"keys": ["title"]},
+    }
+    short = {"trainer": {"max_steps": 8, "accelerator": "cpu", "enable_progress_bar": False}, "curve_points": 2}
+    return experiment_file(folder, model, **{"data": data, "seeds": [0]} | short | settings)

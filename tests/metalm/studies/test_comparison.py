@@ -11,6 +11,9 @@ from datamodules.batches import Kind
 from datamodules.metadata import formats
 from metalm import CausalLM, MetalmError, Samples, Trainer, compare, generate
 from metalm.cli.main import main
+from metalm.evaluation.losses import score_split
+from metalm.reports.statistics import Interval
+from metalm.studies.comparison_report import answer
 from tests import tiny
 from tests.batches import data_module, epoch_chunks, span
 from tests.metalm.studies.corpora import records
@@ -53,6 +56,33 @@ def test_a_key_that_determines_the_text_is_used_and_an_irrelevant_one_is_not(res
     assert "uses what its metadata says" in result.data["conclusions"][0]
 
 
+def test_shuffling_one_key_alone_shows_what_that_key_says(result):
+    rows = result.data["conditions"]
+    assert rows["shuffled topic"]["loss"] == pytest.approx(rows["shuffled"]["loss"], abs=0.05)
+    assert abs(rows["shuffled junk"]["difference"]["mean"]) < 0.05
+
+
+def test_a_certain_but_tiny_difference_is_not_called_use():
+    assert "makes almost no use of" in answer(Interval(0.0008, 0.0006, 0.0010), None)
+    assert "at most 0.0020" in answer(Interval(0.0008, -0.0004, 0.0020), None)
+
+
+def test_few_documents_get_no_interval_and_the_report_says_why(gpt2):
+    texts = [record | {"id": f"doc-{number}"} for number, record in enumerate(tiny.records(3))]
+    report = compare(gpt2, data_module(None, ["title"], validation=texts))
+    assert "needs 20 documents, and this has 3" in report.data["answer"]
+    assert report.data["conditions"]["absent"]["difference"]["low"] is None
+    real = report.tables["documents"].query("condition == 'real'")
+    assert real["id"].tolist() == ["doc-0", "doc-1", "doc-2"]
+    assert real["bytes"].tolist() == [len(record["text"].encode()) for record in texts]
+
+
+def test_scoring_keeps_a_row_only_for_each_document_that_it_scores(gpt2):
+    held = data_module(tiny.records(400, max_words=20), ["title"], validation_fraction=0.05, tokenizer=gpt2)
+    scores = score_split(trainer(), CausalLM(gpt2), held, "validation")
+    assert len(scores.documents) == len(scores.losses) < 40
+
+
 def test_the_figures_are_those_of_validation_and_the_groups_add_up(trained, result):
     for condition in ("real", "shuffled"):
         (logged,) = trainer().validate(trained[0], data(condition=condition), verbose=False)
@@ -60,6 +90,9 @@ def test_the_figures_are_those_of_validation_and_the_groups_add_up(trained, resu
             assert result.data["conditions"][condition][figure] == pytest.approx(logged[f"val/{figure}"], rel=1e-5)
     years = result.data["by_field"]["year"]
     assert {year: group["documents"] for year, group in years.items()} == {"2019": 20, "2020": 20, "2021": 20}
+    assert sum(group["loss"] for group in years.values()) / 3 == pytest.approx(
+        result.data["conditions"]["real"]["loss"]
+    )
     mean = sum(group["differences"]["absent"]["mean"] for group in years.values()) / 3
     assert mean == pytest.approx(result.data["conditions"]["absent"]["difference"]["mean"])
 

@@ -1,54 +1,35 @@
-import json
 import math
 from pathlib import Path
 
-import lightning as L
 import pytest
-import torch
 
-from datamodules.batches import Kind
-from metalm import MetalmError, experiment
+from metalm import CausalLM, MetalmError, experiment
 from metalm.cli.main import main
 from metalm.studies.arms import Arms
+from metalm.studies.summary import settings_texts
 from tests import tiny
 from tests.metalm.studies.corpora import experiment_file
+from tests.metalm.studies.watching import Watch
 
+pytestmark = pytest.mark.usefixtures("unsaved_reports")
 SHORT = {"seeds": [0], "trainer.max_steps": 4}
-
-
-class Watch(L.Callback):
-    runs, stop_at = [], None
-
-    def on_train_start(self, trainer, module):
-        self.runs.append({"weights": torch.nn.utils.parameters_to_vector(module.parameters()).tolist(), "text": []})
-
-    def on_train_batch_start(self, trainer, module, batch, index):
-        if (len(self.runs), trainer.global_step) == self.stop_at:
-            raise RuntimeError("stopped")
-        self.runs[-1]["text"].append(batch.input_ids[batch.kinds == Kind.TEXT].tolist())
-
-
-@pytest.fixture
-def watch(monkeypatch):
-    monkeypatch.setattr(Watch, "runs", [])
-    return f"{__name__}.Watch"
 
 
 def test_metadata_that_determines_the_text_is_found_to_help(tmp_path, gpt2):
     result = experiment(experiment_file(tmp_path, gpt2)).data
     real, absent = result["arms"]["real"], result["arms"]["absent"]
     assert real["verdict"] == "better"
+    assert f"real lowers the validation loss by {-real['difference']['mean']:.4f} nats" in result["answer"]
     # One of two tokens is no longer a choice among eight.
     assert real["difference"]["mean"] == pytest.approx(-math.log(8) / 2, abs=0.25)
     assert all(a < b for a, b in zip(real["tokens_to_baseline"], (c[-1][0] for c in absent["curves"]), strict=True))
-    assert json.loads(Path("runs/experiment/report.json").read_text()) == result
-    assert Path("runs/experiment/report.html").read_text().count("data:image/svg+xml") == 2
 
 
+@pytest.mark.slow
 def test_irrelevant_metadata_is_not_found_to_help(tmp_path, gpt2):
     result = experiment(experiment_file(tmp_path, gpt2, informative=False)).data
     assert result["arms"]["real"]["verdict"] == "inconclusive"
-    assert "nothing can be concluded" in result["conclusions"][0]
+    assert "no effect larger than" in result["conclusions"][0]
 
 
 def test_arms_start_from_the_same_weights_and_see_the_same_text(tmp_path, gpt2, watch):
@@ -81,11 +62,12 @@ def test_arms_that_cut_differently_are_scored_on_the_same_tokens(tmp_path, gpt2)
     records = tiny.records(6)
     source = tiny.write_jsonl(tmp_path / "long.jsonl", records)
     data = {"data": {"train": Path(source), "validation": source, "metadata.keys": ["title"]}}
-    result = experiment(experiment_file(tmp_path, gpt2, arms=arms), SHORT | data).data
+    report = experiment(experiment_file(tmp_path, gpt2, arms=arms), SHORT | data)
     expected = [len(tiny.tokenizer()(record["text"]).input_ids) for record in records]
-    for arm in arms:
-        assert json.loads(Path(f"runs/experiment/{arm}/seed-0/result.json").read_text())["document_tokens"] == expected
-    assert [arm["scored_under"] for arm in result["arms"].values()] == ["real", "real", "absent"]
+    scorings = report.tables["documents"].groupby(["arm", "scored_under"])["tokens"].agg(list)
+    assert scorings.tolist() == [expected] * 6
+    assert [arm["scored_under"] for arm in report.data["arms"].values()] == ["real", "real", "absent"]
+    assert any("is in the training data too" in note for note in report.data["notes"])
 
 
 def test_a_stopped_experiment_carries_on_and_a_changed_one_is_refused(tmp_path, gpt2, watch, monkeypatch):
@@ -101,6 +83,20 @@ def test_a_stopped_experiment_carries_on_and_a_changed_one_is_refused(tmp_path, 
     assert len(Watch.runs[-1]["text"]) < 3
     with pytest.raises(MetalmError, match=r"another model\.learning_rate"):
         experiment(path, options | {"model.learning_rate": 1})
+    with pytest.raises(MetalmError, match=r"another model\.class_path"):
+        experiment(path, options | {"model.class_path": f"{__name__}.OwnModel"})
+
+
+class OwnModel(CausalLM):
+    pass
+
+
+@pytest.mark.slow
+def test_a_setting_may_change_while_no_run_has_saved_anything(tmp_path, gpt2):
+    path = experiment_file(tmp_path, gpt2)
+    with pytest.raises(MetalmError, match="128 positions"):
+        experiment(path, SHORT | {"data.seq_len": 256})
+    assert experiment(path, SHORT).data["seeds"] == [0]
 
 
 @pytest.mark.parametrize(
@@ -112,6 +108,12 @@ def test_a_stopped_experiment_carries_on_and_a_changed_one_is_refused(tmp_path, 
         ({"arms": {"a": "absent", "b": {"trainer.max_time": "00:00:01:00"}}}, "max_time"),
         ({"arms": {"a": "absent", "b": {"model.pretrained": True}}, "train_tokenizer": 300}, "its own tokenizer"),
         ({"baseline": "none"}, "absent, real"),
+        ({"arms": {"a": "absent", "report.html": "real"}}, "names a folder"),
+        ({"by": ["sorce"]}, "Did you mean 'source'"),
+        pytest.param({"tasks": {"quiz": "missing.jsonl"}}, "missing.jsonl", marks=pytest.mark.slow),
+        pytest.param({"task_metadata": {"url": "x"}}, "the arms' keys are", marks=pytest.mark.slow),
+        pytest.param({"branch_from": "missing.ckpt"}, "cannot read missing.ckpt", marks=pytest.mark.slow),
+        ({"workers": 0}, "workers"),
     ],
 )
 def test_a_mistake_stops_it_before_any_training(tmp_path, gpt2, settings, message):
@@ -132,3 +134,26 @@ def test_a_run_of_one_epoch_has_a_curve(tmp_path, gpt2):
         experiment_file(tmp_path, gpt2), {"seeds": [0], "trainer.max_steps": -1, "data.max_documents": 400}
     )
     assert len(result.data["arms"]["real"]["curves"][0]) > 2
+
+
+def test_no_arm_trains_on_what_it_is_scored_on(tmp_path, gpt2):
+    records = tiny.records(80)
+    source = tiny.write_jsonl(tmp_path / "long.jsonl", records)
+    other = tiny.write_jsonl(tmp_path / "other.jsonl", tiny.records(5, seed=1))
+    data = {"data": {"train": source, "metadata.keys": ["title"], "validation_fraction": 0.2}}
+    path = experiment_file(tmp_path, gpt2, arms={"a": "absent", "b": {"data.validation": other}})
+    with pytest.raises(MetalmError, match="The arm b would train on the validation documents"):
+        experiment(path, SHORT | data | {"data.validation": None})
+    assert not Path("runs").exists()
+
+    mixed = tiny.write_jsonl(tmp_path / "mixed.jsonl", [records[0], *tiny.records(3, seed=2), records[1]])
+    report = experiment(path, SHORT | data | {"data.validation": mixed})
+    assert set(report.tables["documents"]["record"]) == {1, 2, 3}
+    assert any("2 of 5 validation documents" in note for note in report.data["notes"])
+
+
+def test_a_report_shows_an_arms_settings_without_secrets():
+    shown = settings_texts({"data.train": ["https://ann:key@example.org/a.jsonl?token=key"], "data.seq_len": 8})
+    assert "example.org/a.jsonl" in shown["data.train"]
+    assert "key" not in shown["data.train"]
+    assert shown["data.seq_len"] == "8"

@@ -1,0 +1,151 @@
+"""Train once what runs have in common, and carry on from there with the optimizer's state."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import lightning as L
+
+from callbacks.checkpointing.io import AtomicCheckpointIO
+from callbacks.checkpointing.run_state import RunState
+from datamodules.errors import MetalmError
+from datamodules.modules.base import StageStart
+from lightning_modules.training.checkpoint import own_part, read_checkpoint
+from lightning_modules.training.setup_optimizers import schedule_for
+from metalm.studies.curves import CURVE_STATE
+from metalm.studies.run_folder import wait_for_ranks, writes_files
+from metalm.studies.runs import Run
+
+_SCHEDULE = ("schedule", "warmup_steps", "min_lr_ratio", "decay_fraction")
+# Runs that differ in these alone may still begin alike. Their stages and their rates say for how long.
+_LATER = ("data.stages", "data.metadata.cooldown", "trainer.max_steps", *(f"model.{name}" for name in _SCHEDULE))
+# A run from a user's checkpoint has its own. The model's other settings must be the checkpoint's.
+_RESET = (*_SCHEDULE, "learning_rate", "max_grad_norm")
+# With these the same, a user's checkpoint has its place in the order of the experiment's text.
+_ORDER = ("data.seed", "data.seq_len", "data.rows", "data.buckets", "batch_size x devices x accumulation")
+_TEXT = "the training data's text"
+_CHUNKS = "the training data's chunks"
+
+
+def shared_steps(one: Run, other: Run) -> int:
+    """How many first steps two runs have in common. Each keeps at least its last step to itself."""
+    differing = {key for key in one.identity | other.identity if one.identity.get(key) != other.identity.get(key)}
+    trainers = [run.config.config.trainer for run in (one, other)]
+    if not differing <= set(_LATER) or trainers[0].callbacks != trainers[1].callbacks:
+        return 0
+    steps = min(one.steps, other.steps) - 1
+    steps = min(steps, _first_other_stage(one.data.stage_starts(), other.data.stage_starts(), steps))
+    models = [run.config.config.model.init_args for run in (one, other)]
+    if one.steps == other.steps and all(models[0].get(name) == models[1].get(name) for name in _SCHEDULE):
+        return steps
+    if any(model.get("lr_scheduler") or model.get(name) is None for model in models for name in _SCHEDULE):
+        return 0
+    own, others = (schedule_for(model, run.steps) for model, run in zip(models, (one, other), strict=True))
+    return next((step for step in range(steps) if own.factor(step) != others.factor(step)), steps)
+
+
+def _first_other_stage(one: list[StageStart], other: list[StageStart], limit: int) -> int:
+    starts = sorted({stage.first_step for stage in (*one, *other)})
+    return next((step for step in starts if _stage_at(one, step) != _stage_at(other, step)), limit)
+
+
+def _stage_at(stages: list[StageStart], step: int) -> tuple[Any, Any]:
+    stage = [stage for stage in stages if stage.first_step <= step][-1]
+    return stage.weights, dataclasses.replace(stage.metadata, cooldown=0.0)
+
+
+class Forks(L.Callback):
+    """Saves a checkpoint at each step where another run will leave this one."""
+
+    def __init__(self, paths: Mapping[int, str]) -> None:
+        self._paths = dict(paths)
+
+    def on_train_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        # By now all that follows the step before has happened, its validation included.
+        if trainer.global_step in self._paths:
+            trainer.save_checkpoint(self._paths.pop(trainer.global_step), weights_only=False)
+
+
+def adopt_fork(run: Run, path: str, keeps_curve: bool) -> None:
+    """Make another run's checkpoint the first of this one, which then resumes as any run does."""
+    checkpoint = read_checkpoint(path)
+    _take_settings(checkpoint, run, _SCHEDULE)
+    checkpoint[_data_key(run)]["identity"] = run.data.identity()
+    if not keeps_curve:
+        checkpoint["callbacks"].pop(CURVE_STATE, None)
+    _save_as_first(checkpoint, run)
+
+
+def adopt_users_checkpoint(run: Run, path: str) -> None:
+    """As `adopt_fork`, for a checkpoint that may have had other data and another learning rate."""
+    checkpoint = read_checkpoint(path)
+    _take_settings(checkpoint, run, _RESET)
+    rate = own_part(checkpoint)["settings"]["learning_rate"]
+    for scheduler in checkpoint["lr_schedulers"]:
+        scheduler["base_lrs"] = [rate] * len(scheduler["base_lrs"])
+    for group in checkpoint["optimizer_states"][0]["param_groups"]:
+        group["initial_lr"] = rate
+    state = checkpoint[_data_key(run)]
+    identity = run.data.identity()
+    in_order = all(state["identity"].get(key) == identity.get(key) for key in (*_ORDER, _TEXT, _CHUNKS))
+    if not in_order or state.get("order", 1) != run.data.spec.order:
+        state = {"position": [0, 0], "cursor": {"steps": checkpoint["global_step"]}, "order": run.data.spec.order}
+    checkpoint[_data_key(run)] = state | {"identity": identity}
+    checkpoint["callbacks"] = {}  # Such as how long early stopping has waited.
+    _save_as_first(checkpoint, run)
+
+
+def users_first_step(run: Run, path: str, scored_share: float) -> int:
+    """The step of a user's checkpoint, or the reason why this run cannot carry on from it.
+
+    `scored_share` is the part of the training source that the experiment is scored on.
+    """
+    checkpoint = read_checkpoint(path)
+    own = own_part(checkpoint)
+    state = checkpoint.get(_data_key(run))
+    if not state or not checkpoint.get("optimizer_states"):
+        raise MetalmError(
+            f"branch_from: {path} has no optimizer state, or is for another task. "
+            "To start from its weights alone, export it and give the folder as model.name_or_path."
+        )
+    step = checkpoint["global_step"]
+    if run.config.config.trainer.max_steps <= step:
+        raise MetalmError(f"branch_from: {path} is at step {step}. Set trainer.max_steps above that: it counts from 0.")
+    identity = run.data.identity()
+    if state["identity"]["the tokenizer"] != identity["the tokenizer"]:
+        raise MetalmError(f"branch_from: {path} has another tokenizer. Give its data.tokenizer and special_tokens.")
+    for name, was in own["settings"].items():
+        now = run.identity.get(f"model.{name}", was)
+        if name in ("optimizer", "betas", "weight_decay", "config", "lora", "lr_scheduler") and _differs(was, now):
+            raise MetalmError(
+                f"branch_from: {path} has model.{name} = {was!r}, and the arm {run.arm} has {now!r}. "
+                "The weights and the optimizer's state go with the first, so use that."
+            )
+    if state["identity"][_TEXT] == identity[_TEXT] and own["description"]["held_out"] < scored_share:
+        raise MetalmError(
+            f"branch_from: {path} has trained on documents that this experiment holds out. Set data.validation, "
+            f"or lower data.validation_fraction to {own['description']['held_out']}."
+        )
+    return step
+
+
+def _differs(was: Any, now: Any) -> bool:
+    """A config and a checkpoint spell a class with its arguments differently. Resuming compares those."""
+    return was != now and not (isinstance(was, dict) and isinstance(now, dict) and "class_path" in now)
+
+
+def _take_settings(checkpoint: dict[str, Any], run: Run, names: tuple[str, ...]) -> None:
+    model = run.config.config.model.init_args
+    own_part(checkpoint)["settings"] |= {name: model[name] for name in names if model.get(name) is not None}
+
+
+def _data_key(run: Run) -> str:
+    return type(run.data).__qualname__
+
+
+def _save_as_first(checkpoint: dict[str, Any], run: Run) -> None:
+    RunState.forget(checkpoint)
+    wait_for_ranks()
+    if writes_files():
+        AtomicCheckpointIO().save_checkpoint(checkpoint, run.folder.checkpoints.at(checkpoint["global_step"]))
+    wait_for_ranks()

@@ -1,0 +1,103 @@
+"""What a stored run must share with the config that finds it."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from jsonargparse import Namespace
+
+from datamodules.errors import MetalmError
+
+_TRAINER_SETTINGS = (
+    "max_steps",
+    "max_epochs",
+    "max_tokens",
+    "min_steps",
+    "min_epochs",
+    "accumulate_grad_batches",
+    "precision",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "limit_train_batches",
+    "overfit_batches",
+)
+# Format 1 has these. They say how a run was scored or loaded, and leave its weights as they are.
+_NO_PART_OF_TRAINING = ("evaluation", "trainer.limit_val_batches", "model.trust_remote_code", "model.allow_pickle")
+_UNUSED_IN_FORMAT_1 = dict.fromkeys(
+    ["branch_from", "data.mixture", "data.stages", "trainer.max_tokens", "model.lr_scheduler"]
+)
+_MODEL_FILES = "model folder's content"
+
+
+def model_identity(config: Namespace, known: dict[Any, str]) -> dict[str, Any]:
+    """A model's folder or checkpoint counts by what it holds, so it may be moved. `known` saves reading it again."""
+    model = config.model
+    identity = {f"model.{name}": value for name, value in model.init_args.as_dict().items()}
+    identity |= {f"model.{name}": value for name, value in (model.get("dict_kwargs") or {}).items()}
+    name = model.init_args.get("name_or_path")
+    if name and Path(name).is_dir():
+        key = (str(name), model.init_args.get("pretrained", True))
+        if key not in known:
+            known[key] = _folder_digest(Path(name), with_weights=key[1])
+        identity[_MODEL_FILES] = known[key]
+    origin = config.branch_from
+    if origin and origin not in known:
+        known[origin] = _checkpoint_digest(origin)
+    identity["branch_from"] = known[origin] if origin else None
+    return {"model.class_path": _class_name(model.class_path)} | identity
+
+
+def run_identity(config: Namespace, model: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
+    identity = {
+        **model,
+        **{f"trainer.{name}": config.trainer.get(name) for name in _TRAINER_SETTINGS},
+        "data.class_path": _class_name(config.data.class_path),
+        **{key.removeprefix("the "): value for key, value in data.items()},
+    }
+    return json.loads(json.dumps(identity, default=str))
+
+
+def require_same_run(stored: Mapping[str, Any], current: Mapping[str, Any], url: str) -> None:
+    """A setting that a later release added is not in `stored`, and so is not compared."""
+    for key, value in (_UNUSED_IN_FORMAT_1 | dict(stored)).items():
+        if key in _NO_PART_OF_TRAINING or current.get(key) == value:
+            continue
+        if key == "model.name_or_path" and _is_moved(stored, current):
+            continue
+        raise MetalmError(
+            f"{url} is from a run with another {key}. Undo the change, or give the experiment a new name."
+        )
+
+
+def _checkpoint_digest(url: str) -> str:
+    try:
+        with fsspec.open(url, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise MetalmError(f"branch_from: cannot read {url}: {error}. Give the path of a .ckpt file.") from error
+
+
+def _is_moved(stored: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
+    if _MODEL_FILES in stored:
+        return stored[_MODEL_FILES] == current.get(_MODEL_FILES)
+    # Format 1 has only the path to go by.
+    old, new = stored["model.name_or_path"], current["model.name_or_path"]
+    return bool(old and _MODEL_FILES in current and Path(old).name == Path(new).name)
+
+
+def _folder_digest(folder: Path, with_weights: bool) -> str:
+    patterns = ["config.json", "*.safetensors", "pytorch_model*.bin"] if with_weights else ["config.json"]
+    whole = hashlib.sha256()
+    for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
+        with path.open("rb") as file:
+            whole.update(hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()
+
+
+def _class_name(path: str) -> str:
+    """Our own classes by their public name, since their modules may move."""
+    is_ours = path.partition(".")[0] in ("metalm", "lightning_modules", "datamodules")
+    return f"metalm.{path.rpartition('.')[2]}" if is_ours else path

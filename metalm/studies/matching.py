@@ -1,0 +1,158 @@
+"""Each arm's data. All arms cut and order the text alike, and are scored on the same tokens."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from datamodules.errors import MetalmError
+from datamodules.metadata.config import MetadataConfig
+from datamodules.modules.causal_lm import MetadataDataModule
+from datamodules.specs.base import ORDER
+from metalm.studies.arms import Arms
+from metalm.studies.groups import document_frame
+from metalm.studies.run_folder import RunFolder
+from metalm.studies.tokenizer import tokenizer_for
+
+_SPLITS = ("validation", "test")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatchedData:
+    baseline: str
+    training: Mapping[str, MetadataDataModule]  # By arm.
+    scoring: Mapping[tuple[str, str], MetadataDataModule]  # By arm and condition.
+    intended: Mapping[str, str]  # For each arm, the condition that it is meant to be used under.
+    views: Mapping[str, Mapping[str, str]]  # For each table of losses, the condition of each arm.
+
+    def as_intended(self, arm: str) -> MetadataDataModule:
+        return self.scoring[arm, self.intended[arm]]
+
+    @property
+    def common(self) -> MetadataDataModule:
+        """It has the documents and the chunks of every arm's scoring."""
+        return self.as_intended(self.baseline)
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        return _SPLITS if self.common.test is not None else _SPLITS[:1]
+
+    @property
+    def scored_share(self) -> float:
+        """The part of the training source that is the validation data."""
+        return self.common.validation_fraction if self.common.spec.holds_out else 0.0
+
+    def document_frames(self, by: Sequence[str], id_field: str | None) -> dict[str, pd.DataFrame]:
+        common = self.common
+        return {
+            split: document_frame(common.pipeline.required_split(split), common.metadata, by, id_field)
+            for split in self.splits
+        }
+
+
+def always_shown(config: MetadataConfig, condition: Any, leave_out: Sequence[str] = ()) -> MetadataConfig:
+    """Without the draws of training, which would dilute a comparison."""
+    return dataclasses.replace(
+        config, condition=condition, leave_out=list(leave_out), probability=1.0, dropout={}, cooldown=0.0, train_on=[]
+    )
+
+
+def match_data(arms: Arms, earlier: Sequence[RunFolder]) -> MatchedData:
+    """`earlier` are the runs that the experiment's folder already has."""
+    training = {name: config.build("data") for name, config in arms.configs.items()}
+    scoring = {name: config.build("data") for name, config in arms.scoring_configs.items()}
+    everyone = [*training.values(), *scoring.values()]
+    if not all(isinstance(data, MetadataDataModule) and data.task in ("causal_lm", "masked_lm") for data in everyone):
+        raise MetalmError("An experiment trains causal or masked language models. Change data.class_path.")
+    if any(data.spec.source("train") is None for data in training.values()):
+        raise MetalmError("An experiment needs training and validation data. Set data.train and data.validation.")
+    # A folder keeps the order of the data that it was begun with, or its old and new seeds would not be alike.
+    order = min(((run.record() or {}).get("order", 1) for run in earlier), default=ORDER)
+    shared = {"order": order} | _trained_tokenizer(arms, training[arms.baseline], bool(earlier))
+    markers = sorted({marker for data in everyone for marker in data.metadata.special_tokens})
+
+    def with_shared(data: MetadataDataModule) -> MetadataDataModule:
+        """The same initial weights need a vocabulary of the same size."""
+        return data.replace(metadata=dataclasses.replace(data.metadata, special_tokens=markers), **shared)
+
+    training = {name: with_shared(data) for name, data in training.items()}
+    scoring = {name: with_shared(data) for name, data in scoring.items()} if arms.evaluation else dict(training)
+    _require_one_tokenizer([*training.values(), *scoring.values()])
+    formats = [config for data in training.values() for config in _formats(data)]
+    for name, data in training.items():
+        matched = data.replace(matched_with=[*data.matched_with, *formats])
+        training[name] = _keeping_its_hold_out(matched, name, arms.baseline, earlier)
+    return _with_scoring(arms, training, scoring)
+
+
+def _trained_tokenizer(arms: Arms, data: MetadataDataModule, has_runs: bool) -> dict[str, str]:
+    size = arms.settings.train_tokenizer
+    if not size:
+        return {}
+    if "://" in arms.root:
+        raise MetalmError("train_tokenizer needs a local trainer.default_root_dir.")
+    models = [config.config.model.init_args for config in arms.configs.values()]
+    if any(model.get("name_or_path") and model.get("pretrained", True) for model in models):
+        raise MetalmError(
+            "A pretrained model needs its own tokenizer. Remove train_tokenizer, or set model.pretrained=false."
+        )
+    return {"tokenizer": str(tokenizer_for(data.spec, size, Path(arms.root), has_runs))}
+
+
+def _require_one_tokenizer(everyone: Sequence[MetadataDataModule]) -> None:
+    """A tokenizer that is loaded here also serves every copy that is made of its data module."""
+    if len({data.vocabulary.digest for data in everyone}) > 1:
+        raise MetalmError("The arms have different tokenizers, so their losses do not compare. Set data.tokenizer.")
+
+
+def _formats(data: MetadataDataModule) -> list[MetadataConfig]:
+    return [stage.metadata for stage in data.spec.stage_settings()] if data.stages else [data.metadata]
+
+
+def _keeping_its_hold_out(
+    data: MetadataDataModule, arm: str, baseline: str, earlier: Sequence[RunFolder]
+) -> MetadataDataModule:
+    """A validation set that is given later does not put the documents that were held out back into training."""
+    if data.spec.holds_out:
+        return data
+    run = next((run for name in (arm, baseline) for run in earlier if run.arm == name), None)
+    share = run.held_out() if run else 0.0
+    return data.replace(validation=None, validation_fraction=share) if share else data
+
+
+def _with_scoring(
+    arms: Arms, training: Mapping[str, MetadataDataModule], own: Mapping[str, MetadataDataModule]
+) -> MatchedData:
+    """`own` is each arm's data with `evaluation` applied."""
+    formats = {}
+    with_metadata = {}
+    intended = {}
+    for name, data in own.items():
+        stages = [stage.metadata for stage in data.spec.stage_settings()]
+        shown = [config for config in stages if _condition(config) != "absent"]
+        formats[name] = shown[-1] if shown else data.metadata
+        with_metadata[name] = data.metadata.condition if arms.names_a_condition else _condition(formats[name])
+        # A cooldown prepares a model for use without metadata, so that is how it is judged.
+        intended[name] = with_metadata[name] if arms.names_a_condition else _condition(stages[-1])
+    views = {"without_metadata": dict.fromkeys(own, "absent")}
+    if set(with_metadata.values()) != {"absent"}:
+        views = {"with_metadata": with_metadata} | views
+
+    changes: dict[str, Any] = {"seed": 0, "stages": None, "matched_with": list(formats.values())}
+    changes["seq_len"] = min(data.seq_len for data in own.values())
+    if len({(data.long_documents, data.min_last_chunk) for data in own.values()}) > 1:
+        changes |= {"long_documents": "chunk", "min_last_chunk": 0}
+    common = own[arms.baseline].replace(**changes)
+    scoring = {
+        (name, condition): common.replace(metadata=always_shown(config, condition, config.leave_out))
+        for name, config in formats.items()
+        for condition in dict.fromkeys([intended[name], *(view[name] for view in views.values())])
+    }
+    return MatchedData(baseline=arms.baseline, training=training, scoring=scoring, intended=intended, views=views)
+
+
+def _condition(config: MetadataConfig) -> str:
+    return config.condition if config.probability else "absent"

@@ -1,0 +1,156 @@
+"""What an experiment keeps of one arm and seed, beside its checkpoints."""
+
+import hashlib
+import io
+import json
+import re
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import fsspec
+import numpy as np
+import torch
+
+from callbacks.checkpointing.folder import CheckpointFolder
+from datamodules.errors import MetalmError
+from lightning_modules.training.checkpoint import own_part, read_checkpoint
+
+FORMAT_VERSION = 2
+BEGUN = "run.json"
+FINISHED = "result.json"
+_FORKS = "forks"
+
+
+class RunFolder:
+    """`run.json` is written before training and `result.json` after it. `scores` has a file for each scoring."""
+
+    def __init__(self, root: str, arm: str, seed: int) -> None:
+        self.arm = arm
+        self.url = f"{root}/{arm}/seed-{seed}"
+        self.checkpoints = CheckpointFolder(self.url)
+        self._filesystem, self._path = fsspec.core.url_to_fs(self.url)
+
+    def has(self, name: str) -> bool:
+        self._filesystem.invalidate_cache()  # Another process may have written it.
+        return self._filesystem.exists(f"{self._path}/{name}")
+
+    def read(self, name: str) -> dict[str, Any] | None:
+        return _read_record(f"{self.url}/{name}") if self.has(name) else None
+
+    def write(self, name: str, record: Mapping[str, Any]) -> None:
+        self._put(name, json.dumps({"format_version": FORMAT_VERSION, **record}).encode())
+
+    def record(self) -> dict[str, Any] | None:
+        """How the run was begun, if it has left any work. An unfinished run of format 1 has an empty record."""
+        if self.has(FINISHED):
+            return self.read(FINISHED)
+        if self.checkpoints.steps() or self.forks():
+            return self.read(BEGUN) or {}
+        return None
+
+    def held_out(self) -> float:
+        """The share of its training source that the run kept for validation. Format 1 has it in checkpoints alone."""
+        record = self.record() or {}
+        steps = self.checkpoints.steps()
+        if "held_out" in record or not steps:
+            return record.get("held_out", 0.0)
+        return own_part(read_checkpoint(self.checkpoints.at(steps[0])))["description"]["held_out"]
+
+    def final_checkpoint(self) -> str | None:
+        """Of a finished run. None if it has been removed."""
+        result = self.read(FINISHED) or {}
+        steps = self.checkpoints.steps()
+        # Format 1 does not record the last step.
+        last = result.get("steps", steps[-1] if steps else None)
+        return self.checkpoints.at(last) if last in steps else None
+
+    def fork(self, step: int) -> str:
+        """The checkpoint at which other arms leave this run."""
+        return f"{self.url}/{_FORKS}/step-{step:08d}.ckpt"
+
+    def forks(self) -> list[int]:
+        """The steps that are saved for other arms."""
+        paths = self._filesystem.ls(f"{self._path}/{_FORKS}", detail=False) if self.has(_FORKS) else []
+        found = (re.search(r"step-(\d+)\.ckpt$", path) for path in paths)
+        return sorted(int(match[1]) for match in found if match)
+
+    def has_scores(self, key: Any) -> bool:
+        return self.has(_scores_name(key))
+
+    def read_scores(self, key: Any) -> dict[str, np.ndarray]:
+        name = _scores_name(key)
+        try:
+            with np.load(io.BytesIO(self._filesystem.cat_file(f"{self._path}/{name}")), allow_pickle=False) as arrays:
+                return dict(arrays)
+        except Exception as error:  # A cut zip file raises half a dozen kinds.
+            raise MetalmError(f"Cannot read {self.url}/{name}: {error}. Remove it to score the run again.") from error
+
+    def write_scores(self, key: Any, arrays: Mapping[str, Any]) -> None:
+        content = io.BytesIO()
+        np.savez_compressed(content, **arrays)
+        self._put(_scores_name(key), content.getvalue())
+
+    def _put(self, name: str, content: bytes) -> None:
+        """Whole or not at all. Every rank calls this, and finds the file there afterwards."""
+        wait_for_ranks()  # Until each has seen that the file is missing, and so has come here too.
+        if writes_files():
+            path = f"{self._path}/{name}"
+            partial = f"{path}.{uuid.uuid4().hex[:8]}.partial"
+            try:
+                self._filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+                self._filesystem.pipe_file(partial, content)
+                self._filesystem.mv(partial, path)
+            except OSError as error:
+                raise MetalmError(
+                    f"Cannot write {self.url}/{name}: {error}. Free some space, or set trainer.default_root_dir."
+                ) from error
+        wait_for_ranks()
+
+
+def _read_record(url: str) -> dict[str, Any]:
+    filesystem, path = fsspec.core.url_to_fs(url)
+    try:
+        record = json.loads(filesystem.cat_file(path))
+        version = record["format_version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise MetalmError(f"{url} is damaged. Remove it, and it is made again from the run's checkpoints.") from error
+    if version > FORMAT_VERSION:
+        raise MetalmError(f"{url} has format version {version}. Upgrade metalm to read it.")
+    return record
+
+
+def earlier_runs(root: str) -> list[RunFolder]:
+    """The runs in an experiment's folder that have left any work, whatever arms and seeds the config now names."""
+    filesystem, path = fsspec.core.url_to_fs(root)
+    runs = []
+    for arm in _folders(filesystem, path):
+        for name in _folders(filesystem, f"{path}/{arm}"):
+            if re.fullmatch(r"seed-\d+", name):
+                runs.append(RunFolder(root, arm, int(name.removeprefix("seed-"))))
+    return [run for run in runs if run.record() is not None]
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:20]
+
+
+def writes_files() -> bool:
+    """Before the ranks have met, each writes the same bytes, as none can wait for another."""
+    return not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
+
+
+def wait_for_ranks() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+
+
+def _scores_name(key: Any) -> str:
+    return f"scores/{digest(key)}.npz"
+
+
+def _folders(filesystem: Any, path: str) -> list[str]:
+    if not filesystem.isdir(path):
+        return []
+    entries = filesystem.ls(path, detail=True)
+    return sorted(entry["name"].rstrip("/").rpartition("/")[2] for entry in entries if entry["type"] == "directory")

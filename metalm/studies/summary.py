@@ -1,0 +1,90 @@
+"""What was run, in words, for the head of a report."""
+
+import importlib.metadata
+import json
+import platform
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import metalm
+from datamodules.modules.base import DataModule
+from datamodules.modules.display import overview
+from datamodules.sources.files import without_secrets
+from lightning_modules.base import TaskModule
+
+_LONGEST_SETTING = 400
+_LIBRARIES = ("torch", "lightning", "transformers", "tokenizers")
+
+
+def versions() -> str:
+    libraries = [f"{name} {importlib.metadata.version(name)}" for name in _LIBRARIES]
+    return ", ".join([f"metalm {metalm.__version__}", *libraries, f"Python {platform.python_version()}"])
+
+
+def model_text(module: TaskModule) -> str:
+    config = module.model.config.get_text_config()
+    weights = sum(weight.numel() for weight in module.parameters())
+    shape = f"{config.model_type}, {weights:,} weights"
+    if hasattr(config, "num_hidden_layers") and hasattr(config, "hidden_size"):
+        shape += f", depth {config.num_hidden_layers}, width {config.hidden_size}"
+    name = module.settings["name_or_path"]
+    return f"{name}: {shape}" if name else shape
+
+
+def data_text(by_role: Mapping[str, DataModule]) -> str:
+    """The source of each role, and the settings of the first."""
+    parts = [
+        f"{name} = {source}"
+        for role, data in by_role.items()
+        for name, source in overview(data.spec).items()
+        if name.partition(".")[0].replace("mixture", "train") == role
+    ]
+    data = next(iter(by_role.values()))
+    parts.append(f"{data.vocabulary.size:,} tokens in the vocabulary")
+    parts.append(f"chunks of up to {data.seq_len:,}")
+    metadata = data.metadata
+    keys = [f"{key} ({metadata.transforms[key]})" if key in metadata.transforms else key for key in metadata.keys]
+    return "; ".join([*parts, f"metadata: {', '.join(keys) or 'none'}"])
+
+
+def settings_texts(settings: Mapping[str, Any]) -> dict[str, str]:
+    """A report is passed around, so a URL loses its secrets, and a list of records most of its length."""
+    texts = {}
+    for key, value in settings.items():
+        is_plain = isinstance(value, str) and value.isprintable() and value == value.strip() and value
+        text = value if is_plain else json.dumps(value, ensure_ascii=False, default=str)
+        text = re.sub(r'\w+://[^\s"]+', lambda url: without_secrets(url[0]), text)
+        texts[key] = text if len(text) <= _LONGEST_SETTING else text[:_LONGEST_SETTING] + "…"
+    return texts
+
+
+def training_text(results: Sequence[Mapping[str, Any]]) -> str:
+    """Of one arm's runs, from what they stored."""
+    identity = results[0]["identity"]
+    optimizer = identity.get("model.optimizer")
+    name = optimizer.get("class_path", optimizer) if isinstance(optimizer, dict) else optimizer
+    length = f"{text_tokens(results):,.0f} text tokens"
+    if "steps" in results[0]:
+        length += f" in {results[0]['steps']:,} steps"
+    parts = [
+        f"{length}, {'from pretrained weights' if _is_pretrained(identity) else 'from scratch'}",
+        f"{name} at {identity.get('model.learning_rate')}",
+    ]
+    if not identity.get("model.lr_scheduler"):
+        parts[-1] += f", {identity.get('model.schedule')} schedule"
+    return "; ".join(parts + sorted({result["devices"] for result in results if "devices" in result}))
+
+
+def text_tokens(results: Sequence[Mapping[str, Any]]) -> float:
+    """The mean over seeds. Format 1 has it only as the end of the curve."""
+    counts = [result["text_tokens"] if "text_tokens" in result else result["curve"][-1][0] for result in results]
+    return sum(counts) / len(counts)
+
+
+def devices_text(trainer: Any) -> str:
+    return f"{trainer.world_size} x {trainer.strategy.root_device.type}, {trainer.precision}"
+
+
+def _is_pretrained(identity: Mapping[str, Any]) -> bool:
+    return bool(identity.get("model.name_or_path") and identity.get("model.pretrained"))

@@ -1,0 +1,41 @@
+"""The process of one run of a parallel experiment."""
+
+import json
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from datamodules.errors import MetalmError
+from metalm.studies.arms import Arms
+from metalm.studies.run_folder import digest
+from metalm.studies.study import Study
+
+
+def main() -> None:
+    threading.Thread(target=_stop_with_the_sender, daemon=True).start()
+    task = json.loads(Path(sys.argv[1]).read_text())
+    try:
+        study = Study(Arms(task["arguments"]))
+        run = study.runs[task["arm"], task["seed"]]
+        if digest(run.identity) != task["identity"]:
+            raise MetalmError(
+                "This process finds other data or settings than the one that started the experiment. "
+                "Leave the config and the data as they are while it runs."
+            )
+        study.complete(run)
+    except MetalmError as error:
+        sys.exit(f"metalm: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _stop_with_the_sender() -> None:
+    """The sender writes nothing, so the read ends when it closes the pipe or dies. SIGTERM saves a checkpoint."""
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    main()
