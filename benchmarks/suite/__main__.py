@@ -42,8 +42,6 @@ def main() -> None:
                 print("| xla | not run: `make test-xla` builds its environment |")
                 continue
             row = ROWS[name]
-            if row.before:
-                in_a_new_process(row.before, bench)
             results: dict[str, list[Result]] = {contender: [] for contender in row.contenders}
             for _ in range(options.rounds):
                 for contender, work in row.contenders.items():

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks.suite import data_path, kernels, ours, peers, xla
+from benchmarks.suite import kernels, ours, peers, xla
 from benchmarks.suite.measure import Bench, Result
 
 Contender = Callable[[Bench], Result]
@@ -13,7 +13,6 @@ Contender = Callable[[Bench], Result]
 class Row(NamedTuple):
     contenders: dict[str, Contender]
     unit: str = "tokens/s"
-    before: Contender | None = None
 
 
 def _causal(model: str, paragraphs: bool) -> Row:
@@ -28,21 +27,9 @@ def _causal(model: str, paragraphs: bool) -> Row:
     return Row({name: contender for name, contender in contenders.items() if paragraphs or "grouped" not in name})
 
 
-def _preparation(html: bool) -> Row:
-    contenders: dict[str, Contender] = {
-        "metalm": partial(data_path.preparation, html=html),
-        "encode_batch_fast": partial(data_path.bare_tokenizer, html=html),
-    }
-    return Row(contenders | {"only parsing, then tokenising": data_path.libraries_alone} if html else contenders)
-
-
 _GPT2, _SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
 _BERT, _ROBERTA, _T5 = "google-bert/bert-base-cased", "FacebookAI/roberta-base", "google-t5/t5-small"
 ROWS = {
-    "prepare": _preparation(html=False),
-    "prepare-html": _preparation(html=True),
-    "warm-start": Row({"metalm": data_path.warm_start}, "s", data_path.fill_the_cache),
-    "loader": Row({"metalm": data_path.loading}, before=data_path.fill_the_cache),
     "matrix-product": Row(
         {"metalm": partial(ours.causal, model=_GPT2, as_flops=True), "one large product": kernels.matrix_product},
         "GFLOP/s",
