@@ -9,7 +9,9 @@ memory is what Linux counts as anonymous, so not the mapped stores.
 import argparse
 import gzip
 import itertools
+import logging
 import multiprocessing
+import shutil
 import tempfile
 import threading
 import time
@@ -93,6 +95,7 @@ def module(source: Any, tokenizer: str, keys: list[str], cache: Path, **settings
     """With its tokenizer loaded, which neither side is timed for."""
     from metalm import MetadataDataModule
 
+    logging.disable(logging.INFO)
     data = MetadataDataModule(source, tokenizer=tokenizer, metadata={"keys": keys}, cache_dir=cache, **settings)
     data.vocabulary.encode([""])
     return data
@@ -127,18 +130,25 @@ def to_first_batch(source: Path, tokenizer: str, keys: list[str], cache: Path) -
     return data.pipeline.split("train").table.total("text_tokens"), seconds, memory.peak - memory.before
 
 
-def preparation(name: str, source: Path, tokenizer: str, keys: list[str], peer_megabytes: float) -> None:
-    bare = in_a_new_process(bare_rate, source, tokenizer, peer_megabytes)
-    tokens, seconds, memory = in_a_new_process(to_first_batch, source, tokenizer, keys, source.parent / "cache")
-    print(
-        f"{name}: {tokens:,} tokens in {seconds:.1f} s, {tokens / seconds:,.0f} a second, {memory:,.0f} MB added; "
-        f"bare {bare:,.0f} a second; {tokens / seconds / bare:.2f}x"
-    )
+def preparation(name: str, source: Path, tokenizer: str, keys: list[str], options: argparse.Namespace) -> None:
+    """The bare tokenizer is timed before and after each round, since a machine's speed drifts."""
+    cache = source.parent / "cache"
+    before = in_a_new_process(bare_rate, source, tokenizer, options.peer_megabytes)
+    for _ in range(options.rounds):
+        shutil.rmtree(cache, ignore_errors=True)
+        tokens, seconds, memory = in_a_new_process(to_first_batch, source, tokenizer, keys, cache)
+        after = in_a_new_process(bare_rate, source, tokenizer, options.peer_megabytes)
+        bare = (before + after) / 2
+        before = after
+        print(
+            f"{name}: {tokens:,} tokens in {seconds:.1f} s, {tokens / seconds:,.0f} a second, {memory:,.0f} MB added; "
+            f"bare {bare:,.0f} a second; {tokens / seconds / bare:.2f}x"
+        )
 
 
 def short_chunks(source: Path) -> Any:
     """Rows this short make ten million chunks of a gigabyte."""
-    return module(source, GPT2, [], source.parent / "cache", seq_len=24, batch_size=64)
+    return module(source, GPT2, [], source.parent / "cache", seq_len=22, batch_size=64)
 
 
 def late_state(source: Path) -> tuple[int, dict[str, Any]]:
@@ -191,7 +201,8 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder with corpus/ and html/")
     parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--megabytes", type=float, default=1000, help="of JSON Lines, in one file")
-    parser.add_argument("--peer_megabytes", type=float, default=40, help="of text, that the bare tokenizer is timed on")
+    parser.add_argument("--peer_megabytes", type=float, default=20, help="of text, that the bare tokenizer is timed on")
+    parser.add_argument("--rounds", type=int, default=1, help="of each preparation")
     options = parser.parse_args()
     records = read(options.data / "corpus/train.jsonl.gz")
     with tempfile.TemporaryDirectory() as folder:
@@ -202,13 +213,13 @@ def main() -> None:
 
         for name, tokenizer in (("gpt2", GPT2), ("smollm2", SMOLLM2)):
             if name in options.only:
-                preparation(name, corpus(), tokenizer, KEYS, options.peer_megabytes)
+                preparation(name, corpus(), tokenizer, KEYS, options)
         if "html" in options.only:
             from metalm.annotate.command import annotate
 
             annotate(options.data / "html/pages.jsonl.gz", scratch / "pages.jsonl")
             pages = write(scratch / "html.jsonl", repeated(read(scratch / "pages.jsonl"), options.megabytes))
-            preparation("html", pages, GPT2, [*KEYS, "html"], options.peer_megabytes)
+            preparation("html", pages, GPT2, [*KEYS, "html"], options)
         if "start" in options.only:
             starts([corpus(options.megabytes / 100), corpus()])
         if "loader" in options.only:

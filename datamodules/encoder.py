@@ -124,14 +124,17 @@ class Encoder:
 
     def ranges_from_lengths(self, text: bytes, tokens: np.ndarray) -> np.ndarray | None:
         """With `spells_bytes`: the tokens' ranges of characters, as [tokens, 2]."""
-        lengths = self.byte_lengths[tokens]
+        lengths = self.byte_lengths.take(tokens)
         if lengths.sum() != len(text):
             return None  # Some vocabularies lack a few bytes, and leave them out.
         ends = lengths.cumsum()
         # Bytes of the form 10xxxxxx continue a character.
         continuing = np.flatnonzero((np.frombuffer(text, np.uint8) & 0xC0) == 0x80)
         starts = ends - lengths
-        return np.stack([starts - continuing.searchsorted(starts, "right"), ends - continuing.searchsorted(ends)]).T
+        if len(continuing):
+            starts -= continuing.searchsorted(starts, "right")
+            ends -= continuing.searchsorted(ends)
+        return np.stack([starts, ends]).T
 
     @functools.cached_property
     def starts_word(self) -> np.ndarray:

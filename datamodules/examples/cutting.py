@@ -75,9 +75,10 @@ class CutPolicy:
     def _cut_one(self, block: Block, owner: int, budget: int, encoder: Encoder) -> _Cuts:
         tokens = block.text.item("text", block.in_text_store[owner])
         document = block.rows["document"][owner]
-        tags = [_tags_of_tokens(format.metadata, document, len(tokens)) for format in block.formats]
-        most_tags_before = _running_total(np.max(tags, axis=0))
-        own_tags_before = _running_total(tags[0])
+        each_formats = [_tags_before(format.metadata, document, len(tokens)) for format in block.formats]
+        own_tags_before = most_tags_before = each_formats[0]
+        if len(each_formats) > 1:
+            most_tags_before = np.concatenate([[0], np.diff(each_formats).max(axis=0).cumsum()])
         cost = np.arange(len(tokens) + 1) + most_tags_before
         cost[-1] += not self.end_every_chunk
         preferred = encoder.sentence_ends(tokens) if self.long_documents == "sentences" else None
@@ -145,12 +146,11 @@ def _add_tags(chunks: np.ndarray, cuts: _Cuts, space: np.ndarray, metadata: Stor
         counts[:] = np.bincount(metadata["tag_keys"][start:stop], minlength=len(counts))
 
 
-def _tags_of_tokens(metadata: Store, document: int, length: int) -> np.ndarray:
-    """For each text token of a document, the tag tokens that stay with it when the document is cut."""
+def _tags_before(metadata: Store, document: int, length: int) -> np.ndarray:
+    """For each place where a document could be cut, from 0 to `length`, the tag tokens that stay before the cut."""
     first, last = metadata["tags_offsets"][document : document + 2]
-    owners = np.clip((metadata["tag_slots"][first:last].astype(np.int64) - 1) // 2, 0, length - 1)
-    return np.bincount(owners, minlength=length)
-
-
-def _running_total(counts: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], counts.cumsum()])
+    slots = metadata["tag_slots"][first:last]
+    before = slots.searchsorted(np.arange(0, 2 * length + 1, 2, dtype=slots.dtype), side="right")
+    before[0] = 0
+    before[-1] = len(slots)
+    return before

@@ -1,11 +1,16 @@
 """Find the text and the configured metadata in a record, whatever its layout."""
 
+import collections
 import itertools
 import json
 import math
 import operator
-from collections.abc import Mapping
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from datamodules.errors import RecordError, suggestion
 from datamodules.metadata.config import MetadataConfig
@@ -17,6 +22,8 @@ _TOO_LARGE = 10**18
 _FIELDS = operator.itemgetter(
     "type", "char_start_idx", "char_end_idx", "value", "html_attrs", "relative_start_pos", "relative_end_pos"
 )
+_KEY = operator.itemgetter("key")
+_VALUE = operator.itemgetter("value")
 _ATTRIBUTES = operator.itemgetter("attrs", "values")
 
 
@@ -31,10 +38,35 @@ class Span(NamedTuple):
     end_rank: int | None = None
 
 
+@dataclass(frozen=True)
+class Spans:
+    """One key's spans in a document. They are columns, because a page has thousands."""
+
+    offsets: np.ndarray  # [2, spans]: the starts and the ends.
+    values: Sequence[str]
+    attribute_names: Sequence[Sequence[str]]
+    attribute_values: Sequence[Sequence[str]]
+    ranks: np.ndarray | None  # As `offsets`, if every span has them.
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> "Spans":
+        starts, ends, values, attributes, start_ranks, end_ranks = zip(*spans, strict=True)
+        names = [[name for name, _ in pairs] for pairs in attributes]
+        settings = [[setting for _, setting in pairs] for pairs in attributes]
+        ranks = None if None in start_ranks else np.array([start_ranks, end_ranks])
+        return cls(np.array([starts, ends]), values, names, settings, ranks)
+
+    def __iter__(self) -> Iterator[Span]:
+        starts, ends = self.offsets.tolist()
+        attributes = map(tuple, map(zip, self.attribute_names, self.attribute_values))
+        ranks = () if self.ranks is None else self.ranks.tolist()
+        return map(Span, starts, ends, self.values, attributes, *ranks)
+
+
 class Document(NamedTuple):
     text: str
     values: dict[str, Any]
-    spans: dict[str, list[Span]]
+    spans: dict[str, Spans]
 
 
 def read_text(record: Mapping[str, Any], field: str) -> str:
@@ -54,20 +86,25 @@ def read_document(record: Mapping[str, Any], text: str, config: MetadataConfig) 
     listed = _listed_entries(record) if config.keys else {}
     for key in config.keys:
         found = _find(record, key, config, listed)
-        if not _are_entries(found):
+        is_listed = key in listed and found is listed[key]
+        if not is_listed and not _are_entries(found):
             if not _is_missing(found) and key != "html":  # A plain `html` column is the raw page.
                 document.values[key] = found
             continue
         if len(found) > MAX_SPANS:
             raise RecordError(f"it has {len(found):,} {key} entries, and the limit is {MAX_SPANS:,}.")
-        if spans := _regular_spans(found, len(text)):
-            document.spans[key] = spans
+        regular = _regular_spans(found, len(text))
+        if regular is not None:
+            document.spans[key] = regular
             continue
+        spans = []
         for entry in found:
             if entry.get("type") == "local" or (entry.get("type") is None and entry.get("char_end_idx") is not None):
-                document.spans.setdefault(key, []).append(_span(key, entry, len(text)))
+                spans.append(_span(key, entry, len(text)))
             elif not _is_missing(entry.get("value")):
                 document.values[key] = entry["value"]
+        if spans:
+            document.spans[key] = Spans.of(spans)
     return document
 
 
@@ -133,11 +170,23 @@ def _find(record: Mapping[str, Any], key: str, config: MetadataConfig, listed: M
 def _listed_entries(record: Mapping[str, Any]) -> dict[str, list[Any]]:
     entries = _decoded(record.get("metadata"))
     listed: dict[str, list[Any]] = {}
-    for entry in entries if isinstance(entries, list) else ():
-        if not isinstance(entry, dict) or not isinstance(entry.get("key"), str) or "value" not in entry:
-            raise RecordError(f"the metadata entry {entry!r:.80} is not an object with a `key` and a `value`.")
-        listed.setdefault(entry["key"], []).append(entry)
+    if not isinstance(entries, list):
+        return listed
+    try:
+        # A page has thousands, so they are checked and grouped without a loop in Python.
+        collections.deque(map(_VALUE, entries), maxlen=0)
+        for key, run in itertools.groupby(entries, _KEY):
+            if not isinstance(key, str):
+                raise TypeError
+            listed.setdefault(key, []).extend(run)
+    except (KeyError, TypeError, IndexError):
+        wrong = next(entry for entry in entries if not _is_entry(entry))
+        raise RecordError(f"the metadata entry {wrong!r:.80} is not an object with a `key` and a `value`.") from None
     return listed
+
+
+def _is_entry(entry: Any) -> bool:
+    return isinstance(entry, dict) and isinstance(entry.get("key"), str) and "value" in entry
 
 
 def _decoded(value: Any) -> Any:
@@ -160,26 +209,27 @@ def _are_entries(found: Any) -> bool:
     return isinstance(found, list) and bool(found) and all(isinstance(e, dict) and "value" in e for e in found)
 
 
-def _regular_spans(entries: list[Any], length: int) -> list[Span] | None:
+def _regular_spans(entries: list[Any], length: int) -> Spans | None:
     """What `_span` gives, a column at a time, if all entries are sound and have every field. HTML's do."""
     try:
         kinds, starts, ends, values, found, *ranks = zip(*map(_FIELDS, entries), strict=True)
         names, settings = zip(*map(_ATTRIBUTES, found), strict=True)
+        whole_numbers = (*starts, *ends, *ranks[0], *ranks[1])
         is_regular = (
             set(kinds) == {"local"}
-            and set(map(type, itertools.chain(starts, ends, *ranks))) == {int}
+            and set(map(type, whole_numbers)) == {int}
             and set(map(type, values)) == {str}
             and list(map(len, names)) == list(map(len, settings))
-            and min(starts) >= 0
-            and max(ends) <= length
-            and all(map(operator.le, starts, ends))
-            and max(map(abs, itertools.chain(*ranks))) < _TOO_LARGE
         )
-        attributes = map(tuple, map(zip, names, settings))
-        rows = zip(starts, ends, values, attributes, *ranks, strict=True)
-        return list(map(tuple.__new__, itertools.repeat(Span), rows)) if is_regular else None
-    except (KeyError, TypeError):
+        if not is_regular:
+            return None
+        numbers = np.frombuffer(struct.pack(f"{len(whole_numbers)}q", *whole_numbers), np.int64).reshape(2, 2, -1)
+    except (KeyError, TypeError, struct.error):
         return None
+    offsets = numbers[0]
+    in_text = offsets.min() >= 0 and offsets.max() <= length and (offsets[0] <= offsets[1]).all()
+    is_sound = in_text and numbers.min() > -_TOO_LARGE and numbers.max() < _TOO_LARGE
+    return Spans(offsets, values, names, settings, numbers[1]) if is_sound else None
 
 
 def _span(key: str, entry: Mapping[str, Any], length: int) -> Span:

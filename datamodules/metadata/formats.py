@@ -1,11 +1,12 @@
 """How each key is spelt, and the registry for users' own formats."""
 
 import inspect
+import itertools
 from typing import Any
 from urllib.parse import unquote_plus
 
 from datamodules.metadata.config import MetadataConfig
-from datamodules.metadata.document import Span
+from datamodules.metadata.document import Span, Spans
 from datamodules.metadata.transforms import date_parts, is_date, transformed
 
 # Not `calendar.month_name`, which follows the locale.
@@ -103,6 +104,29 @@ def register_format(key: str, metadata_format: MetadataFormat) -> None:
 
 def format_of(key: str) -> MetadataFormat:
     return _formats.get(key, _DEFAULT)
+
+
+def tag_texts(key: str, spans: Spans, config: MetadataConfig) -> list[str]:
+    """What goes before each span, and then what goes after each."""
+    used = format_of(key)
+    if isinstance(used, _Html) and not config.html_drop:
+        return _html_tags(spans, config.html_attributes)
+    openings, closings = zip(*(used.tags(key, span, config) for span in spans), strict=True)
+    return [*openings, *closings]
+
+
+def _html_tags(spans: Spans, kept: list[str] | None) -> list[str]:
+    """What `_Html.tags` gives, without a call for each span. Most have no attributes, and their names recur."""
+    opening_of = {name: f"<{name}>" for name in set(spans.values)}
+    closing_of = {name: f"</{name}>" for name in opening_of}
+    texts = list(map(opening_of.__getitem__, spans.values))
+    for index in itertools.compress(itertools.count(), spans.attribute_names):
+        opening = spans.values[index]
+        for name, value in zip(spans.attribute_names[index], spans.attribute_values[index]):  # noqa: B905
+            if kept is None or name in kept:
+                opening += f" {name}:{value}"
+        texts[index] = f"<{opening}>"
+    return texts + list(map(closing_of.__getitem__, spans.values))
 
 
 def is_custom(key: str) -> bool:

@@ -1,14 +1,13 @@
 """Write a document's metadata as text: a prefix, and tags in their order."""
 
 from collections.abc import Mapping
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from datamodules.metadata.config import MetadataConfig, has_constant_prefix
-from datamodules.metadata.document import Document, Span, read_document, read_text
-from datamodules.metadata.formats import format_of
+from datamodules.metadata.document import Document, Spans, read_document, read_text
+from datamodules.metadata.formats import format_of, tag_texts
 
 # At one offset: spans end, then empty spans and ranked tags stand, then spans begin.
 _ENDS, _MIDDLE, _EMPTY_ENDS, _BEGINS = range(4)
@@ -58,33 +57,70 @@ def ordered_tags(document: Document, config: MetadataConfig) -> Tags | None:
     parts = [_placed(key, document.spans[key], config) for key in config.keys if key in document.spans]
     if not any(len(texts) for _, texts in parts):
         return None
-    table, texts = np.hstack([table for table, _ in parts]), np.hstack([texts for _, texts in parts])
-    order = np.lexsort(table[4::-1]) if len(parts) > 1 else slice(None)
-    return Tags(table[0, order], abs(table[2, order]), texts[order], table[5, order].astype(bool))
+    places, texts = parts[0]
+    if len(parts) > 1:
+        places = _Places(*np.hstack([own for own, _ in parts]))
+        order = places.reading_order()
+        places = places.take(order)
+        texts = np.hstack([own for _, own in parts])[order]
+    return Tags(places.offset, abs(places.nesting), texts, places.closes.astype(bool))
 
 
-def _placed(key: str, spans: list[Span], config: MetadataConfig) -> tuple[np.ndarray, np.ndarray]:
-    """One key's tags in order, and a column for each: the five numbers that it sorts by, and whether it closes."""
-    openings, closings = zip(*map(format_of(key).tags, repeat(key), spans, repeat(config)), strict=True)
-    starts, ends, _, _, start_ranks, end_ranks = zip(*spans, strict=True)
-    start, end, index, number = np.array(starts), np.array(ends), config.keys.index(key), np.arange(len(spans))
-    filled = start < end
-    first: tuple[Any, ...]
-    last: tuple[Any, ...]
-    if None in start_ranks:
-        first = start, np.where(filled, _BEGINS, _MIDDLE), -index, -end, -number, False
-        last = end, np.where(filled, _ENDS, _EMPTY_ENDS), index, 0, number, filled
-    else:
-        first = start, _MIDDLE, -index, start_ranks, 2 * number, False
-        last = end, _MIDDLE, -index, end_ranks, 2 * number + 1, filled
-    table = np.hstack([np.stack(np.broadcast_arrays(*numbers)) for numbers in (first, last)])
-    texts = np.array(openings + closings, dtype=object)
-    order = np.lexsort(table[4::-1])
+class _Places(NamedTuple):
+    """Where some tags stand. They are read in the order of the first five columns."""
+
+    offset: np.ndarray
+    phase: np.ndarray
+    nesting: np.ndarray  # The key's index, or its negative where a later key comes first.
+    rank: np.ndarray
+    serial: np.ndarray
+    closes: np.ndarray
+
+    def reading_order(self) -> np.ndarray:
+        return np.lexsort([self.serial, self.rank, self.nesting, self.phase, self.offset])
+
+    def take(self, indices: np.ndarray) -> "_Places":
+        return _Places(*(column[indices] for column in self))
+
+
+def _placed(key: str, spans: Spans, config: MetadataConfig) -> tuple[_Places, np.ndarray]:
+    """One key's tags, in order."""
+    places = _places(spans, config.keys.index(key))
+    texts = np.fromiter(tag_texts(key, spans, config), object, len(places.offset))
+    order = places.reading_order()
     order = order[texts.astype(bool)[order]]
-    table, texts = table[:, order], texts[order]
+    places = places.take(order)
+    texts = texts[order]
     if len(texts) and (key in config.tag_start or key in config.tag_end):
-        changes = np.diff(table[:2]).any(axis=0)
-        firsts, lasts = np.append(True, changes), np.append(changes, True)
+        changes = (np.diff(places.offset) != 0) | (np.diff(places.phase) != 0)
+        firsts = np.append(True, changes)
+        lasts = np.append(changes, True)
         texts[firsts] = [config.tag_start.get(key, "") + text for text in texts[firsts]]
         texts[lasts] = [text + config.tag_end.get(key, "") for text in texts[lasts]]
-    return table, texts
+    return places, texts
+
+
+def _places(spans: Spans, key_index: int) -> _Places:
+    """Those of the opening tags, and then those of the closing tags."""
+    count = len(spans.values)
+    offset = spans.offsets.ravel()
+    has_text = offset[:count] < offset[count:]
+    closes = np.concatenate([np.zeros(count, bool), has_text])
+    number = np.arange(count)
+    if spans.ranks is not None:
+        return _Places(
+            offset=offset,
+            phase=np.full(2 * count, _MIDDLE, np.int8),
+            nesting=np.full(2 * count, -key_index, np.int16),
+            rank=spans.ranks.ravel(),
+            serial=np.concatenate([2 * number, 2 * number + 1]),
+            closes=closes,
+        )
+    return _Places(
+        offset=offset,
+        phase=np.concatenate([np.where(has_text, _BEGINS, _MIDDLE), np.where(has_text, _ENDS, _EMPTY_ENDS)]),
+        nesting=np.repeat([-key_index, key_index], count),
+        rank=np.concatenate([-offset[count:], np.zeros(count, np.int64)]),
+        serial=np.concatenate([-number, number]),
+        closes=closes,
+    )

@@ -113,9 +113,9 @@ class ShardTask:
         encoder = self.encoder if isinstance(self.encoder, Encoder) else _load_encoder(self.encoder)
         for key, metadata_format in self.custom_formats.items():
             register_format(key, metadata_format)
-        with writing(self.cache, self.key), _rare_collections():
+        with writing(self.cache, self.key), _without_collections():
             try:
-                self._tokenise(TextTokenizer(encoder, allow_fast=True))
+                self._tokenise(TextTokenizer(encoder, allow_fast=True, shard_bytes=self.shard.size))
             except TokenizersDisagree as cause:
                 log.warning("%s: fastokens is not used, because it is unlike transformers: %s.", self._name, cause)
                 self._tokenise(TextTokenizer(encoder, allow_fast=False))
@@ -213,11 +213,12 @@ def _load_encoder(folder: Path) -> Encoder:
 
 
 @contextlib.contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Spans are many small objects without cycles, and each full collection walks all that torch has imported."""
-    usual = gc.get_threshold()
-    gc.set_threshold(200_000, *usual[1:])
+def _without_collections() -> Iterator[None]:
+    """Spans are many small objects without cycles, and each collection would walk them all for nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
         yield
     finally:
-        gc.set_threshold(*usual)
+        if was_enabled:
+            gc.enable()

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from datamodules.errors import MetalmError
 from datamodules.sources import splitting
 from datamodules.sources.files import SourceFile, format_of, reading
@@ -158,7 +160,7 @@ def _listed(file: SourceFile, role: str, downloads: Path) -> Shard:
 
 def _content_digest(file: SourceFile) -> list[str | None]:
     with reading(file.name), open(file.path, "rb") as stream:
-        return [hashlib.file_digest(stream, "sha256").hexdigest(), format_of(file.name)]
+        return [hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest(), format_of(file.name)]
 
 
 def _grouped(shards: list[Shard]) -> list[Shard]:

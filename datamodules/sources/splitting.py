@@ -1,11 +1,11 @@
 """Divide one large file into parts that can be read apart."""
 
 import csv
-import hashlib
 import itertools
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import IO, NamedTuple
+
+import xxhash
 
 from datamodules.sources.compression import HEAD_BYTES, decompressed
 from datamodules.sources.decoding import TextFile
@@ -68,7 +68,7 @@ def line_parts(file: SourceFile, options: ReadOptions, expected: Sequence[str]) 
         raw.seek(0)
         lines = iter(lambda: raw.readline(4 * MAX_RECORD_CHARACTERS), b"")
         header = b"".join(itertools.islice(lines, form.header_lines))
-        opening = hashlib.sha256(form.description.encode() + header)
+        opening = xxhash.xxh3_128(form.description.encode() + header)
 
         divisions = []
         digest = opening.copy()
@@ -77,7 +77,7 @@ def line_parts(file: SourceFile, options: ReadOptions, expected: Sequence[str]) 
         for record in _records(lines, form):
             digest.update(record)
             size += len(record)
-            line_count += record.count(b"\n")
+            line_count += record.count(b"\n") if form.quoted else 1
             if size >= PART_BYTES // 2 and _ends_part(record, size, form):
                 divisions.append(
                     Division(digest.hexdigest(), size, Part(start, start + size, len(header), lines_before))
@@ -96,7 +96,7 @@ def _ends_part(record: bytes, size: int, form: _LineFormat) -> bool:
     if record.isspace() != form.paragraphs or not record.endswith(b"\n"):
         return False
     chance = len(record) / (PART_BYTES / 2)
-    return size >= 2 * PART_BYTES or zlib.crc32(record) < chance * 2**32
+    return size >= 2 * PART_BYTES or xxhash.xxh3_64_intdigest(record) < chance * 2**64
 
 
 def _records(lines: Iterator[bytes], form: _LineFormat) -> Iterator[bytes]:

@@ -212,7 +212,7 @@ class MetadataWriter:
         self._writer.append_items("tags", [tags.tokens for tags in placed], self._tokenizer.encoder.dtype)
         self._writer.append("tag_slots", together.slots, np.uint32)
         self._writer.append("tag_keys", together.keys, np.uint8)
-        self._add_to_checksum("tags", together.tokens + (together.slots << 32))
+        self._add_to_checksum("tags", together.tokens + (together.slots.astype(np.uint64) << np.uint64(32)))
 
     def _ranges(self, tokenised: Tokenised) -> np.ndarray:
         ids, ranges = tokenised.tokens

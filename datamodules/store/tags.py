@@ -22,7 +22,7 @@ class TagTokens(NamedTuple):
     keys: np.ndarray
 
 
-NO_TAGS = TagTokens(*[np.empty(0, np.int64)] * 3)
+NO_TAGS = TagTokens(np.empty(0, np.uint32), np.empty(0, np.uint32), np.empty(0, np.uint8))
 
 
 class TagEncoder:
@@ -52,7 +52,7 @@ def place(tags: Tags, tokens_of: Mapping[str, bytes], ranges: np.ndarray) -> Tag
     encoded = list(map(tokens_of.__getitem__, tags.texts[order].tolist()))
     lengths = np.fromiter(map(len, encoded), np.int64, len(encoded)) // np.dtype(np.uint32).itemsize
     tokens = np.frombuffer(b"".join(encoded), np.uint32)
-    return TagTokens(tokens, np.repeat(slots, lengths), np.repeat(tags.keys[order], lengths))
+    return TagTokens(tokens, slots.astype(np.uint32).repeat(lengths), tags.keys[order].astype(np.uint8).repeat(lengths))
 
 
 def _token_positions(offsets: np.ndarray, closes: np.ndarray, ranges: np.ndarray) -> np.ndarray:

@@ -18,6 +18,8 @@ _OVERLAP_SHARE = 0.02
 _AGREEING_TOKENS = 32
 # Loading fastokens takes as long as tokenising this much without it.
 FAST_FROM_CHARACTERS = 500_000
+_LARGE_SHARD_BYTES = 4 << 20
+_CHECK_EVERY_CHARACTERS = 1_000_000
 _SAMPLE_CHARACTERS = 1000
 _FIRST_SAMPLE_TEXTS = 32
 
@@ -32,24 +34,31 @@ class Tokens(NamedTuple):
 
 
 class TextTokenizer:
-    """For one shard. A sample of every block is tokenised both ways."""
+    """For one shard. A sample of every million characters is tokenised both ways.
 
-    def __init__(self, encoder: Encoder, allow_fast: bool) -> None:
+    `shard_bytes`, where it is known, lets a large shard use fastokens from its first text.
+    """
+
+    def __init__(self, encoder: Encoder, allow_fast: bool, shard_bytes: int = 0) -> None:
         self.encoder = encoder
         self._allow_fast = allow_fast
         self._fast: Any = None
+        self._fast_from = 0 if shard_bytes >= _LARGE_SHARD_BYTES else FAST_FROM_CHARACTERS
         self._characters = 0
+        self._checked_at = 0
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """The ids of texts that are no longer than a window."""
         self._characters += sum(map(len, texts))
-        is_first = self._allow_fast and self._characters >= FAST_FROM_CHARACTERS
+        is_first = self._allow_fast and bool(texts) and self._characters >= self._fast_from
         if is_first:
             self._allow_fast = False
             self._fast = _fast_tokenizer(self.encoder.plain_definition) if _threads_work() else None
         if self._fast is None or not texts:
             return [np.array(ids, np.uint32) for ids in self.encoder.encode(texts)]
-        self._check(texts, thoroughly=is_first)
+        if is_first or self._characters >= self._checked_at + _CHECK_EVERY_CHARACTERS:
+            self._check(texts, thoroughly=is_first)
+            self._checked_at = self._characters
         return self._encode_fast(texts)
 
     def with_ranges(self, text: str) -> Tokens:

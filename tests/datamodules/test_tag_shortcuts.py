@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import normalizers
 
 from datamodules.errors import RecordError
-from datamodules.metadata import document
+from datamodules.metadata import document, formats
 from datamodules.store.tokenising import TextTokenizer
 from datamodules.vocabulary import Vocabulary
 from metalm import MetadataConfig, render
@@ -34,7 +34,7 @@ def sound_entries():
 
 
 def test_sound_html_entries_are_read_by_column():
-    assert document._regular_spans(sound_entries(), 15)[1] == (4, 9, "b", (("id", "x"),), 1, 0)
+    assert list(document._regular_spans(sound_entries(), 15))[1] == (4, 9, "b", (("id", "x"),), 1, 0)
 
 
 @settings(max_examples=200)
@@ -44,6 +44,7 @@ def test_spans_read_by_column_equal_those_read_one_by_one(damage):
     quick = rendered([first, second | damage])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(document, "_regular_spans", lambda *_: None)
+        patch.setattr(formats, "_Html", type("Other", (), {}))  # So that each span's tags are written by `tags`.
         assert quick == rendered([first, second | damage])
 
 
