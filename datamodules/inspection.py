@@ -41,9 +41,11 @@ def _measured(loader: Loader, is_shuffled: bool) -> dict[str, Any]:
     """On the first steps of a shuffled epoch, and on steps spread evenly over any other."""
     steps = loader.run.planned_steps(0)
     stride = 1 if is_shuffled else math.ceil(steps / _MEASURED_STEPS)
+    # Past the end of a short run, all steps would be in its last stage.
+    most = min(_MEASURED_STEPS, loader.run.total_steps) if len(loader.run.stage_starts) > 1 else _MEASURED_STEPS
     counts = np.zeros(len(Kind), np.int64)
     shapes = []
-    for step in itertools.islice(loader.run.steps(Cursor()), 0, stride * _MEASURED_STEPS, stride):
+    for step in itertools.islice(loader.run.steps(Cursor()), 0, stride * most, stride):
         shapes.append(step.rows.shape)
         for part in range(loader.accumulation):
             for _, kinds in sequences(loader.batch(step, part)):
@@ -78,5 +80,5 @@ def _run_summary(split: Split, run: Run) -> dict[str, Any]:
     for source, name in enumerate(split.spec.mixture or ()):
         tokens = split.table.total("text_tokens", source)
         share = taken[source] / taken.sum()
-        summary[f"source {name}"] = f"{tokens:,} text tokens, share {share:.1%}, repeats {taken[source] / tokens:.2f}"
+        summary[f"source {name}"] = f"{tokens:,} text tokens, share {share:.1%}, repeats {taken[source] / tokens:,.3f}"
     return summary

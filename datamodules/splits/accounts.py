@@ -18,7 +18,7 @@ _LISTED_FILES = 3
 _LISTED_CHARACTERS = 20
 _OF_RECORDS = {
     "bad_records": "{:,} bad records were skipped. They are in {files}.",
-    "filtered_out": "{:,} records were left out by a `where` filter.",
+    "filtered_out": "{:,} records were left out by `where`, counted for each source that reads them.",
     "unreadable_in_filter": "{:,} of those have neither a number nor a date where a range is asked for.",
 }
 _OF_DOCUMENTS = {

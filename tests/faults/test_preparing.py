@@ -15,6 +15,7 @@ import pytest
 from datamodules.preparation import executors
 from metalm.cli.main import main
 from tests import tiny
+from tests.batches import tagged_records
 from tests.datamodules.test_preparation import prepare, stores
 
 pytestmark = pytest.mark.slow
@@ -25,7 +26,7 @@ SHARDS = 24
 def expected(gpt2):
     Path("corpus").mkdir()
     for number in range(SHARDS):
-        records = [record | {"html": "x"} for record in tiny.records(1000, seed=number)]
+        records = tagged_records(400, seed=number)
         tiny.write_jsonl(Path(f"corpus/{number:02d}.jsonl"), records)
     prepare(gpt2, "--data.cache_dir=alone")
     return stores("alone")
