@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from datamodules.chat.template import ChatTemplate
 from datamodules.errors import MetalmError, require_at_least
 from datamodules.metadata.config import MetadataConfig
-from datamodules.prompts import opening_tokens
+from datamodules.prompts import chat_tokens, opening_tokens
 from datamodules.vocabulary import Vocabulary
 from lightning_modules.network.generation import stop_tokens
 
@@ -23,11 +24,12 @@ class Writer:
     vocabulary: Vocabulary
     config: MetadataConfig
     seq_len: int
+    template: ChatTemplate | None = None  # With one, the prompt is the user's turn, or a list of messages.
 
     def write(
         self,
         metadata: Mapping[str, Any],
-        prompt: str = "",
+        prompt: str | list[Any] = "",
         *,
         announce: Sequence[str] = (),
         max_new_tokens: int = 64,
@@ -42,8 +44,7 @@ class Writer:
         if not 0 < top_p <= 1:
             raise MetalmError(f"top_p is {top_p}. Give a number above 0, up to 1.")
         model, vocabulary, device = self.model, self.vocabulary, self.model.device
-        text = vocabulary.encode([prompt])[0]
-        given = opening_tokens(metadata, announce, vocabulary, self.config, self.seq_len) + text
+        given, text = self.tokens(metadata, prompt, announce)
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         if positions and len(given) + max_new_tokens > positions:
             raise MetalmError(
@@ -51,13 +52,16 @@ class Writer:
                 "Lower max_new_tokens, or shorten the prompt."
             )
         stops = stop_tokens(model, vocabulary.eos_id)
+        if self.template is not None and self.template.end_of_turn_id is not None:
+            stops.append(self.template.end_of_turn_id)
         ids = torch.tensor([given], device=device)
         options: dict[str, Any] = {"do_sample": temperature > 0}
         if temperature:
             options |= {"temperature": temperature, "top_p": top_p, "top_k": 0}
         if guidance != 1:
             # The same text without metadata, as a document that drew none is trained.
-            bare = torch.tensor([[vocabulary.bos_id, *text]], device=device)
+            without = self.tokens({}, prompt)[0] if self.template else [vocabulary.bos_id, *text]
+            bare = torch.tensor([without], device=device)
             options |= {"guidance_scale": guidance, "negative_prompt_ids": bare}
         was_training, others = model.training, [] if device.type == "cpu" else [device.index]
         model.eval()
@@ -79,6 +83,19 @@ class Writer:
         finally:
             model.train(was_training)
         return _continuation(vocabulary, text, [token for token in written if token not in stops])
+
+    def tokens(
+        self, metadata: Mapping[str, Any], prompt: str | list[Any], announce: Sequence[str] = ()
+    ) -> tuple[list[int], list[int]]:
+        """All that the model is given, and the text within it that the model continues."""
+        if self.template is None:
+            assert isinstance(prompt, str)
+            text = self.vocabulary.encode([prompt])[0]
+            return opening_tokens(metadata, announce, self.vocabulary, self.config, self.seq_len) + text, text
+        if announce:
+            raise MetalmError("A conversation has no local metadata. Leave `announce` out.")
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return chat_tokens(metadata, messages, self.template, self.config, self.seq_len), []
 
 
 def _continuation(vocabulary: Vocabulary, prompt: list[int], written: list[int]) -> str:

@@ -6,8 +6,9 @@ import lightning as L
 
 from callbacks.generation import Writer
 from callbacks.tensorboard_text import log_text
+from datamodules.chat.choosing import chat_template
 from datamodules.errors import MetalmError, require_at_least
-from datamodules.prompts import opening_tokens
+from datamodules.modules.chat import ChatDataModule
 from lightning_modules.causal_lm import CausalLM
 from lightning_modules.devices import needs_fixed_shapes
 from lightning_modules.training.logging import ends_step
@@ -18,7 +19,7 @@ class Samples(L.Callback):
 
     Args:
         metadata: The sets of metadata, such as `[{"url": "https://go.dev/blog/"}, {}]`.
-        prompt: The text to carry on from.
+        prompt: The text to carry on from or, with conversations, the user's turn.
         every_n_steps: How often. The last step is always sampled.
         max_new_tokens: The longest sample.
     """
@@ -37,9 +38,10 @@ class Samples(L.Callback):
                 "Samples needs a CausalLM that is neither sharded nor on XLA. Use metalm generate afterwards."
             )
         data = trainer.datamodule  # type: ignore[attr-defined]
-        self._writer = Writer(pl_module.model, data.vocabulary, data.metadata, data.seq_len)
+        template = chat_template(data.vocabulary, data.chat_template) if isinstance(data, ChatDataModule) else None
+        self._writer = Writer(pl_module.model, data.vocabulary, data.metadata, data.seq_len, template)
         for values in self.metadata:  # A wrong key should stop the run now, not hours in.
-            opening_tokens(values, (), data.vocabulary, data.metadata, data.seq_len)
+            self._writer.tokens(values, self.prompt)
 
     def on_train_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -54,4 +56,5 @@ class Samples(L.Callback):
     def _log(self, trainer: L.Trainer) -> None:
         for number, values in enumerate(self.metadata if trainer.is_global_zero else ()):
             text = self._writer.write(values, self.prompt, max_new_tokens=self.max_new_tokens)
-            log_text(trainer, f"samples/{number}", f"{values}\n\n{self.prompt}{text}")
+            between = "\n\n" if self._writer.template else ""
+            log_text(trainer, f"samples/{number}", f"{values}\n\n{self.prompt}{between}{text}")

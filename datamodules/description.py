@@ -29,6 +29,8 @@ class DataDescription:
     target_len: int | None = None
     target_language: str | None = None
     input_template: str | None = None
+    objective: str | None = None  # Where a task has several kinds of data: `chat` or `span_corruption`.
+    end_of_turn_id: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

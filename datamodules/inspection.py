@@ -56,6 +56,7 @@ def _measured(loader: Loader, is_shuffled: bool) -> dict[str, Any]:
         "shapes": " ".join("x".join(map(str, shape)) for shape in sorted(set(shapes))[:_LISTED_SHAPES]),
         "share": {
             "text": float(shares[Kind.TEXT]),
+            **({"context": float(shares[Kind.CONTEXT])} if counts[Kind.CONTEXT] else {}),
             "metadata": float(shares[[Kind.PREFIX, Kind.TAG, Kind.SUFFIX]].sum()),
             "start and end": float(shares[[Kind.BOS, Kind.EOS]].sum()),
             "padding": float(shares[Kind.PADDING]),

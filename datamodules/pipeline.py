@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import Any
 
+from datamodules.chat.lookalikes import chat_marker
 from datamodules.description import DataDescription
 from datamodules.errors import MetalmError
 from datamodules.loader import EpochLoader, Loader, Placement
@@ -20,6 +21,7 @@ from datamodules.planning.whole_epoch import WholeEpochOrder
 from datamodules.preparation.cache import cache_folder
 from datamodules.preparation.preparer import Preparer
 from datamodules.specs.base import SPLITS, DataSpec
+from datamodules.specs.documents import CausalSpec
 from datamodules.specs.paired import ClassificationSpec, PairedSpec, TextToTextSpec
 from datamodules.splits import accounts, checks, labels
 from datamodules.splits.opening import Opener
@@ -28,6 +30,7 @@ from datamodules.vocabulary import Vocabulary
 
 # A plain source with at most this many examples is planned an epoch at a time, which takes as long as a pilot does.
 MOST_PLANNED_WHOLE = 65_536
+_CHUNKS_LOOKED_AT = 16
 
 
 class Pipeline:
@@ -62,6 +65,7 @@ class Pipeline:
             if split is not None:
                 self._classes(split, strict=name != "test")
                 self._warn_of_unknown_characters(split)
+                self._warn_of_templated_chat(split)
             self._splits[name] = split
         return self._splits[name]
 
@@ -119,7 +123,6 @@ class Pipeline:
         vocabulary = self.vocabulary
         return DataDescription(
             task=spec.task,
-            tokenizer_files=vocabulary.files,
             vocab_size=vocabulary.size,
             added_tokens=vocabulary.markers,
             bos_id=vocabulary.bos_id,
@@ -131,7 +134,7 @@ class Pipeline:
             custom_formats=[key for key in spec.metadata.keys if is_custom(key)],
             held_out=spec.validation_fraction if spec.holds_out else 0.0,
             label_names=self.label_names,
-            **spec.described(vocabulary),
+            **{"tokenizer_files": vocabulary.files} | spec.described(vocabulary),
         )
 
     def fixed_settings(self) -> dict[str, Any]:
@@ -184,6 +187,21 @@ class Pipeline:
                 "Replace them, or use a tokenizer that has them.",
                 stacklevel=1,
             )
+
+    def _warn_of_templated_chat(self, split: Split) -> None:
+        if type(self.spec) is not CausalSpec or split.is_held_out:
+            return
+        for source, origin in enumerate(split.origins):
+            indices = split.table.source_range(source)
+            sample = split.table[indices[:: max(len(indices) // _CHUNKS_LOOKED_AT, 1)][:_CHUNKS_LOOKED_AT]]
+            marker = chat_marker([self.vocabulary.decode(tokens.tolist()) for tokens in split.table.text(sample)])
+            if marker is not None:
+                warnings.warn(
+                    f"{origin.setting} looks like conversations in a chat template: it has {marker!r}. As plain "
+                    "documents, their control tokens are split as text, and every turn is trained on. "
+                    "Give the messages to metalm.ChatDataModule instead.",
+                    stacklevel=1,
+                )
 
     @functools.cached_property
     def _training_objectives(self) -> list[Objective]:

@@ -1,14 +1,18 @@
 """The tokens that open a chunk with given metadata, made by the code that makes them for training."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from datamodules.chat.messages import checked_messages
+from datamodules.chat.prefix import opening as chat_opening
+from datamodules.chat.template import ChatTemplate
 from datamodules.errors import MetalmError, RecordError, suggestion
 from datamodules.examples.affixes import Affixes
+from datamodules.examples.conversations import PREFIX_SLACK
 from datamodules.examples.table import stored_columns
-from datamodules.metadata.config import MetadataConfig, format_settings
+from datamodules.metadata.config import MetadataConfig, format_settings, has_constant_prefix
 from datamodules.metadata.dates import UnreadableDate
 from datamodules.metadata.document import read_document
 from datamodules.metadata.formats import format_of
@@ -20,15 +24,14 @@ def opening_tokens(
     values: Mapping[str, Any], announce: Sequence[str], vocabulary: Vocabulary, config: MetadataConfig, seq_len: int
 ) -> list[int]:
     """BOS and the prefix, for global `values` and the local keys to `announce`."""
-    usable = [key for key in config.keys if key not in config.suffix_keys]
-    for key in (*values, *announce):
-        if key not in usable:
-            raise MetalmError(f"The model's prefix has no key {key!r}, only {usable}.{suggestion(key, usable)}")
+    _require_keys([*values, *announce], config)
     if announce and not config.announce:
         raise MetalmError("The model was trained without announcements of local metadata. Leave `announce` out.")
     config = MetadataConfig.from_dict(format_settings(config) | {"paths": {}})
     texts = _spelt(values, config)
-    tokens = vocabulary.encode([texts.get(key, "") for key in config.keys])
+    tokens = vocabulary.encode(
+        [split_label(key, config)[1] + texts[key] if key in texts else "" for key in config.keys]
+    )
 
     example = np.zeros(1, stored_columns(len(config.keys)))
     example["presence"] = [GLOBAL if key in texts else LOCAL * (key in announce) for key in config.keys]
@@ -42,14 +45,37 @@ def opening_tokens(
     return opening + affixes.end[: lengths.end[0]].tolist()
 
 
+def chat_tokens(
+    values: Mapping[str, Any], messages: list[Any], template: ChatTemplate, config: MetadataConfig, seq_len: int
+) -> list[int]:
+    """A conversation with its prefix, up to where the assistant's next turn starts."""
+    _require_keys(values, config)
+    config = MetadataConfig.from_dict(format_settings(config) | {"paths": {}})
+    try:
+        (encoded,) = template.encode([template.render_prompt(checked_messages(messages))])
+    except RecordError as error:
+        raise MetalmError(f"The messages cannot be used: {error}") from error
+    ids = encoded.ids.tolist()
+    texts = _spelt(values, config)
+    if not texts and not has_constant_prefix(config):
+        return ids
+    lead = ids[: encoded.lead_tokens]
+    first = chat_opening(template, config, [texts.get(key) for key in config.keys], lead, encoded.first_word)
+    return first.within(len(lead) + seq_len // 2 + PREFIX_SLACK).ids.tolist() + ids[len(lead) :]
+
+
+def _require_keys(keys: Iterable[str], config: MetadataConfig) -> None:
+    usable = [key for key in config.keys if key not in config.suffix_keys]
+    for key in keys:
+        if key not in usable:
+            raise MetalmError(f"The model's prefix has no key {key!r}, only {usable}.{suggestion(key, usable)}")
+
+
 def _spelt(values: Mapping[str, Any], config: MetadataConfig) -> dict[str, str]:
     entries = [{"key": key, "type": "global", "value": value} for key, value in values.items()]
     try:
         document = read_document({"metadata": entries}, "x", config)
-        return {
-            key: split_label(key, config)[1] + format_of(key).value(key, value, config)
-            for key, value in document.values.items()
-        }
+        return {key: format_of(key).value(key, value, config) for key, value in document.values.items()}
     except UnreadableDate as error:
         raise MetalmError(f"A date in {dict(values)} cannot be read. Write it as 2021-04-03.") from error
     except RecordError as error:

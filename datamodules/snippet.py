@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from datamodules.chat.exported import given_as_written
 from datamodules.metadata.config import MetadataConfig, has_constant_prefix
 from datamodules.metadata.formats import format_of
 from datamodules.metadata.transforms import DATE_PARTS, is_date
@@ -43,6 +44,17 @@ def training_tokens(metadata, text{second}, announce=()):
     tokens = {opening} + prefix + end + encode(text) + suffix
 {ending}
 '''
+_CHAT_TEMPLATE = """{imports}from transformers import AutoTokenizer
+
+folder = "."  # Where this file is, or the model's name on the Hub.
+tokenizer = AutoTokenizer.from_pretrained(folder)
+
+
+{helpers}def training_tokens(metadata, messages, **options):{writing}
+    return tokenizer.apply_chat_template(messages, metadata=metadata, **options)["input_ids"]
+"""
+_WRITING = """
+    metadata = metadata | {key: write(metadata[key]) for key, write in WRITTEN.items() if metadata.get(key)}"""
 _ANNOUNCING = """
         elif key in announce:
             first, later = ANNOUNCED[key]
@@ -92,6 +104,8 @@ _IMPORTS = {
 def usage_snippet(data: Any) -> str:
     """Python that defines `training_tokens(metadata, text)`, for a `DataDescription`."""
     config = MetadataConfig.from_dict(data.metadata)
+    if data.objective == "chat":
+        return _chat_snippet(config, data.custom_formats)
     vocabulary = Vocabulary(data.load_tokenizer(), config.special_tokens)
     pair: list[list[int]] = []
     if data.task == "causal_lm":
@@ -121,6 +135,26 @@ def _special_tokens(encoded: Any) -> list[list[int]]:
         elif text == len(gaps) - 1:
             gaps.append([])
     return gaps
+
+
+def _chat_snippet(config: MetadataConfig, custom: Sequence[str]) -> str:
+    """The chat template writes the prefix. It is given only what Jinja cannot compute."""
+    lines = [
+        f"{key!r}: None,  # A format in the trainer's own code wrote it. Put that here."
+        if key in custom
+        else f"{key!r}: lambda value: {_value(key, config)},"
+        for key in given_as_written(config, custom)
+    ]
+    table = _table("WRITTEN", lines)
+    helpers = [text for call, text in {"as_text(": _AS_TEXT, **_HELPERS}.items() if call in table]
+    if lines:
+        helpers.append(f"# The chat template takes the values of these keys as they are written.\n{table}\n")
+    code = "".join(f"{helper}\n\n" for helper in helpers)
+    return _CHAT_TEMPLATE.format(
+        imports="".join(f"{line}\n" for use, line in _IMPORTS.items() if use in code),
+        helpers=code,
+        writing=_WRITING * bool(lines),
+    )
 
 
 def _snippet(

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from datamodules.metadata.formats import register_format as register_format
     from datamodules.metadata.render import render as render
     from datamodules.modules.causal_lm import MetadataDataModule as MetadataDataModule
+    from datamodules.modules.chat import ChatDataModule as ChatDataModule
     from datamodules.modules.classification import ClassificationDataModule as ClassificationDataModule
     from datamodules.modules.masked_lm import MaskedLMDataModule as MaskedLMDataModule
     from datamodules.modules.text_to_text import TextToTextDataModule as TextToTextDataModule

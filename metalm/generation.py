@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from callbacks.generation import Writer
+from datamodules.chat.choosing import chat_template
 from datamodules.errors import MetalmError
 from datamodules.metadata.config import MetadataConfig
 from datamodules.vocabulary import Vocabulary
@@ -19,6 +20,7 @@ def generate(
     metadata: dict[str, Any] | None = None,
     prompt: str = "",
     *,
+    messages: list[dict[str, Any]] | None = None,
     announce: Sequence[str] = (),
     max_new_tokens: int = 64,
     temperature: float = 1.0,
@@ -32,7 +34,8 @@ def generate(
     Args:
         model: A checkpoint, an export, a Hub name or a module. One that metalm did not train gets the default format.
         metadata: Global values by key, as a record would hold them.
-        prompt: The start of the text.
+        prompt: The start of the text or, for a model that was trained on conversations, the user's turn.
+        messages: A conversation to answer, in the model's chat template. The prompt, if any, is its last turn.
         announce: Local keys to announce in the prefix, which asks the model for their tags.
         max_new_tokens: The longest text.
         temperature: 0 takes the likeliest token each time.
@@ -48,12 +51,17 @@ def generate(
     module = open_model(model, "causal_lm").to(device)
     stored = stored_description(module) or {"metadata": {"keys": list(metadata or ())}, "seq_len": 512}
     config = MetadataConfig.from_dict(stored["metadata"])
-    writer = Writer(
-        module.model, Vocabulary(module.default_tokenizer(), config.special_tokens), config, stored["seq_len"]
-    )
+    vocabulary = Vocabulary(module.default_tokenizer(), config.special_tokens)
+    is_chat = bool(messages) or stored.get("objective") == "chat"
+    if is_chat and not vocabulary.tokenizer.chat_template:
+        raise MetalmError("The model has no chat template. Give a prompt in place of the messages.")
+    if is_chat and not messages and not prompt:
+        raise MetalmError("The model was trained on conversations. Give the user's turn as the prompt, or messages.")
+    turns = [*(messages or ()), *([{"role": "user", "content": prompt}] if prompt else ())]
+    writer = Writer(module.model, vocabulary, config, stored["seq_len"], chat_template(vocabulary) if is_chat else None)
     return writer.write(
         metadata or {},
-        prompt,
+        turns if is_chat else prompt,
         announce=announce,
         max_new_tokens=max_new_tokens,
         temperature=temperature,

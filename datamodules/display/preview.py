@@ -29,6 +29,7 @@ LOOKS = {
     Kind.TAG: Look("tags", "bold magenta", "#f3c9ee"),
     Kind.SUFFIX: Look("suffix", "bold blue", "#cfd2fb"),
     Kind.TEXT: Look("scored text", "green", "#dcf3d6"),
+    Kind.CONTEXT: Look("context", "default", "#f4efe6"),
     Kind.BOS: Look("start and end", "yellow", "#fbe9b0"),
     Kind.EOS: Look("start and end", "yellow", "#fbe9b0"),
     Kind.PADDING: Look("padding", "bright_black", "#dddddd"),

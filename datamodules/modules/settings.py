@@ -18,6 +18,7 @@ from datamodules.modules.display import overview, settings_html, settings_text
 from datamodules.preparation.cache import cache_folder
 from datamodules.sources.files import without_secrets
 from datamodules.specs.base import SPLITS, DataSpec
+from datamodules.specs.chat import ChatSpec
 from datamodules.specs.documents import MaskedSpec
 from datamodules.specs.paired import ClassificationSpec, TextToTextSpec
 
@@ -30,7 +31,7 @@ def _field_names(*specs: Any) -> frozenset[str]:
     return frozenset(field.name for spec in specs for field in dataclasses.fields(spec))
 
 
-_ANY_TASKS_SETTINGS = _field_names(MaskedSpec, ClassificationSpec, TextToTextSpec)
+_ANY_TASKS_SETTINGS = _field_names(ChatSpec, MaskedSpec, ClassificationSpec, TextToTextSpec)
 
 
 class _Hyperparameters(AttributeDict):

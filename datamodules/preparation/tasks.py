@@ -138,7 +138,7 @@ class ShardTask:
                 writer = stack.enter_context(building(folder))
                 writer.facts["source"] = self._name
                 bad = BadRecords(self.shard, writer.folder, self.stop_at_bad_records)
-                arguments = (plan.config, self.where, plan.date_orders)
+                arguments = (plan.config, self.where, plan.date_orders, self.corpus.keeps_value_texts)
                 writers.append(MetadataWriter(writer, tokenizer, self.shard, bad, *arguments))
             if stored:
                 text = StoredText(stored, self._name, self.corpus.paired)
@@ -152,7 +152,7 @@ class ShardTask:
         with building(self.text_folder) as writer:
             bad = BadRecords(self.shard, writer.folder, self.stop_at_bad_records)
             pairs = PairWriter(writer, tokenizer, self.shard) if self.corpus.paired else None
-            text = TextWriter(writer, tokenizer, bad, pairs)
+            text = TextWriter(writer, tokenizer, bad, pairs, self.corpus.own_tokens(writer, tokenizer, self.shard, bad))
             counts = self._read(text, bad, writers)
             counts.update(empty_texts=text.emptied, bad_records=bad.count)
             writer.facts |= {"source": self._name, "counts": counts, "first_bad": bad.first}

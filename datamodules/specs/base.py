@@ -10,8 +10,10 @@ from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 from datamodules.encoder import Encoder
 from datamodules.errors import MetalmError, require_at_least, require_choice, suggestion
+from datamodules.examples.affixes import Affixes
 from datamodules.examples.assembly import Assembler
 from datamodules.examples.building import Policy
+from datamodules.examples.table import ExampleTable
 from datamodules.metadata.config import MetadataConfig, has_constant_prefix
 from datamodules.metadata.where import checked_where
 from datamodules.objectives.objective import Objective
@@ -69,6 +71,7 @@ class DataSpec(abc.ABC):
 
     task: ClassVar[str]
     paired: ClassVar[bool] = False
+    takes_tags: ClassVar[bool] = True  # Local metadata.
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
@@ -112,6 +115,15 @@ class DataSpec(abc.ABC):
     @abc.abstractmethod
     def objective(self, assembler: Assembler, vocabulary: Vocabulary, classes: dict[str, int]) -> Objective:
         """How examples become batches. `classes` gives the index of each label, where the task has labels."""
+
+    def for_vocabulary(self, corpus: Corpus, vocabulary: Vocabulary) -> Corpus:
+        """The corpus, with what it needs of the tokenizer beside its encoder."""
+        return corpus
+
+    def assembler(
+        self, table: ExampleTable, affixes: Affixes, vocabulary: Vocabulary, config: MetadataConfig
+    ) -> Assembler:
+        return Assembler(table, affixes, vocabulary, config, self.seed, self.controlled_keys)
 
     def encoder(self, vocabulary: Vocabulary) -> Encoder:
         return vocabulary

@@ -28,6 +28,7 @@ class PairedSpec(DataSpec):
     long_examples: LongExamples = "cut"
 
     paired: ClassVar[bool] = True
+    takes_tags: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

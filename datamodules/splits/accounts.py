@@ -9,6 +9,7 @@ import numpy as np
 from datamodules.examples.fitting import LISTED_PLACES
 from datamodules.preparation.preparer import PreparedShard
 from datamodules.specs.base import DataSpec
+from datamodules.specs.chat import ChatSpec
 from datamodules.specs.paired import PairedSpec
 from datamodules.store.corpus import BAD_RECORDS
 
@@ -37,6 +38,14 @@ _OF_EXAMPLES = {
     "unreadable_dates": "{:,} dates could not be read, so their examples have none.",
     "capped_prefixes": "{:,} examples had their metadata capped at half of the row.",
 }
+_OF_CONVERSATIONS = {
+    "cut_examples": "{:,} conversations were too long, and were cut at a turn: {places}.",
+    "long_examples": "{:,} conversations were too long, and were skipped: {places}.",
+    "dropped_tokens": "{:,} of the assistant's tokens were dropped with those.",
+    **_OF_RECORDS,
+    "unreadable_dates": "{:,} dates could not be read, so their conversations have none.",
+    "capped_prefixes": "{:,} conversations had their metadata capped at half of data.seq_len.",
+}
 
 
 def reading_counts(shards: Sequence[PreparedShard]) -> Counter[str]:
@@ -54,6 +63,9 @@ def summary(spec: DataSpec, sources: Sources, is_held_out: bool) -> dict[str, An
     if spec.paired:
         found: dict[str, Any] = {name: counts[name] for name in ("examples", "text_tokens", *_OF_EXAMPLES)}
         found["unknown_characters"] = " ".join(unknown_characters(shards))
+    elif isinstance(spec, ChatSpec):
+        found = {"conversations": counts["examples"]}
+        found |= {name: counts[name] for name in ("text_tokens", *_OF_CONVERSATIONS)}
     else:
         found = {"documents": counts["documents"], "chunks": counts["examples"]}
         found |= {name: counts[name] for name in ("text_tokens", *_OF_DOCUMENTS)}
@@ -65,9 +77,10 @@ def notes(spec: DataSpec, sources: Sources, is_held_out: bool) -> list[str]:
     shards = [shard for own in sources for shard in own]
     counts = _counts(shards, is_held_out)
     fate = "cut" if isinstance(spec, PairedSpec) and spec.long_examples == "cut" else "skipped"
+    sentences = _OF_CONVERSATIONS if isinstance(spec, ChatSpec) else _OF_EXAMPLES if spec.paired else _OF_DOCUMENTS
     return [
         note.format(counts[name], files=_bad_files(shards), fate=fate, places=_places(shards, name, counts[name]))
-        for name, note in (_OF_EXAMPLES if spec.paired else _OF_DOCUMENTS).items()
+        for name, note in sentences.items()
         if counts[name]
     ]
 

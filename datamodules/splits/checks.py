@@ -8,6 +8,7 @@ from datamodules.errors import MetalmError, suggestion
 from datamodules.metadata.config import MetadataConfig
 from datamodules.preparation.preparer import Origin, PreparedShard
 from datamodules.splits.accounts import Sources, reading_counts
+from datamodules.store.conversations import ChatCorpus
 from datamodules.store.pairs import stored_text
 
 
@@ -17,7 +18,7 @@ def require_documents(origin: Origin, shards: Sequence[PreparedShard]) -> None:
         return
     if counts["filtered_out"]:
         raise _empty_filter(origin, shards, counts["filtered_out"])
-    if origin.corpus.paired:
+    if origin.corpus.paired or isinstance(origin.corpus, ChatCorpus):
         raise MetalmError(
             f"{origin.setting} has no example to use: of {counts['records']} records, {counts['bad_records']} are bad. "
             f"Check the source, and that it has {origin.corpus.text_fields}."
@@ -50,6 +51,11 @@ def require_examples(origin: Origin, shards: Sequence[PreparedShard]) -> None:
         raise MetalmError(
             f"{origin.setting} has nothing left to train on: its few documents are all held out. "
             "Give it more, set data.validation, or set data.validation_fraction=0."
+        )
+    if isinstance(origin.corpus, ChatCorpus):
+        raise MetalmError(
+            f"{origin.setting} has no conversation left: {long:,} are too long. Raise data.seq_len. "
+            "With data.long_examples=cut, a row must still hold all up to the end of the first answer."
         )
     raise MetalmError(
         f"{origin.setting} has no example left: {long:,} are too long and {empty:,} have an empty text. "

@@ -1,5 +1,6 @@
 """From a spec to its splits: prepare the sources of each role, hold some documents out, and check what came of it."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -52,13 +53,13 @@ class Opener:
 
     def prepared(self, role: str) -> Prepared:
         if role not in self._prepared:
-            origins = self._spec.origins(role)
+            origins = self._origins(role)
             recipe = self._recipe(role)
             sources = self._preparer.prepare(origins, recipe)
             for origin, shards in zip(origins, sources, strict=True):
                 checks.require_documents(origin, shards)
             self._require_keys(role, sources, _distinct([*recipe.formats, *recipe.matched]))
-            if self._spec.paired:
+            if not self._spec.takes_tags:
                 checks.refuse_spans(sources)
             self._prepared[role] = Prepared(origins, sources, recipe.formats)
         return self._prepared[role]
@@ -66,7 +67,13 @@ class Opener:
     def prepare_part(self, part: int, parts: int) -> None:
         """Build one job's share of the shards."""
         for role in SPLITS:
-            self._preparer.prepare_part(self._spec.origins(role), self._recipe(role), part, parts)
+            self._preparer.prepare_part(self._origins(role), self._recipe(role), part, parts)
+
+    def _origins(self, role: str) -> list[Origin]:
+        return [
+            dataclasses.replace(origin, corpus=self._spec.for_vocabulary(origin.corpus, self._vocabulary))
+            for origin in self._spec.origins(role)
+        ]
 
     def _require_keys(self, role: str, sources: Sources, formats: Sequence[MetadataConfig]) -> None:
         error = checks.missing_key(sources, formats)

@@ -62,7 +62,7 @@ class Split:
         """For the spec's metadata settings, or for a stage's."""
         table = self._tables[self._formats.index(format_settings(config))]
         affixes = Affixes(self._vocabulary, config, self.sources[0][0].task.policy.affix_cap)
-        return Assembler(table, affixes, self._vocabulary, config, self.spec.seed, self.spec.controlled_keys)
+        return self.spec.assembler(table, affixes, self._vocabulary, config)
 
     def assemble(self, indices: Any) -> Assembled:
         """These examples, end to end, with the draws of the first epoch."""

@@ -4,15 +4,19 @@ import dataclasses
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from datamodules.errors import MetalmError, RecordError
 from datamodules.metadata.document import read_text
 from datamodules.sources import BadRecord, ReadOptions, Record, Source
 from datamodules.sources.shards import Shard
+from datamodules.store.arrays import StoreWriter
+from datamodules.store.tokenising import TextTokenizer
 
 BAD_RECORDS = "bad_records.jsonl"
 # A shard with a few bad records is finished all the same, so that skipping them afterwards costs nothing.
@@ -36,6 +40,10 @@ class Document(NamedTuple):
     texts: Texts
 
 
+# Tokenises a block, and stores what else it finds. It gives the documents that are kept, each with a token at least.
+OwnTokens = Callable[[list[Document]], list[tuple[Document, np.ndarray]]]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Corpus:
     """A source, and all that decides which texts come out of it."""
@@ -47,6 +55,7 @@ class Corpus:
     aligned: Source | None = None  # A second source, whose lines answer those of the first.
     # Whether each record is one example, with room for a second text and a label, and is kept even if it is empty.
     paired: ClassVar[bool] = False
+    keeps_value_texts: ClassVar[bool] = False  # Whether metadata is stored as text too.
 
     @property
     def text_fields(self) -> list[str]:
@@ -57,7 +66,17 @@ class Corpus:
         return [dataclasses.astuple(self.options), self.text_field]
 
     def texts(self, fields: Mapping[str, Any]) -> Texts:
+        if self.text_field not in fields and "." not in self.text_field and _holds_conversation(fields):
+            raise RecordError(
+                f"there is no field {self.text_field!r}, and this is a conversation. Use metalm.ChatDataModule."
+            )
         return Texts(read_text(fields, self.text_field))
+
+    def own_tokens(
+        self, writer: StoreWriter, tokenizer: TextTokenizer, shard: Shard, bad: "BadRecords"
+    ) -> OwnTokens | None:
+        """For a corpus whose tokens are not just those of its texts."""
+        return None
 
     def records(self, shard: Shard, other_fields: Sequence[str] = ()) -> Iterator[Record | BadRecord]:
         return shard.records(self.options, [*self.text_fields, *other_fields])
@@ -113,12 +132,16 @@ def document_blocks(
             counts["empty_texts"] += 1
             continue
         block.append(Document(number, record, texts))
-        size += _size(record.fields)
+        size += max(_size(record.fields), len(texts.first))
         if size >= _BLOCK_CHARACTERS or len(block) >= _BLOCK_DOCUMENTS:
             yield block
             block = []
             size = 0
     yield block
+
+
+def _holds_conversation(fields: Mapping[str, Any]) -> bool:
+    return "messages" in fields or "conversations" in fields or {"prompt", "completion"} <= fields.keys()
 
 
 def _size(fields: Mapping[str, Any]) -> int:

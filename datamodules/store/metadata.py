@@ -6,6 +6,7 @@ Arrays, for D such documents and K keys:
     sorted_hash          [D]: the top 32 bits of the texts' hashes, in rising order, for the hold-out
     presence             [D * K]: MISSING, GLOBAL or LOCAL
     values (D * K items) each global value's tokens
+    value_texts          (D * K items) the same in UTF-8, for a corpus that asks for it
     tags (D items)       tag tokens, with tag_slots and tag_keys beside them
 """
 
@@ -31,6 +32,7 @@ from datamodules.sources.shards import Shard
 from datamodules.store.arrays import StoreWriter
 from datamodules.store.checksum import Checksum
 from datamodules.store.corpus import BadRecords
+from datamodules.store.pairs import utf8
 from datamodules.store.tags import NO_TAGS, TagEncoder, TagTokens, place
 from datamodules.store.text import Tokenised
 from datamodules.store.tokenising import WINDOW_CHARACTERS, TextTokenizer
@@ -67,7 +69,9 @@ class MetadataWriter:
         config: MetadataConfig,
         where: Where,
         date_orders: Mapping[str, Any],
+        keeps_texts: bool = False,
     ) -> None:
+        self._keeps_texts = keeps_texts
         self._writer = writer
         self._tokenizer = tokenizer
         self._shard = shard
@@ -199,6 +203,9 @@ class MetadataWriter:
         values = self._tokenizer.encode(texts)
         self._writer.append("presence", presence, np.uint8)
         self._writer.append_items("values", values, self._tokenizer.encoder.dtype)
+        if self._keeps_texts:
+            written = [each.values.get(key, "")[:WINDOW_CHARACTERS] for each in documents for key in self._config.keys]
+            self._writer.append_items("value_texts", [utf8(text) for text in written], np.uint8)
         self._add_to_checksum("presence", presence)
         self._add_to_checksum("values", np.concatenate(values) if values else [])
 

@@ -49,8 +49,8 @@ class PairWriter:
         labels = [self._label(document, place) for document, place in zip(documents, places, strict=True)]
 
         self._writer.append_items("second", second_tokens, self._tokenizer.encoder.dtype)
-        self._writer.append_items("reference", [_bytes(text) for text in seconds], np.uint8)
-        self._writer.append_items("place", [_bytes(place) for place in places], np.uint8)
+        self._writer.append_items("reference", [utf8(text) for text in seconds], np.uint8)
+        self._writer.append_items("place", [utf8(place) for place in places], np.uint8)
         self._writer.append("label", labels, np.float64)
         self._writer.append("has_second", [document.texts.second is not None for document in documents], np.uint8)
         return labels
@@ -90,9 +90,9 @@ class PairWriter:
 
 
 def stored_text(store: Store, name: str, document: int) -> str:
-    """A document's `reference` or `place`."""
+    """An item that was written with `utf8`, such as a document's `reference` or `place`."""
     return store.item(name, document).tobytes().decode()
 
 
-def _bytes(text: str) -> np.ndarray:
+def utf8(text: str) -> np.ndarray:
     return np.frombuffer(text.encode(errors="replace"), np.uint8)

@@ -19,7 +19,7 @@ import orjson
 from datamodules.errors import MetalmError, RecordError
 from datamodules.store import tokenising
 from datamodules.store.arrays import Store, StoreWriter
-from datamodules.store.corpus import BadRecords, Document
+from datamodules.store.corpus import BadRecords, Document, OwnTokens
 from datamodules.store.pairs import PairWriter
 from datamodules.store.tokenising import TextTokenizer, Tokens
 
@@ -36,7 +36,12 @@ class Tokenised(NamedTuple):
 
 class TextWriter:
     def __init__(
-        self, writer: StoreWriter, tokenizer: TextTokenizer, bad: BadRecords, pairs: PairWriter | None
+        self,
+        writer: StoreWriter,
+        tokenizer: TextTokenizer,
+        bad: BadRecords,
+        pairs: PairWriter | None,
+        own_tokens: OwnTokens | None = None,
     ) -> None:
         self.documents = 0
         self.emptied = 0  # A tokenizer may normalise a whole text away.
@@ -44,6 +49,7 @@ class TextWriter:
         self._tokenizer = tokenizer
         self._bad = bad
         self._pairs = pairs
+        self._own_tokens = own_tokens
 
     def tokenise(self, block: list[Document]) -> list[Tokenised]:
         """Tokenise and store the documents, and give those that are kept."""
@@ -70,6 +76,8 @@ class TextWriter:
         return [each._replace(label=label) for each, label in zip(kept, labels, strict=True)]
 
     def _tokens(self, block: list[Document]) -> list[tuple[Document, Tokens]]:
+        if self._own_tokens is not None:
+            return [(document, Tokens(ids, _NO_RANGES)) for document, ids in self._own_tokens(block)]
         spells_bytes = self._tokenizer.encoder.spells_bytes
         needs_ranges = [not spells_bytes and _may_have_spans(document.record.fields) for document in block]
         is_long = [len(document.texts.first) > tokenising.WINDOW_CHARACTERS for document in block]

@@ -107,6 +107,8 @@ def in_step(config: Any, from_data: Mapping[str, Any], chosen: Mapping[str, Any]
 def causal_settings(model: Any, data: DataDescription) -> dict[str, Any]:
     """A base model's other stop tokens stay: a chat model ends its turns with one."""
     stops = stop_tokens(model, data.eos_id)
+    if data.end_of_turn_id is not None and data.end_of_turn_id not in stops:
+        stops.append(data.end_of_turn_id)
     return {
         "bos_token_id": data.bos_id,
         "eos_token_id": stops[0] if len(stops) == 1 else stops or None,

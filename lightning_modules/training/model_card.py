@@ -18,6 +18,14 @@ _OF_TASK = {
     "causal_lm": " A whole document was followed by the EOS token. Tags inside the text are not rebuilt here.",
     "text_to_text": " The text is `input_template`, from the settings below, with its fields filled in.",
 }
+_CHAT_TOKENS = (
+    "The model was trained on the assistant's turns of conversations. Its chat template takes `metadata`, a dict with "
+    "a value for any of the keys in the settings below, and gives the tokens of training. Write dates as 2021-04-03. "
+    "In training, text that spelt a control token stayed text, and metadata was cut at half of `seq_len`."
+)
+_CHAT_INPUT = """messages = [{"role": "user", "content": "When does the ferry leave?"}]
+input_ids = torch.tensor([training_tokens({}, messages, add_generation_prompt=True)])"""
+_TEXT_INPUT = 'input_ids = torch.tensor([training_tokens({}, "The ferry")])'
 _GENERATE = """output = model.generate(input_ids=input_ids, attention_mask=torch.ones_like(input_ids){})
 print(tokenizer.decode(output[0], skip_special_tokens=True))"""
 _USES = {
@@ -44,7 +52,7 @@ def model_card(
         f"---\n{yaml.safe_dump(header)}---",
         "# A model trained with metalm",
         "## The tokens of training",
-        _TOKENS + _OF_TASK.get(data.task, ""),
+        _CHAT_TOKENS if data.objective == "chat" else _TOKENS + _OF_TASK.get(data.task, ""),
         _fenced("python", data.usage_snippet()),
         "## Running it",
         _fenced("python", _running(auto_class, data, adapters)),
@@ -62,7 +70,7 @@ def _running(auto_class: str, data: DataDescription, adapters: Mapping[str, Any]
         lines += [f"from transformers import {auto_class}", "", f"model = {auto_class}.from_pretrained(folder)"]
     else:
         lines += _loading_adapters(auto_class, data, adapters)
-    lines += ['input_ids = torch.tensor([training_tokens({}, "The ferry")])', _USES[data.task]]
+    lines += [_CHAT_INPUT if data.objective == "chat" else _TEXT_INPUT, _USES[data.task]]
     return "\n".join(lines)
 
 

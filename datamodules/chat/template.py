@@ -1,0 +1,173 @@
+"""Render conversations with a chat template, and find the tokens of the assistant's turns.
+
+Generation marks are not relied on: many templates have none, and others put them around more or less than the turn.
+A turn is where the rendering differs from one that has a placeholder for it.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datamodules.chat.control_tokens import ControlTokens
+from datamodules.chat.messages import Conversation, Message, is_trained
+from datamodules.encoder import Encoder
+from datamodules.errors import MetalmError, RecordError
+
+TURN = np.dtype(
+    [
+        ("start", "i4"),  # Its targets: the content, and the token that ends it.
+        ("stop", "i4"),
+        ("cut", "i4"),  # Where a conversation ends that is cut after this turn.
+        ("bytes", "i4"),  # Of the content.
+    ]
+)
+TRIAL = [
+    {"role": "user", "content": "Which way?"},
+    {"role": "assistant", "content": "North."},
+    {"role": "user", "content": "How far?"},
+    {"role": "assistant", "content": "Two miles."},
+]
+_PLACEHOLDER = "\ue000placeholder\ue001"
+_FIRST_WORD = re.compile(r"\s*\S*")
+
+
+class Rendered(NamedTuple):
+    text: str  # With stand-ins for the control tokens.
+    spans: list[tuple[int, int]]  # The characters of each turn that is trained on.
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    turns: np.ndarray  # Of `TURN`.
+    # A prefix can change the tokens of the word that follows it, so these are tokenised again with it.
+    lead_tokens: int  # BOS, if it opens the conversation, and the first word or control token.
+    first_word: str  # Empty if a control token comes first.
+
+
+class ChatTemplate:
+    """`variables` are the tokenizer's named special tokens, which a template may use."""
+
+    def __init__(self, source: str, variables: Mapping[str, str], encoder: Encoder) -> None:
+        self.source = source
+        self.variables = dict(variables)
+        self.controls = ControlTokens(encoder, source)
+        self.bos = ""
+        self._tail: list[int] = []
+        try:
+            self.bos = self._opening_bos()
+            (trial,) = self.encode([self.render(Conversation(TRIAL))])
+        except RecordError as error:
+            raise MetalmError(f"On a trial conversation, {error}\nGive another in data.chat_template.") from error
+        stop = trial.turns["stop"][-1]
+        self._tail = trial.ids[stop:].tolist()
+        last = int(trial.ids[stop - 1])
+        self.end_of_turn_id = last if last in self.controls.stand_ins else None
+
+    def render(self, conversation: Conversation) -> Rendered:
+        messages = self._escaped(conversation.messages)
+        tools = self.controls.escaped(conversation.tools)
+        text = self._apply(messages, tools)
+        trained = [index for index, message in enumerate(messages) if is_trained(message)]
+        spans = self._verbatim_spans(text, messages, tools, trained)
+        return Rendered(text, spans or [self._differing_span(text, messages, tools, index) for index in trained])
+
+    def render_prompt(self, messages: list[Message]) -> Rendered:
+        """Up to where the assistant's next turn starts."""
+        return Rendered(self._apply(self._escaped(messages), None, add_generation_prompt=True), [])
+
+    def encode(self, conversations: Sequence[Rendered]) -> list[Encoded]:
+        encoded = self.controls.encode([each.text for each in conversations])
+        return [self._with_turns(each, *arrays) for each, arrays in zip(conversations, encoded, strict=True)]
+
+    def _escaped(self, messages: list[Message]) -> list[Message]:
+        # An assistant writes the added tokens that are not special, such as <think> and <tool_call>.
+        return [self.controls.escaped(message, only_special=message["role"] == "assistant") for message in messages]
+
+    def _apply(self, messages: list[Message], tools: Any, **changes: Any) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        try:
+            texts, _ = render_jinja_template([messages], tools, chat_template=self.source, **self.variables | changes)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise RecordError(f"the chat template fails: {self.controls.readable(str(error)):.200}") from error
+        return self.controls.swapped(texts[0])
+
+    def _opening_bos(self) -> str:
+        """The BOS token, if the template writes `bos_token` at the start and nowhere else."""
+        bos = self.variables.get("bos_token", "")
+        without = self._apply(TRIAL, None, bos_token="")
+        is_one_token = bos in self.controls.texts.values()
+        return bos if is_one_token and self._apply(TRIAL, None) == self.controls.swapped(bos) + without else ""
+
+    def _verbatim_spans(
+        self, text: str, messages: list[Message], tools: Any, trained: list[int]
+    ) -> list[tuple[int, int]] | None:
+        """One more rendering finds all turns, if the template writes their content as it is, or stripped."""
+        hollow = [message | {"content": _PLACEHOLDER} if is_trained(message) else message for message in messages]
+        first, *between = self._apply(hollow, tools).split(_PLACEHOLDER)
+        has_more = any(messages[index].keys() - {"role", "content", "weight"} for index in trained)
+        if has_more or len(between) != len(trained) or not text.startswith(first):
+            return None
+        spans = []
+        start = len(first)
+        for index, following in zip(trained, between, strict=True):
+            content = self.controls.swapped(messages[index]["content"])
+            written = [form for form in (content, content.strip()) if text.startswith(form + following, start)]
+            if not written:
+                return None
+            spans.append((start, start + len(written[0])))
+            start += len(written[0]) + len(following)
+        return spans
+
+    def _differing_span(self, text: str, messages: list[Message], tools: Any, index: int) -> tuple[int, int]:
+        """For a turn that the template rewrites, as it does tool calls and reasoning."""
+        hollow = [*messages[:index], {"role": "assistant", "content": _PLACEHOLDER}, *messages[index + 1 :]]
+        before, found, after = self._apply(hollow, tools).partition(_PLACEHOLDER)
+        if not found:
+            raise RecordError(f"the chat template leaves out turn {index + 1}, so it cannot be trained on.")
+        start = _shared_start(text, before)
+        shared_end = _shared_start(text[start:][::-1], after[::-1])
+        return start, len(text) - shared_end
+
+    def _with_turns(self, rendered: Rendered, ids: np.ndarray, ranges: np.ndarray) -> Encoded:
+        turns = np.zeros(len(rendered.spans), TURN)
+        done = 1  # Nothing predicts the first token.
+        for number, (start, stop) in enumerate(rendered.spans):
+            first = max(int(ranges[:, 1].searchsorted(start, side="right")), done)
+            done = max(self._after_end_token(rendered.text, ids, ranges, stop), first)
+            tail = _shared_start(ids[done:], self._tail)
+            size = len(self.controls.readable(rendered.text[start:stop]).encode())
+            turns[number] = (first, done, done + tail, size)
+        return Encoded(ids, turns, *self._lead(rendered.text, ids, ranges, turns))
+
+    def _after_end_token(self, text: str, ids: np.ndarray, ranges: np.ndarray, stop: int) -> int:
+        """A turn ends with the control token that follows it, after any whitespace; or else with the next token."""
+        following = int(ranges[:, 1].searchsorted(stop, side="right"))
+        for place in range(following, len(ids)):
+            if ids[place] in self.controls.stand_ins:
+                return place + 1
+            if text[max(ranges[place, 0], stop) : ranges[place, 1]].strip():
+                break
+        return min(following + 1, len(ids))
+
+    def _lead(self, text: str, ids: np.ndarray, ranges: np.ndarray, turns: np.ndarray) -> tuple[int, str]:
+        first = int(bool(self.bos))
+        limit = int(turns["start"].min(initial=len(ids)))
+        if first >= limit:
+            return first, ""
+        if ids[first] in self.controls.stand_ins:
+            return first + 1, ""
+        word = _FIRST_WORD.match(text, ranges[first, 0])
+        assert word is not None
+        count = first + 1
+        while count < limit and ranges[count, 0] < word.end() and ids[count] not in self.controls.stand_ins:
+            count += 1
+        return count, text[ranges[first, 0] : ranges[count - 1, 1]]
+
+
+def _shared_start(first: Any, second: Any) -> int:
+    """How many items two sequences have in common at their start."""
+    differing = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))
