@@ -24,6 +24,7 @@ TEMPLATES = {
     ),
     "words": (
         "{% for m in messages %}{% if m.role == 'assistant' %}{{ ' ' + m.content | trim + ' ' + eos_token }}"
+        "{% elif m.role == 'system' %}{{ m.content + '\\n' }}"
         "{% else %}{{ '[INST] ' + m.content + ' [/INST]' }}{% endif %}{% endfor %}",
         "[/INST]",
         "<|endoftext|>",

@@ -128,6 +128,28 @@ def predict(task, model, data, trainer):
     return predict(*build(task, model, data), metalm.Trainer(**quiet | trainer))
 
 
+def experiment_loss(model, module, data_module, data):
+    """Run a short experiment here. Each arm's reported loss, and that of validating `real`'s last checkpoint."""
+    import json
+    from pathlib import Path
+
+    import metalm
+    from tests.training import trainer
+
+    config = {
+        "model": {"class_path": f"metalm.{module}", "init_args": model | {"learning_rate": 1e-2}},
+        "data": {"class_path": f"metalm.{data_module}", "init_args": data},
+        "trainer": {"max_steps": 2, "accelerator": "cpu", "logger": False, "enable_progress_bar": False},
+        "arms": {"absent": "absent", "real": "real"},
+        "seeds": [0],
+    }
+    Path("study.yaml").write_text(json.dumps(config))
+    arms = metalm.experiment("study.yaml").data["arms"]
+    last = getattr(metalm, module).load_from_checkpoint(sorted(Path().glob("**/real/seed-0/**/step*.ckpt"))[-1])
+    (validated,) = trainer().validate(last, getattr(metalm, data_module)(**data), verbose=False)
+    return {name: arm["loss"][0] for name, arm in arms.items()} | {"real, validated": validated["val/loss"]}
+
+
 def comparable(weights):
     """Without attention's key biases: their true gradient is zero, and AdamW turns its rounding into whole steps."""
     return {name: weight for name, weight in weights.items() if not name.endswith("key.bias")}

@@ -25,7 +25,7 @@ class _Timer(L.Callback):
             self.computed += batch.info.positions - batch.info.padding
 
 
-def _train(bench: Bench, module: Any, data: Any, steps: int) -> _Timer:
+def train(bench: Bench, module: Any, data: Any, steps: int) -> _Timer:
     trainer = metalm.Trainer(
         accelerator=bench.device,
         devices=1,
@@ -40,7 +40,7 @@ def _train(bench: Bench, module: Any, data: Any, steps: int) -> _Timer:
     return timer
 
 
-def _rate(timer: _Timer) -> Result:
+def rate(timer: _Timer) -> Result:
     return Result(timer.tokens / (timer.end - timer.start))
 
 
@@ -54,16 +54,16 @@ def causal(bench: Bench, model: str, paragraphs: bool = False, as_flops: bool = 
     data = metalm.MetadataDataModule(
         corpus(bench, paragraphs, DOCUMENTS), batch_size=4, metadata=metadata, **_common(bench)
     )
-    timer = _train(bench, module := metalm.CausalLM(model, compile=compile), data, bench.steps)
+    timer = train(bench, module := metalm.CausalLM(model, compile=compile), data, bench.steps)
     # The head is counted for text tokens alone, since the CPU skips it elsewhere.
     head = flops_per_token(module.model.get_output_embeddings())
     flops = timer.computed * (flops_per_token(module) - head) + timer.tokens * head
-    return Result(flops / (timer.end - timer.start) / 1e9) if as_flops else _rate(timer)
+    return Result(flops / (timer.end - timer.start) / 1e9) if as_flops else rate(timer)
 
 
 def masked(bench: Bench, model: str) -> Result:
     data = metalm.MaskedLMDataModule(corpus(bench, count=DOCUMENTS), batch_size=4, **_common(bench))
-    return _rate(_train(bench, metalm.MaskedLM(model), data, bench.steps))
+    return rate(train(bench, metalm.MaskedLM(model), data, bench.steps))
 
 
 def classification(bench: Bench, model: str) -> Result:
@@ -72,7 +72,7 @@ def classification(bench: Bench, model: str) -> Result:
     data = metalm.ClassificationDataModule(
         source, text_field="sentence", rows="packed", seq_len=128, batch_size=4, **_common(bench)
     )
-    return _rate(_train(bench, metalm.SequenceClassifier(model), data, 2 * bench.steps))
+    return rate(train(bench, metalm.SequenceClassifier(model), data, 2 * bench.steps))
 
 
 def translation(bench: Bench, model: str) -> Result:
@@ -87,4 +87,4 @@ def translation(bench: Bench, model: str) -> Result:
         buckets=6,
         **_common(bench),
     )
-    return _rate(_train(bench, metalm.Seq2SeqLM(model), data, 2 * bench.steps))
+    return rate(train(bench, metalm.Seq2SeqLM(model), data, 2 * bench.steps))

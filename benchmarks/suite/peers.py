@@ -26,7 +26,7 @@ class _Timer(hf.TrainerCallback):
         self.times.append(now(self.bench))
 
 
-def _arguments(bench: Bench, kind: Any, batch_size: int, steps: int, **more: Any) -> Any:
+def arguments(bench: Bench, kind: Any, batch_size: int, steps: int, **more: Any) -> Any:
     return kind(
         output_dir=str(bench.scratch / "peer"),
         per_device_train_batch_size=batch_size,
@@ -43,7 +43,7 @@ def _arguments(bench: Bench, kind: Any, batch_size: int, steps: int, **more: Any
     )
 
 
-def _run(bench: Bench, trainer: Any, useful_tokens: int) -> Result:
+def run(bench: Bench, trainer: Any, useful_tokens: int) -> Result:
     batches = sorted(trainer.get_train_dataloader(), key=lambda b: b["input_ids"].numel() + b["labels"].numel())
     steps = trainer.args.max_steps - 1
     chosen = [batches[int(share * len(batches))] for share in (0.5, *((np.arange(steps) + 0.5) / steps))]
@@ -54,7 +54,7 @@ def _run(bench: Bench, trainer: Any, useful_tokens: int) -> Result:
     return Result(useful_tokens / len(batches) / np.diff(timer.times).mean())
 
 
-def _load(auto: Any, name: str) -> tuple[Any, Any]:
+def load(auto: Any, name: str) -> tuple[Any, Any]:
     tokenizer = hf.AutoTokenizer.from_pretrained(name, model_max_length=10**9)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model = auto.from_pretrained(name, dtype=torch.float32, use_kernels=False, use_safetensors=True)
@@ -79,14 +79,14 @@ def _padding(length: int | None) -> dict[str, Any]:
 
 def causal(bench: Bench, model: str, paragraphs: bool, to_length: bool, same_tokens: bool = False) -> Result:
     """With `same_tokens`, a batch has as many examples as fill four rows on average."""
-    network, tokenizer = _load(hf.AutoModelForCausalLM, model)
+    network, tokenizer = load(hf.AutoModelForCausalLM, model)
     examples, useful = _prefixed_chunks(bench, tokenizer, paragraphs)
     grouped = {} if to_length else {"train_sampling_strategy": "group_by_length"}
     size = round(4 * _LENGTH / np.mean([len(example["input_ids"]) for example in examples])) if same_tokens else 4
     steps = bench.steps * (1 if to_length else 2 if same_tokens else 3)
-    arguments = _arguments(bench, hf.TrainingArguments, size, steps, **grouped)
+    settings = arguments(bench, hf.TrainingArguments, size, steps, **grouped)
     collator = hf.DataCollatorForSeq2Seq(tokenizer, **_padding(_LENGTH if to_length else None))
-    return _run(bench, hf.Trainer(network, arguments, collator, examples), useful)
+    return run(bench, hf.Trainer(network, settings, collator, examples), useful)
 
 
 def trl_packed(bench: Bench, model: str, paragraphs: bool) -> Result:
@@ -95,45 +95,45 @@ def trl_packed(bench: Bench, model: str, paragraphs: bool) -> Result:
     import trl
 
     datasets.disable_progress_bars()
-    network, tokenizer = _load(hf.AutoModelForCausalLM, model)
+    network, tokenizer = load(hf.AutoModelForCausalLM, model)
     examples, useful = _prefixed_chunks(bench, tokenizer, paragraphs)
-    arguments = _arguments(
+    settings = arguments(
         bench, trl.SFTConfig, 4, bench.steps, packing=True, max_length=_LENGTH, activation_checkpointing=False
     )
     trainer = trl.SFTTrainer(
-        network, arguments, train_dataset=datasets.Dataset.from_list(examples), processing_class=tokenizer
+        network, settings, train_dataset=datasets.Dataset.from_list(examples), processing_class=tokenizer
     )
-    return _run(bench, trainer, useful)
+    return run(bench, trainer, useful)
 
 
 def masked(bench: Bench, model: str) -> Result:
-    network, tokenizer = _load(hf.AutoModelForMaskedLM, model)
+    network, tokenizer = load(hf.AutoModelForMaskedLM, model)
     texts = tokenizer([record["text"] for record in corpus(bench, count=DOCUMENTS)], add_special_tokens=False).input_ids
     examples = [
         {"input_ids": [tokenizer.cls_token_id, *text[start : start + _LENGTH - 2], tokenizer.sep_token_id]}
         for text in texts
         for start in range(0, len(text), _LENGTH - 2)
     ]
-    arguments = _arguments(bench, hf.TrainingArguments, 4, bench.steps)
-    trainer = hf.Trainer(network, arguments, hf.DataCollatorForLanguageModeling(tokenizer), examples)
-    return _run(bench, trainer, sum(map(len, texts)))
+    settings = arguments(bench, hf.TrainingArguments, 4, bench.steps)
+    trainer = hf.Trainer(network, settings, hf.DataCollatorForLanguageModeling(tokenizer), examples)
+    return run(bench, trainer, sum(map(len, texts)))
 
 
 def classification(bench: Bench, model: str, length: int | None) -> Result:
-    network, tokenizer = _load(hf.AutoModelForSequenceClassification, model)
+    network, tokenizer = load(hf.AutoModelForSequenceClassification, model)
     rows = [
         line.split("\t") for line in (bench.data / "glue/SST-2/train.tsv").read_text().splitlines()[1 : _EXAMPLES + 1]
     ]
     examples = [{**tokenizer(text), "labels": int(label)} for text, label in rows]
-    arguments = _arguments(bench, hf.TrainingArguments, 32, bench.steps * (1 if length else 2))
-    trainer = hf.Trainer(network, arguments, hf.DataCollatorWithPadding(tokenizer, **_padding(length)), examples)
-    return _run(bench, trainer, sum(len(example["input_ids"]) - 2 for example in examples))
+    settings = arguments(bench, hf.TrainingArguments, 32, bench.steps * (1 if length else 2))
+    trainer = hf.Trainer(network, settings, hf.DataCollatorWithPadding(tokenizer, **_padding(length)), examples)
+    return run(bench, trainer, sum(len(example["input_ids"]) - 2 for example in examples))
 
 
 def translation(bench: Bench, model: str) -> Result:
-    network, tokenizer = _load(hf.AutoModelForSeq2SeqLM, model)
+    network, tokenizer = load(hf.AutoModelForSeq2SeqLM, model)
     pairs = zip(*(lines(bench.data / f"multi30k/train.{side}.gz")[:_EXAMPLES] for side in ("en", "de")), strict=True)
     examples = [tokenizer(TRANSLATE + english, text_target=german) for english, german in pairs]
-    arguments = _arguments(bench, hf.Seq2SeqTrainingArguments, 32, 2 * bench.steps)
-    trainer = hf.Seq2SeqTrainer(network, arguments, hf.DataCollatorForSeq2Seq(tokenizer, network), examples)
-    return _run(bench, trainer, sum(len(example["input_ids"]) + len(example["labels"]) - 2 for example in examples))
+    settings = arguments(bench, hf.Seq2SeqTrainingArguments, 32, 2 * bench.steps)
+    trainer = hf.Seq2SeqTrainer(network, settings, hf.DataCollatorForSeq2Seq(tokenizer, network), examples)
+    return run(bench, trainer, sum(len(example["input_ids"]) + len(example["labels"]) - 2 for example in examples))

@@ -12,6 +12,7 @@ from datamodules.errors import MetalmError
 from datamodules.metadata.config import MetadataConfig
 from datamodules.modules.causal_lm import MetadataDataModule
 from datamodules.specs.base import ORDER
+from datamodules.specs.documents import CausalSpec
 from metalm.studies.arms import Arms
 from metalm.studies.groups import document_frame
 from metalm.studies.run_folder import RunFolder
@@ -106,6 +107,8 @@ def _require_one_tokenizer(everyone: Sequence[MetadataDataModule]) -> None:
     """A tokenizer that is loaded here also serves every copy that is made of its data module."""
     if len({data.vocabulary.digest for data in everyone}) > 1:
         raise MetalmError("The arms have different tokenizers, so their losses do not compare. Set data.tokenizer.")
+    if len({(type(data.spec), getattr(data, "chat_template", None)) for data in everyone}) > 1:
+        raise MetalmError("The arms are scored on the same tokens. Give them one data.class_path and chat_template.")
 
 
 def _formats(data: MetadataDataModule) -> list[MetadataConfig]:
@@ -143,7 +146,8 @@ def _with_scoring(
 
     changes: dict[str, Any] = {"seed": 0, "stages": None, "matched_with": list(formats.values())}
     changes["seq_len"] = min(data.seq_len for data in own.values())
-    if len({(data.long_documents, data.min_last_chunk) for data in own.values()}) > 1:
+    cuts = {(data.long_documents, data.min_last_chunk) for data in own.values() if isinstance(data.spec, CausalSpec)}
+    if len(cuts) > 1:
         changes |= {"long_documents": "chunk", "min_last_chunk": 0}
     common = own[arms.baseline].replace(**changes)
     scoring = {

@@ -40,7 +40,9 @@ def _passage(data: Any, split: str, chunk: int, gains: Mapping[int, float]) -> l
         if waiting[0] > 1 and decode(ids[:1]).endswith("\ufffd"):
             text = decode(ids[1:])
         scored = [gains[at] for at in range(position - len(waiting) + 1, position + 1) if at in gains]
-        if not is_text[place]:
+        if assembled.kinds[place] == Kind.CONTEXT:
+            runs.append((text, None))
+        elif not is_text[place]:
             runs.append((text, "metadata"))
         else:
             runs.append((text, sum(scored) if scored else None))

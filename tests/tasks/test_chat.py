@@ -13,7 +13,8 @@ from callbacks.generation import Writer
 from datamodules.chat.choosing import chat_template
 from datamodules.display.preview import printable
 from metalm.cli.main import main
-from tests import tiny, tiny_chat
+from metalm.studies.findings import Findings
+from tests import tiny, tiny_chat, tiny_tasks
 from tests.training import Gradients, trainer
 
 TRAIN = tiny_chat.conversations(24)
@@ -129,6 +130,15 @@ def test_compare_scores_the_assistants_tokens(folder):
     assert rows["real"]["loss"] == pytest.approx(validated["val/loss"], rel=1e-5)
     assert (rows["absent"]["loss"], rows["absent"]["tokens"]) == pytest.approx(naive_loss(folder, False), rel=1e-5)
     report.save("report")
+
+
+def test_an_experiment_scores_its_arms_on_the_assistants_tokens(tmp_path, folder, monkeypatch):
+    monkeypatch.setattr(Findings, "save", lambda report, folder: None)
+    data = {"seq_len": 192, "batch_size": 2, "metadata": {"keys": ["source"]}}
+    for split, records in (("train", TRAIN), ("validation", VALIDATION)):
+        data[split] = tiny.write_jsonl(tmp_path / f"{split}.jsonl", records)
+    loss = tiny_tasks.experiment_loss({"name_or_path": folder}, "CausalLM", "ChatDataModule", data)
+    assert loss["absent"] != loss["real"] == pytest.approx(loss["real, validated"], rel=1e-5)
 
 
 def test_the_recipe_is_inspected_fitted_and_generated_from(tmp_path, folder, capsys):
