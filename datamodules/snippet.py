@@ -28,8 +28,9 @@ def encode(text):
 def entries(keys, metadata, announce):
     tokens = []
     for key, (first, later, write) in keys.items():
-        if metadata.get(key) not in (None, "", []):
-            tokens += (later if tokens else first) + encode(write(metadata[key])){announcing}
+        value = metadata.get(key)
+        if value not in (None, "", []) and value == value:  # NaN is no value either.
+            tokens += (later if tokens else first) + encode(write(value)){announcing}
     return tokens
 
 
@@ -69,7 +70,11 @@ _AS_TEXT = """def as_text(value):
 _HELPERS = {
     "domain(": """def domain(url):
     url = url.strip()
-    return (urlsplit(url if "//" in url.partition(".")[0] else "//" + url).hostname or "").rstrip(".")
+    if re.match("(mailto|urn|data|doi|about|javascript):", url, re.IGNORECASE):
+        return ""
+    has_host = re.match("([a-z][a-z0-9+.-]*:)?//", url, re.IGNORECASE)
+    host = (urlsplit(url if has_host else "//" + url).hostname or "").rstrip(".")
+    return "" if any(map(str.isspace, host)) else host
 """,
     "digest(": """def digest(text):
     return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
@@ -95,7 +100,7 @@ _HELPERS = {
 _IMPORTS = {
     "hashlib.": "import hashlib",
     "json.": "import json",
-    "re.full": "import re",
+    " re.": "import re",
     "unquote_plus(": "from urllib.parse import unquote_plus",
     "urlsplit(": "from urllib.parse import urlsplit",
 }

@@ -61,8 +61,10 @@ def plan_adapters(model: Any, lora: Lora, whole: Sequence[str] = (), new_tokens:
             experts = [name for name, _ in model.named_parameters() if _ends_with(name, target)]
         # peft knows a few more names: those that experts had before transformers fused them.
         if not experts or (is_layer and not any(_is_in(name, target) for name in experts)):
-            layers.append(target)
+            layers += _effective_targets(model, target)
         fused += experts
+    if not layers and not fused:
+        raise MetalmError("No layer of model.lora.targets could be adapted. Name others, or leave targets out.")
     tokens = [new_tokens.start, new_tokens.stop] if new_tokens else []
     return Adapters(layers=layers, fused=sorted(set(fused)), whole=sorted(set(whole)), new_tokens=tokens)
 
@@ -170,9 +172,40 @@ def _linear_layers(model: Any) -> list[str]:
         parent, _, own_name = name.rpartition(".")
         # A state-space layer's fused kernel takes this weight directly, and peft refuses it for that reason.
         in_kernel = own_name == "out_proj" and hasattr(model.get_submodule(parent), "A_log")
-        if (layer in called or "expert" in name) and not in_kernel:
+        is_router = "Router" in type(layer).__name__  # It gives its choices too, which peft cannot add to.
+        if (layer in called or "expert" in name) and not in_kernel and not is_router:
             names.append(name)
     return names
+
+
+def _effective_targets(model: Any, target: str) -> list[str]:
+    """The target, or the layers that stand for it. peft accepts some on which an adapter could not do its work."""
+    named = {name: layer for name, layer in model.named_modules() if _ends_with(name, target)}
+    for name, layer in named.items():
+        has_own_lookup = isinstance(layer, nn.Embedding) and type(layer).forward is not nn.Embedding.forward
+        if has_own_lookup and not hasattr(layer, "embed_scale"):
+            raise MetalmError(
+                f"model.lora.targets names {name}, which works out its own rows, so an adapter could not be merged "
+                "into it. Remove it."
+            )
+    body = {
+        name: layer for name, layer in model.base_model.named_modules() if isinstance(layer, nn.Embedding | nn.Linear)
+    }
+    if set(body.values()).isdisjoint(named.values()):
+        return [target]
+    idle = set(body.values()) - _called(model, list(body.values()))
+    idle_names = [name for name, layer in named.items() if layer in idle and "expert" not in name]
+    if not idle_names:
+        return [target]
+    # An encoder-decoder's `shared` only holds the weight, which each stack looks up through a layer of its own.
+    weights = {named[name].weight for name in idle_names}
+    embeddings = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Embedding)}
+    sharing = [name for name, layer in embeddings.items() if layer not in idle and layer.weight in weights]
+    if not sharing:
+        rank_zero_warn(
+            f"The model never calls {idle_names[0]}, so it gets no adapter. Remove it from model.lora.targets."
+        )
+    return sharing + [name for name in named if name not in idle_names]
 
 
 def _called(model: Any, layers: list[nn.Module]) -> set[nn.Module]:

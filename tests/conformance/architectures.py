@@ -64,6 +64,10 @@ _DEEPSEEK |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "to
 _DEEPSEEK |= {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 _JAMBA = _DECODER | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "num_experts_per_tok": 2}
 _JAMBA |= {"mamba_d_state": 4, "use_mamba_kernels": False}
+_LLAMA4 = _DECODER | {"head_dim": 16, "num_local_experts": 2, "intermediate_size_mlp": 32}
+_QWEN_NEXT = _DECODER | _QWEN_EXPERTS | {"head_dim": 16, "shared_expert_intermediate_size": 16}
+_QWEN_NEXT |= {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8}
+_QWEN_NEXT |= {"linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
 _MAMBA = {"hidden_size": 32, "num_hidden_layers": 1, "state_size": 4, "initializer_range": 0.2}
 _SCANNED = ("dt_proj", "out_proj")
 
@@ -86,6 +90,8 @@ ARCHITECTURES = [
     _causal("qwen3_moe", _DECODER | _QWEN_EXPERTS | {"head_dim": 16}, "experts"),
     _causal("deepseek_v3", _DEEPSEEK, "experts, latent attention"),
     _causal("gpt_oss", _DECODER | _TWO_OF_FOUR | _ALTERNATING, "experts, sliding window"),
+    _causal("llama4_text", _LLAMA4, "experts", packs=False, unadapted=("router",)),
+    _causal("qwen3_next", _QWEN_NEXT, "hybrid, experts", packs=False, unadapted=("linear_attn.out_proj",)),
     _causal("mamba", _MAMBA, "state space", packs=False, unadapted=_SCANNED),
     _causal("jamba", _JAMBA, "hybrid, experts", packs=False, unadapted=(*_SCANNED, "router")),
     _causal("lfm2", _DECODER | {"layer_types": ["conv", "full_attention"]}, "hybrid", packs=False),

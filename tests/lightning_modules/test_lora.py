@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from metalm import CausalLM, Export, MetalmError, SequenceClassifier
+from metalm import CausalLM, Export, MetalmError, Seq2SeqLM, SequenceClassifier
 from metalm.cli.main import main
 from tests import tiny, tiny_tasks
 from tests.lightning_modules.runs import changed, small_data, weights_of
@@ -66,6 +66,34 @@ def test_a_target_that_is_not_there_is_named(gpt2):
         fitted(gpt2, steps=1, lora={"rank": 2, "targets": ["c_fc", "c_atn"]})
     with pytest.raises(MetalmError, match=r"model\.lora: .*not found"):
         fitted(gpt2, lora={"rank": 2, "targets": ["q_proj"]})
+
+
+@pytest.mark.parametrize("model_type", ["t5", "bart"])
+def test_an_encoder_decoders_shared_embedding_can_be_named(tmp_path, model_type):
+    settings = tiny_tasks.arguments(tmp_path, "text_to_text", tokenizer=None)
+    base = tiny_tasks.save_model(tmp_path / "base", "text_to_text", model_type)
+    module = Seq2SeqLM(base, lora={"rank": 2, "targets": ["shared"]}, learning_rate=2e-2)
+    trainer(max_steps=2, limit_val_batches=0).fit(module, tiny_tasks.build(**settings)[1])
+    module.export("export")
+    before, after = (transformers.AutoModelForSeq2SeqLM.from_pretrained(folder) for folder in (base, "export"))
+    ids = torch.tensor([module.tokenizer(" ".join(tiny_tasks.WORDS)).input_ids])
+    logits = [model.eval()(ids, decoder_input_ids=ids).logits for model in (before, after, module.model)]
+    assert not torch.allclose(logits[0], logits[1], atol=1e-3)
+    torch.testing.assert_close(logits[1], logits[2], atol=1e-4, rtol=1e-4)
+
+
+def test_an_embedding_whose_adapter_could_not_be_merged_is_refused(tmp_path):
+    base = tiny.save_causal_lm(tmp_path / "base", "opt", **tiny.CONFIGS["gpt_neox"], ffn_dim=8, word_embed_proj_dim=32)
+    with pytest.raises(MetalmError, match="embed_positions, which works out its own rows"):
+        fitted(base, lora={"rank": 2, "targets": ["embed_positions"]})
+
+
+def test_a_layer_that_the_model_never_calls_is_named_and_left_out(tmp_path):
+    base = tiny.save_causal_lm(tmp_path / "base", "mamba", hidden_size=16, num_hidden_layers=1, state_size=2)
+    data = small_data(train=tiny.records(2, max_words=3), rows="longest")
+    with pytest.warns(UserWarning, match="never calls backbone.layers.0.mixer.dt_proj"):
+        module = fitted(base, data, steps=1, lora={"rank": 2, "targets": ["dt_proj", "in_proj"]})
+    assert all(".in_proj." in name for name, weight in module.named_parameters() if weight.requires_grad)
 
 
 def test_weights_that_the_base_model_lacked_train(tmp_path):

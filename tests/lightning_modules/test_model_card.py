@@ -79,6 +79,23 @@ def test_the_code_leaves_out_a_key_without_a_value(gpt2):
     assert tokens_by_the_card({"title": RECORD["title"]}, RECORD["text"]) == expected
 
 
+@pytest.mark.parametrize("url", ["Example.org./a//b", "//user@example.org:80", "mailto:a@example.org", "a b", 3.0])
+def test_the_code_writes_odd_urls_as_training_does(gpt2, url):
+    record = {"text": "ferry", "url": url}
+    data = causal_data(gpt2, {"keys": ["url"], "transforms": {"url": "domain"}}, seq_len=64).replace(train=[record])
+    expected = exported(CausalLM(gpt2), data)
+    assert tokens_by_the_card(record, "ferry") == expected
+
+
+def test_the_code_announces_local_keys(gpt2):
+    # A rule drops the tags themselves.
+    metadata = {"keys": ["html", "title"], "announce": True, "html_drop": [{}]}
+    tag = {"key": "html", "type": "local", "value": "b", "char_start_idx": 0, "char_end_idx": 3}
+    data = causal_data(gpt2, metadata, seq_len=128).replace(train=[RECORD | {"metadata": [tag]}])
+    expected = exported(CausalLM(gpt2), data)
+    assert tokens_by_the_card(RECORD, RECORD["text"], announce=["html"]) == expected
+
+
 def test_the_code_cuts_a_long_prefix_as_training_does(gpt2):
     expected = exported(CausalLM(gpt2), causal_data(gpt2, FORMATS["plain"], seq_len=64))
     assert tokens_by_the_card(RECORD, RECORD["text"]) == expected

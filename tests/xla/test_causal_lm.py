@@ -1,6 +1,7 @@
 import lightning
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import metalm
 from tests import tiny
@@ -109,3 +110,17 @@ def test_the_trainer_adds_the_report():
 def test_settings_that_xla_cannot_honour_are_refused(gpt2, settings, remedy):
     with pytest.raises(metalm.MetalmError, match=remedy):
         fit(causal(gpt2, **settings), metalm.Trainer, max_steps=1)
+
+
+def test_new_tokens_under_lora_keep_fixed_shapes_and_reach_the_export(gpt2):
+    def build():
+        module, data = causal(gpt2, lora=metalm.Lora(rank=2), cooldown=0)()
+        data.metadata = {"keys": ["title"], "prefix_end": "<go>", "special_tokens": ["<go>"]}
+        return module, data
+
+    run, reference = fit_on_both(build, max_steps=6, log_every_n_steps=4)
+    harness.assert_fixed_shapes(run)
+    harness.assert_same_losses(run, reference)
+    for name, each in (("xla", run), ("cpu", reference)):
+        each.trainer.lightning_module.export(name)
+    torch.testing.assert_close(*(load_file(f"{name}/model.safetensors") for name in ("xla", "cpu")), atol=2e-4, rtol=0)
