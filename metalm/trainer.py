@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import signal
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from pathlib import Path
@@ -19,6 +20,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from callbacks.checkpointing.checkpoints import Checkpoints
 from callbacks.checkpointing.folder import CheckpointFolder
 from callbacks.checkpointing.io import use_atomic_io
+from callbacks.checkpointing.stop_signals import leave
 from datamodules.errors import MetalmError, require_at_least
 from datamodules.modules.base import DataModule
 from lightning_modules.base import TaskModule
@@ -218,6 +220,8 @@ class Trainer(HookedTrainer):
             raise MetalmError(out_of_memory_advice(self, model)) from error
         finally:
             self.loggers = loggers
+            if self.received_sigterm and not fits:
+                leave(self, signal.SIGTERM)  # Lightning would exit with status 0, or carry on as if nothing had come.
         if fits:
             self._fitted = model
         return result

@@ -18,4 +18,5 @@ def losses(model, trainer, count=30):
     """Of each item, in several batches with trees and without."""
     trainer = metalm.Trainer(**QUIET | trainer)
     report = metalm.evaluate(model, {"quiz": items(count)}, batch_tokens=128, trainer=trainer)
-    return [*report.items["nll"].tolist(), report.data["tasks"]["quiz"]["accuracy"]]
+    documents = metalm.score(model, tiny.records(6), {"title": "salt"}, batch_tokens=128, trainer=trainer)
+    return [*documents["nll"].tolist(), *report.items["nll"].tolist(), report.data["tasks"]["quiz"]["accuracy"]]

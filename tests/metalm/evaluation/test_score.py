@@ -1,6 +1,8 @@
 import json
+import signal
 from pathlib import Path
 
+import lightning as L
 import pandas as pd
 import pytest
 import torch
@@ -74,3 +76,18 @@ def test_the_command_writes_a_table_with_the_records_ids(gpt2, capsys):
     with pytest.raises(SystemExit):
         main(["score", gpt2, source, "--output", source])
     assert "holds the records" in capsys.readouterr().err
+
+
+class Terminate(L.Callback):
+    def on_test_batch_start(self, *_):
+        signal.raise_signal(signal.SIGTERM)
+
+    on_predict_batch_start = on_test_batch_start
+
+
+def test_sigterm_while_scoring_ends_with_its_status_and_no_result(module):
+    quiz = {"quiz": [{"query": "the", "answer": "ferry"}]}
+    for scoring, source in ((metalm.score, tiny.records(20)), (metalm.evaluate, quiz)):
+        with pytest.raises(SystemExit) as stop:
+            scoring(module, source, batch_tokens=48, trainer=trainer(callbacks=[Terminate()]))
+        assert stop.value.code == 128 + signal.SIGTERM
