@@ -31,6 +31,8 @@ class DataDescription:
     input_template: str | None = None
     objective: str | None = None  # Where a task has several kinds of data: `chat` or `span_corruption`.
     end_of_turn_id: int | None = None
+    allowed_special: list[str] = field(default_factory=list)  # The special tokens that inputs and outputs may have.
+    adds_characters: bool = False  # The tokenizer's model may then have more pieces than the network has rows.
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -16,6 +16,7 @@ class Purpose(enum.IntEnum):
     MASKING = 5
     PERMUTATION = 6
     WINDOW = 7
+    SPANS = 8
 
 
 def generator(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:

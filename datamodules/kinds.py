@@ -13,4 +13,4 @@ class Kind(enum.IntEnum):
     TEXT = 4
     SUFFIX = 5
     EOS = 6
-    CONTEXT = 7  # In a conversation: the template's tokens, and the turns that are not trained on.
+    CONTEXT = 7  # A chat template's tokens, the turns that are not trained on, and sentinels.

@@ -184,7 +184,7 @@ class Pipeline:
             warnings.warn(
                 f"data.{split.name}: {examples:,} examples have characters that the tokenizer cannot represent: "
                 f"{' '.join(map(repr, characters))}. The model can neither read nor write them. "
-                "Replace them, or use a tokenizer that has them.",
+                "For those of the training data, set data.add_characters=true.",
                 stacklevel=1,
             )
 

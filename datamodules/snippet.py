@@ -18,7 +18,7 @@ tokenizer = AutoTokenizer.from_pretrained(folder)
 
 
 def encode(text):
-    return tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+    return tokenizer(text, add_special_tokens=False, split_special_tokens={split})["input_ids"]
 
 
 {helpers}# For each key: its tokens as the first entry, its tokens as a later one, and how its value is written.
@@ -111,7 +111,7 @@ def usage_snippet(data: Any) -> str:
     config = MetadataConfig.from_dict(data.metadata)
     if data.objective == "chat":
         return _chat_snippet(config, data.custom_formats)
-    vocabulary = Vocabulary(data.load_tokenizer(), config.special_tokens)
+    vocabulary = Vocabulary(data.load_tokenizer(), [*config.special_tokens, *data.allowed_special])
     pair: list[list[int]] = []
     if data.task == "causal_lm":
         frame = [[vocabulary.bos_id], []]
@@ -128,7 +128,7 @@ def usage_snippet(data: Any) -> str:
     cap = str(data.seq_len // 2 if is_chunk else (data.seq_len - sum(map(len, frame))) // 2)
     if pair:
         cap = f"({cap} if second is None else {(data.seq_len - sum(map(len, pair))) // 2})"
-    return _snippet(config, vocabulary, data.custom_formats, cap, frame, pair)
+    return _snippet(config, vocabulary, data.custom_formats, cap, frame, pair, bool(data.allowed_special))
 
 
 def _special_tokens(encoded: Any) -> list[list[int]]:
@@ -169,6 +169,7 @@ def _snippet(
     cap: str,
     frame: Sequence[list[int]],
     pair: Sequence[list[int]] = (),
+    spells_special: bool = False,
 ) -> str:
     """`frame` has the special tokens before and after one text, and `pair` those before, between and after two."""
     prefix = [key for key in config.keys if key not in config.suffix_keys]
@@ -190,6 +191,7 @@ def _snippet(
     return _TEMPLATE.format(
         imports="\n".join(line for use, line in _IMPORTS.items() if use in code + "".join(helpers)),
         helpers="".join(f"{helper}\n\n" for helper in helpers),
+        split=not spells_special,
         tables=code,
         announcing=_ANNOUNCING * config.announce,
         second=", second=None" * bool(pair),

@@ -1,5 +1,7 @@
 """Text to text, with an encoder and a decoder."""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -25,7 +27,7 @@ from lightning_modules.training.text_metrics import TargetMetrics
 
 
 class Seq2SeqLM(TaskModule):
-    """Any `AutoModelForSeq2SeqLM`, trained on the batches of `TextToTextDataModule`.
+    """Any `AutoModelForSeq2SeqLM`, trained on the batches of `TextToTextDataModule` or `SpanCorruptionDataModule`.
 
     Args:
         label_smoothing: The share of each target that is spread over the vocabulary. `loss` stays the plain loss, and
@@ -75,17 +77,25 @@ class Seq2SeqLM(TaskModule):
         self._smoothing = label_smoothing
         super().__init__(locals())
 
-    def forward(self, batch: Seq2SeqBatch, *, generate: bool = False) -> Any:
+    def forward(self, batch: Seq2SeqBatch, excluded: tuple[int, ...] = (), *, generate: bool = False) -> Any:
         """The `TokenLosses` of the targets or, with `generate`, each example's output as text."""
         batch = self._trimmed(batch)
         if generate:
-            return self._tokenizer.batch_decode(
-                self._generate(batch).cpu()[: len(batch.references)].tolist(),
-                skip_special_tokens=True,
-                clean_up_tokenization_spaces=False,
-            )
+            return self._decoded(self._generate(batch).cpu()[: len(batch.references)].tolist())
         inputs = self._inputs(batch)
-        return self._loss(self.model, lambda: self.model(**inputs).logits, batch.labels, self._smoothing)
+        return self._loss(self.model, lambda: self.model(**inputs).logits, batch.labels, self._smoothing, excluded)
+
+    def _decoded(self, outputs: list[list[int]]) -> list[str]:
+        """Without special tokens, but for those that the data allows."""
+        assert self.description is not None
+        allowed = set(self.description.allowed_special)
+        if allowed:
+            added = self._tokenizer.added_tokens_decoder.items()
+            skipped = {index for index, token in added if token.special and token.content not in allowed}
+            outputs = [[token for token in output if token not in skipped] for output in outputs]
+        return self._tokenizer.batch_decode(
+            outputs, skip_special_tokens=not allowed, clean_up_tokenization_spaces=False
+        )
 
     def _inputs(self, batch: Seq2SeqBatch) -> dict[str, Any]:
         targets = batch.target_ids
@@ -164,8 +174,17 @@ class Seq2SeqLM(TaskModule):
 
     def _evaluate(self, batch: Seq2SeqBatch, stage: str) -> None:
         super()._evaluate(batch, stage)
-        if self.hparams["generate"]:
-            self.scoreboard[stage].add_texts(self(batch, generate=True), batch.references)
+        is_pretraining = self.description is not None and self.description.objective == "span_corruption"
+        if self.hparams["generate"] and not is_pretraining:
+            texts = (self(batch, generate=True), batch.references)
+            self.scoreboard[stage].add_texts(*map(self._spaced, texts))
+
+    def _spaced(self, texts: Sequence[str]) -> Sequence[str]:
+        """With one space on each side of the allowed special tokens, since tokenising loses what was there."""
+        if self.description is None or not self.description.allowed_special:
+            return texts
+        tokens = re.compile(f"({'|'.join(map(re.escape, self.description.allowed_special))})")
+        return [" ".join(filter(None, map(str.strip, tokens.split(text)))) for text in texts]
 
     def _adapt(self, data: DataDescription) -> None:
         model = self.model

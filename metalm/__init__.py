@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from datamodules.modules.chat import ChatDataModule as ChatDataModule
     from datamodules.modules.classification import ClassificationDataModule as ClassificationDataModule
     from datamodules.modules.masked_lm import MaskedLMDataModule as MaskedLMDataModule
+    from datamodules.modules.span_corruption import SpanCorruptionDataModule as SpanCorruptionDataModule
     from datamodules.modules.text_to_text import TextToTextDataModule as TextToTextDataModule
     from datamodules.sources.options import HubDataset as HubDataset
     from datamodules.sources.options import ReadOptions as ReadOptions

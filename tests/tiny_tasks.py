@@ -64,9 +64,11 @@ def tokenizer(model_type):
     if model_type in ("bert", "distilbert"):
         pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, *_LETTERS, *(f"##{c}" for c in _LETTERS)]
         return BertTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, do_lower_case=False)
-    if model_type == "t5":
+    if model_type in ("t5", "t5 with sentinels"):
         pieces = [(f"▁{word}", -1.0) for word in WORDS] + [(char, -5.0) for char in "▁" + _LETTERS]
-        return T5Tokenizer(vocab=[("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *pieces], extra_ids=0)
+        sentinels = [(f"<extra_id_{number}>", 0.0) for number in reversed(range(100 * (model_type != "t5")))]
+        vocab = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *pieces, *sentinels]
+        return T5Tokenizer(vocab=vocab, extra_ids=len(sentinels))
     if model_type == "gpt2":
         return tiny.tokenizer()
     import json
@@ -91,6 +93,13 @@ def save_model(folder, task, model_type=None, **overrides):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         getattr(transformers, f"AutoModelFor{auto_class}").from_config(config).save_pretrained(folder)
+    own.save_pretrained(folder)
+    return str(folder)
+
+
+def save_t5_with_sentinels(folder):
+    own = tokenizer("t5 with sentinels")
+    save_model(folder, "text_to_text", vocab_size=len(own))
     own.save_pretrained(folder)
     return str(folder)
 

@@ -37,8 +37,7 @@ class CutPolicy:
 
     def examples(self, block: Block, encoder: Encoder, tally: Tally) -> np.ndarray:
         lengths = block.rows["stop"].astype(np.int64)
-        # For text and tags, beside BOS, the affixes and an EOS that every chunk has.
-        budgets = self.seq_len - 1 - block.affix_budget - self.end_every_chunk
+        budgets = self._budgets(block)
         has_tags = any(format.metadata.length("tags") for format in block.formats)
         if has_tags or self.long_documents == "sentences":
             each = [self._cut_one(block, owner, int(budget), encoder) for owner, budget in enumerate(budgets)]
@@ -60,6 +59,10 @@ class CutPolicy:
         if has_tags:
             _add_tags(chunks, cuts, self.seq_len - without_tags, block.formats[0].metadata, tally)
         return chunks
+
+    def _budgets(self, block: Block) -> np.ndarray:
+        """For text and tags, beside BOS, the affixes and an EOS that every chunk has."""
+        return self.seq_len - 1 - block.affix_budget - self.end_every_chunk
 
     def _cut_evenly(self, lengths: np.ndarray, budgets: np.ndarray) -> _Cuts:
         """What `cut_points` gives without tags, for all documents at once."""

@@ -21,6 +21,7 @@ from datamodules.specs.base import SPLITS, DataSpec
 from datamodules.specs.chat import ChatSpec
 from datamodules.specs.documents import MaskedSpec
 from datamodules.specs.paired import ClassificationSpec, TextToTextSpec
+from datamodules.specs.spans import SpanCorruptionSpec
 
 _NEAR_MISS = 0.8
 _NOT_PLAIN = object()
@@ -31,7 +32,7 @@ def _field_names(*specs: Any) -> frozenset[str]:
     return frozenset(field.name for spec in specs for field in dataclasses.fields(spec))
 
 
-_ANY_TASKS_SETTINGS = _field_names(ChatSpec, MaskedSpec, ClassificationSpec, TextToTextSpec)
+_ANY_TASKS_SETTINGS = _field_names(ChatSpec, MaskedSpec, SpanCorruptionSpec, ClassificationSpec, TextToTextSpec)
 
 
 class _Hyperparameters(AttributeDict):

@@ -9,6 +9,7 @@ from datamodules.metadata.config import MetadataConfig
 from datamodules.modules.base import DataModule
 from datamodules.sources.options import ReadOptions, Source, ValidationSource
 from datamodules.specs.paired import TextToTextSpec
+from datamodules.vocabulary import Vocabulary
 
 
 class TextToTextDataModule(DataModule):
@@ -26,12 +27,16 @@ class TextToTextDataModule(DataModule):
         target_len: The longest target in tokens, and the most that is generated.
         source_language: The inputs' language code, for a tokenizer such as mBART's or NLLB's.
         target_language: The targets' code. Generation starts with it too.
+        allowed_special: Special tokens that a text may spell, and that outputs keep. `sentinels` stands for all of
+            T5's, and a token that the vocabulary lacks is added.
+        add_characters: Add the characters of the training data that the tokenizer lacks, such as T5's `{`.
         long_examples: `cut` an example that does not fit, or `skip` it. Either is reported.
         rows: A few fixed `buckets`, whose batches hold up to `batch_size x (seq_len + target_len)` tokens; or
             `batch_size` examples padded to `max_length` or to the `longest`.
     """
 
     spec_class = TextToTextSpec
+    _extended: tuple[Any, Vocabulary] | None = None  # With what it was made from.
 
     def __init__(
         self,
@@ -47,6 +52,8 @@ class TextToTextDataModule(DataModule):
         target_len: int = 128,
         source_language: str | None = None,
         target_language: str | None = None,
+        allowed_special: list[str] | None = None,
+        add_characters: bool = False,
         long_examples: LongExamples = "cut",
         mixture: dict[str, Any] | None = None,
         stages: list[dict[str, Any]] | None = None,
@@ -67,6 +74,17 @@ class TextToTextDataModule(DataModule):
         seed: int = 0,
     ) -> None:
         super().__init__(locals())
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        spec = self.spec
+        own = super().vocabulary
+        assert isinstance(spec, TextToTextSpec)
+        if not spec.allowed_special and not spec.add_characters:
+            return own
+        if self._extended is None or self._extended[0] != (own, spec):
+            self._extended = ((own, spec), spec.extended(own))
+        return self._extended[1]
 
     def predict_dataloader(self) -> Loader:
         return self._evaluation_loader("test")

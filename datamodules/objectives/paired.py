@@ -80,24 +80,35 @@ class TextToTextObjective:
     def collate(self, rows: Rows, shape: Shape, step_targets: int) -> Seq2SeqBatch:
         inputs = self._frame.around([first_texts(self.assembler, rows.examples)])
         targets = self._target_frame.around([second_texts(self.assembler, rows.examples)])
-        source = RowLayout(rows, inputs.lengths, shape[0])
-        target = RowLayout(rows, targets.lengths, shape[1])
-        info = source.info(int(rows.examples["text_tokens"].sum()))
-        of_targets = target.info(0)
         documents = self.assembler.table.documents(rows.examples)
-        return Seq2SeqBatch(
-            input_ids=source.place(inputs.tokens, self._pad_id),
-            kinds=source.place(inputs.kinds),
-            target_ids=target.place(targets.tokens, self._pad_id),
-            target_kinds=target.place(targets.kinds),
-            labels=target.place(targets.tokens, IGNORE),
-            references=tuple(stored_text(store, "reference", document) for store, document in documents),
-            longest=(int(inputs.lengths.max(initial=0)), int(targets.lengths.max(initial=0))),
-            step_targets=torch.tensor(step_targets),
-            info=info._replace(
-                padding=info.padding + of_targets.padding, positions=info.positions + of_targets.positions
-            ),
-        )
+        references = tuple(stored_text(store, "reference", document) for store, document in documents)
+        return seq2seq_batch(rows, shape, step_targets, inputs, targets, references, self._pad_id)
+
+
+def seq2seq_batch(
+    rows: Rows,
+    shape: Shape,
+    step_targets: int,
+    inputs: Framed,
+    targets: Framed,
+    references: tuple[str, ...],
+    pad_id: int,
+) -> Seq2SeqBatch:
+    source = RowLayout(rows, inputs.lengths, shape[0])
+    target = RowLayout(rows, targets.lengths, shape[1])
+    info = source.info(int(rows.examples["text_tokens"].sum()))
+    of_targets = target.info(0)
+    return Seq2SeqBatch(
+        input_ids=source.place(inputs.tokens, pad_id),
+        kinds=source.place(inputs.kinds),
+        target_ids=target.place(targets.tokens, pad_id),
+        target_kinds=target.place(targets.kinds),
+        labels=target.place(targets.tokens, IGNORE),
+        references=references,
+        longest=(int(inputs.lengths.max(initial=0)), int(targets.lengths.max(initial=0))),
+        step_targets=torch.tensor(step_targets),
+        info=info._replace(padding=info.padding + of_targets.padding, positions=info.positions + of_targets.positions),
+    )
 
 
 def first_texts(assembler: Assembler, examples: np.ndarray) -> Framed:

@@ -1,14 +1,18 @@
 """The specs of the tasks in which each record is one example: classification, and text to text."""
 
 import abc
+import contextlib
 import dataclasses
+import itertools
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, get_args
 
+from datamodules.additions import lacking_characters, named_tokens, reading_as_tokens, with_additions
 from datamodules.encoder import Encoder
-from datamodules.errors import MetalmError, require_at_least, require_choice
+from datamodules.errors import MetalmError, RecordError, require_at_least, require_choice
 from datamodules.examples.assembly import Assembler
 from datamodules.examples.fitting import FitPolicy, LongExamples
 from datamodules.languages import has_language_codes
@@ -16,7 +20,7 @@ from datamodules.objectives.framing import Frame
 from datamodules.objectives.objective import Objective
 from datamodules.objectives.paired import ClassificationObjective, TextToTextObjective
 from datamodules.planning.steps import RowMode, Shape
-from datamodules.sources import Source
+from datamodules.sources import Record, Source
 from datamodules.specs.base import SPLITS, DataSpec
 from datamodules.specs.glue import find_task
 from datamodules.store.paired_corpus import UNLABELLED, Fields, PairedCorpus, label_text, parse_template
@@ -151,6 +155,8 @@ class TextToTextSpec(PairedSpec):
     target_len: int = 128
     source_language: str | None = None
     target_language: str | None = None
+    allowed_special: Sequence[str] = ()
+    add_characters: bool = False
     rows: RowMode = "buckets"
 
     task: ClassVar[str] = "text_to_text"
@@ -158,6 +164,10 @@ class TextToTextSpec(PairedSpec):
     def __post_init__(self) -> None:
         require_choice("data.rows", self.rows, ("buckets", "max_length", "longest"))
         require_at_least("data.target_len", self.target_len, 3)
+        allowed = self.allowed_special or ()
+        self._set("allowed_special", (allowed,) if isinstance(allowed, str) else tuple(allowed))
+        if not all(isinstance(token, str) and token.strip() for token in self.allowed_special):
+            raise MetalmError(f"data.allowed_special is {allowed!r}. List tokens, or `sentinels` for all of T5's.")
         super().__post_init__()
         for role in SPLITS:
             if self.aligned(role) is None:
@@ -183,7 +193,31 @@ class TextToTextSpec(PairedSpec):
                 "Set data.source_language and data.target_language.",
                 stacklevel=1,
             )
-        return vocabulary
+        allowed = named_tokens(vocabulary.tokenizer, self.allowed_special)
+        return reading_as_tokens(vocabulary, allowed) if allowed else vocabulary
+
+    def extended(self, vocabulary: Vocabulary) -> Vocabulary:
+        """With the tokens of `allowed_special`, and the training data's characters if they are asked for."""
+        tokens = named_tokens(vocabulary.tokenizer, self.allowed_special)
+        characters = lacking_characters(vocabulary, self._training_characters(tokens)) if self.add_characters else []
+        if not characters and set(tokens) <= vocabulary.tokenizer.get_added_vocab().keys():
+            return vocabulary
+        if vocabulary.target_definition is not None:
+            raise MetalmError("Nothing can be added to Marian's tokenizer. Remove allowed_special and add_characters.")
+        tokenizer = with_additions(vocabulary.tokenizer, tokens, characters)
+        return Vocabulary(tokenizer, self.metadata.special_tokens, self.languages)
+
+    def _training_characters(self, tokens: Sequence[str]) -> set[str]:
+        """Of the inputs and targets, outside these tokens."""
+        spelt = re.compile("|".join(map(re.escape, tokens)))
+        characters: set[str] = set()
+        for corpus in (origin.corpus for origin in self.origins("train")):
+            assert isinstance(corpus, PairedCorpus)
+            for record in itertools.islice(corpus.all_records(), self.max_documents):
+                with contextlib.suppress(RecordError):  # Bad records are reported when the store is built.
+                    for text in corpus.texts(record.fields)[:2] if isinstance(record, Record) else ():
+                        characters.update(spelt.sub("", text) if tokens else text)
+        return characters
 
     def aligned(self, role: str) -> Source | None:
         return getattr(self, f"{role}_target")
@@ -216,10 +250,13 @@ class TextToTextSpec(PairedSpec):
             "target_len": self.target_len,
             "target_language": vocabulary.target_language,
             "input_template": self.input_template,
+            "allowed_special": named_tokens(vocabulary.tokenizer, self.allowed_special),
+            "adds_characters": self.add_characters,
         }
 
     def fixed_settings(self) -> dict[str, Any]:
         return super().fixed_settings() | {
             "data.target_len": self.target_len,
             "data.target_language": self.target_language,
+            "data.allowed_special": list(self.allowed_special) or None,
         }

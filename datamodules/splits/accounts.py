@@ -27,6 +27,7 @@ _OF_DOCUMENTS = {
     **_OF_RECORDS,
     "unreadable_dates": "{:,} dates could not be read, so their documents have none.",
     "dropped_tokens": "{:,} text tokens were dropped by data.long_documents or data.min_last_chunk.",
+    "chunks_without_spans": "{:,} chunks were skipped, since they have no span to hide.",
     "capped_prefixes": "{:,} chunks had their metadata capped at half of data.seq_len.",
     "capped_tag_tokens": "{:,} tag tokens were cut, where they left no room for text.",
 }

@@ -47,6 +47,11 @@ def require_examples(origin: Origin, shards: Sequence[PreparedShard]) -> None:
     if any(each.get("unlabelled_examples") for each in counts):
         raise MetalmError(f"{origin.setting} has no example with a label: -1 means none. Use a split that has labels.")
     long, empty = (sum(each.get(name, 0) for each in counts) for name in ("long_examples", "empty_examples"))
+    if any(each.get("chunks_without_spans") for each in counts):
+        raise MetalmError(
+            f"{origin.setting} has no span to hide. Check that data.span_key names a local key of its records, "
+            "such as the `entity` that metalm annotate writes."
+        )
     if not long + empty:
         raise MetalmError(
             f"{origin.setting} has nothing left to train on: its few documents are all held out. "

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from datamodules.encoder import Encoder
 from datamodules.examples.affixes import Affixes
 from datamodules.examples.assembly import Assembled, Assembler
 from datamodules.examples.digests import digests, format_1_digests
@@ -61,7 +62,9 @@ class Split:
     def assembler(self, config: MetadataConfig) -> Assembler:
         """For the spec's metadata settings, or for a stage's."""
         table = self._tables[self._formats.index(format_settings(config))]
-        affixes = Affixes(self._vocabulary, config, self.sources[0][0].task.policy.affix_cap)
+        task = self.sources[0][0].task
+        assert isinstance(task.encoder, Encoder)
+        affixes = Affixes(task.encoder, config, task.policy.affix_cap)  # As they were when the rows were measured.
         return self.spec.assembler(table, affixes, self._vocabulary, config)
 
     def assemble(self, indices: Any) -> Assembled:

@@ -40,7 +40,7 @@ class Document(NamedTuple):
     texts: Texts
 
 
-# Tokenises a block, and stores what else it finds. It gives the documents that are kept, each with a token at least.
+# Tokenises a block, and stores what else it finds. It gives the documents that are not bad records.
 OwnTokens = Callable[[list[Document]], list[tuple[Document, np.ndarray]]]
 
 

@@ -91,6 +91,11 @@ class PairedCorpus(Corpus):
             return self._aligned_records(self.aligned)
         return super().records(shard, other_fields)
 
+    def all_records(self) -> Iterator[Record | BadRecord]:
+        if self.aligned is not None:
+            return self._aligned_records(self.aligned)
+        return read_records(self.source, self.options, split=self.role, expected=self.text_fields)
+
     def with_columns(self) -> "PairedCorpus":
         """The same corpus, with names for the columns of a TSV file that has no header."""
         return self if self.aligned is not None else dataclasses.replace(self, options=self._table_options())

@@ -37,6 +37,8 @@ def _uses_tokens_from(data: DataDescription, size: int) -> bool:
     tokenizer = data.load_tokenizer()
     added = tokenizer.added_tokens_decoder
     lacking = range(size, data.vocab_size)
+    if data.adds_characters:
+        return True
     if any(index not in added for index in lacking):
         raise MetalmError(
             f"The tokenizer has {data.vocab_size:,} tokens and the model has {size:,}. Use the model's own tokenizer."
@@ -45,7 +47,12 @@ def _uses_tokens_from(data: DataDescription, size: int) -> bool:
     template = str(tokenizer.chat_template)
     for index in lacking:
         text = added[index].content
-        is_asked_for = text in named or text in data.added_tokens or text in template or "extra_id" in text
+        is_asked_for = (
+            text in named
+            or text in (*data.added_tokens, *data.allowed_special)
+            or text in template
+            or "extra_id" in text
+        )
         if is_asked_for or not added[index].special:  # Users' text never becomes a special token.
             return True
     return False

@@ -15,6 +15,7 @@ _TOKENS = (
     "gives other tokens, and a higher loss. This code needs transformers alone."
 )
 _OF_TASK = {
+    "span_corruption": " Spans of the text were replaced by `<extra_id_0>`, `<extra_id_1>` and so on, to be filled in.",
     "causal_lm": " A whole document was followed by the EOS token. Tags inside the text are not rebuilt here.",
     "text_to_text": " The text is `input_template`, from the settings below, with its fields filled in.",
 }
@@ -52,7 +53,7 @@ def model_card(
         f"---\n{yaml.safe_dump(header)}---",
         "# A model trained with metalm",
         "## The tokens of training",
-        _CHAT_TOKENS if data.objective == "chat" else _TOKENS + _OF_TASK.get(data.task, ""),
+        _CHAT_TOKENS if data.objective == "chat" else _TOKENS + _OF_TASK.get(data.objective or data.task, ""),
         _fenced("python", data.usage_snippet()),
         "## Running it",
         _fenced("python", _running(auto_class, data, adapters)),
@@ -71,6 +72,8 @@ def _running(auto_class: str, data: DataDescription, adapters: Mapping[str, Any]
     else:
         lines += _loading_adapters(auto_class, data, adapters)
     lines += [_CHAT_INPUT if data.objective == "chat" else _TEXT_INPUT, _USES[data.task]]
+    if data.allowed_special:
+        lines[-1] = lines[-1].replace("skip_special_tokens=True", "skip_special_tokens=False")
     return "\n".join(lines)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from lightning import LightningModule, Trainer
 
 from datamodules.errors import MetalmError
+from datamodules.examples.spans import Corruption
 from datamodules.vocabulary import Vocabulary
 from lightning_modules.network.loading import load_config
 from lightning_modules.network.lora import Lora
@@ -99,6 +100,11 @@ def _shared_settings(model: Mapping[str, Any], data: Mapping[str, Any]) -> dict[
     if not isinstance(settings.get("optimizer", ""), str):
         settings["optimizer"] = "adamw"  # Of a user's own optimizer, two moments for each weight are the best guess.
     settings["target_len"] = data.get("target_len")
+    if "noise_density" in data:
+        keyed = data["span_key"] is not None
+        settings["target_len"] = Corruption(
+            data["noise_density"], data["mean_span_length"], keyed, data["seq_len"]
+        ).target_len
     settings["lora"] = Lora(**lora) if isinstance(lora := model.get("lora"), Mapping) else lora
     return settings
 

@@ -9,6 +9,7 @@ import lightning as L
 import numpy as np
 import torch
 
+from datamodules.batches import IGNORE, Seq2SeqBatch
 from datamodules.errors import MetalmError
 from datamodules.splits.split import Split
 from lightning_modules.base import TaskModule
@@ -108,6 +109,20 @@ def _read(rows: torch.Tensor) -> np.ndarray:
     return readable(rows).to(rows.dtype).cpu().numpy()
 
 
+def _scored_tokens(batch: Any, each: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each: its chunk's place in the batch, its own among that chunk's text or in its target, and its loss."""
+    if isinstance(batch, Seq2SeqBatch):
+        places, positions = np.nonzero(_read(batch.labels) != IGNORE)
+        return places, positions, each[places, positions]
+    scored = _read(batch.scored)
+    chunks_in_row = _read(batch.segment_ids).max(axis=1)
+    segments = _read(getattr(batch, "scored_segments", batch.segment_ids))
+    places = (segments - 1 + (chunks_in_row.cumsum() - chunks_in_row)[:, None])[scored]
+    if hasattr(batch, "scored_positions"):
+        return places, _read(batch.scored_positions)[scored], each[scored]
+    return places, np.arange(len(places)) - places.searchsorted(places), each[scored]
+
+
 def _spaced_openings(split: Split) -> set[int]:
     """A few chunks from all over the split, each the first of its document where one is near."""
     chosen = set()
@@ -128,17 +143,7 @@ class _Recorder(L.Callback):
         self._each = losses.each
 
     def on_validation_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:  # type: ignore[override]
-        scored = _read(batch.scored)
-        chunks_in_row = _read(batch.segment_ids).max(axis=1)
-        segments = _read(getattr(batch, "scored_segments", batch.segment_ids))
-        # For each scored token: its chunk's place in the batch, and its own among that chunk's text.
-        places = (segments - 1 + (chunks_in_row.cumsum() - chunks_in_row)[:, None])[scored]
-        if hasattr(batch, "scored_positions"):
-            positions = _read(batch.scored_positions)[scored]
-        else:
-            positions = np.arange(len(places)) - places.searchsorted(places)
-        losses = _read(self._each)[scored].astype(np.float64)
-
+        places, positions, losses = _scored_tokens(batch, _read(self._each).astype(np.float64))
         chunks = self._table[batch.info.examples]
         part = Scores.zeros(chunks["number"].astype(np.int64))
         cells = (places, np.searchsorted(POSITION_BANDS, positions, side="right") - 1)

@@ -53,7 +53,7 @@ def compare(
     """
     require_choice("split", split, ("validation", "test"))
     if not isinstance(data, MetadataDataModule):
-        raise MetalmError("compare scores causal and masked language models. For other tasks, run metalm validate.")
+        raise MetalmError("compare scores documents and conversations. For other tasks, run metalm validate.")
     by = [by] if isinstance(by, str) else list(by)
     module = open_model(model, data.task)
     stored = stored_description(module)

@@ -66,8 +66,8 @@ def match_data(arms: Arms, earlier: Sequence[RunFolder]) -> MatchedData:
     training = {name: config.build("data") for name, config in arms.configs.items()}
     scoring = {name: config.build("data") for name, config in arms.scoring_configs.items()}
     everyone = [*training.values(), *scoring.values()]
-    if not all(isinstance(data, MetadataDataModule) and data.task in ("causal_lm", "masked_lm") for data in everyone):
-        raise MetalmError("An experiment trains causal or masked language models. Change data.class_path.")
+    if not all(isinstance(data, MetadataDataModule) for data in everyone):
+        raise MetalmError("An experiment trains on documents or conversations. Change data.class_path.")
     if any(data.spec.source("train") is None for data in training.values()):
         raise MetalmError("An experiment needs training and validation data. Set data.train and data.validation.")
     # A folder keeps the order of the data that it was begun with, or its old and new seeds would not be alike.

@@ -15,6 +15,8 @@ def passages(data: Any, split: str, own: Sequence[Scores], reference: Sequence[S
     def mean(scorings: Sequence[Scores], chunk: int, position: int) -> float:
         return float(np.mean([scores.passages[chunk][position] for scores in scorings]))
 
+    if data.task not in ("causal_lm", "masked_lm"):
+        return []  # What is scored is not the chunk's own tokens.
     found = []
     for chunk in sorted(set.intersection(*(set(scores.passages) for scores in (*own, *reference)))):
         gains = {at: mean(reference, chunk, at) - mean(own, chunk, at) for at in own[0].passages[chunk]}
