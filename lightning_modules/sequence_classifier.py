@@ -158,7 +158,7 @@ class SequenceClassifier(TaskModule):
         for stage in STAGES:
             names = data.metrics if stage != "train" and has_labels else ["accuracy"] * (not self._regresses)
             metric = RegressionMetrics(names) if self._regresses else ClassMetrics(names, len(own), positive)
-            self.scoreboard[stage] = metric.to(self.device)
+            self.scoreboard[stage] = metric
 
     def _head_weights(self) -> list[str]:
         body = set(self.model.base_model.parameters())

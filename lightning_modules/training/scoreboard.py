@@ -36,6 +36,8 @@ class Scoreboard(nn.Module):
         self._metrics = nn.ModuleDict({f"{stage}_": make_metric(stage) for stage in STAGES})
         self._finite = FiniteSteps()
         self._sets: dict[str, Metric] = {}  # Named validation sets, during a pass.
+        # Stays on the host, outside the module's tree, because copying a metric on XLA would compile a graph.
+        self._blank = {"val": make_metric("val")}
         self._running_set: str | None = None
         self._first_step = 0
         self._learning_rate = 0.0
@@ -46,7 +48,9 @@ class Scoreboard(nn.Module):
         return _Both(metric, self._sets[self._running_set]) if stage == "val" and self._running_set else metric
 
     def __setitem__(self, stage: str, metric: Metric) -> None:
-        self._metrics[f"{stage}_"] = metric
+        """`metric` is new, and on the host."""
+        self._blank[stage] = metric.clone()
+        self._metrics[f"{stage}_"] = metric.to(self._finite.device)
 
     def start_training(self, step: int) -> None:
         self._first_step = step
@@ -55,7 +59,7 @@ class Scoreboard(nn.Module):
 
     def start_validation(self, set_names: Sequence[str]) -> None:
         self["val"].reset()  # An interrupted pass leaves its sums.
-        self._sets = {name: self["val"].clone() for name in set_names}
+        self._sets = {name: self._blank["val"].clone().to(self._finite.device) for name in set_names}
 
     @contextlib.contextmanager
     def also_for(self, set_name: str | None) -> Iterator[None]:

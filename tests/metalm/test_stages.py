@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 import metalm
 from datamodules.planning import run as planning
 from datamodules.planning import whole_epoch
-from tests import tiny
+from tests import tiny, tiny_tasks
 from tests.batches import data_module
 from tests.faults import runs
 from tests.faults.runs import At, Crash, Diary, assert_same_weights, crash, fit
@@ -105,6 +105,22 @@ def test_named_validation_sets_are_logged_apart_and_together(gpt2):
         assert named[f"val/{figure}"] == pytest.approx(together[f"val/{figure}"])
     for name, records in sets.items():
         assert named[f"val/{name}/loss"] == pytest.approx(figures(records)["val/loss"])
+
+
+@pytest.mark.parametrize("task", tiny_tasks.TASKS)
+def test_every_task_logs_its_figures_for_each_named_set(task, tmp_path):
+    model, data = tiny_tasks.arguments(tmp_path, task)
+    sets = {"a": tiny_tasks.examples(6, seed=1), "b": tiny_tasks.examples(4, seed=2)}
+
+    def figures(validation):
+        torch.manual_seed(0)
+        return trainer().validate(*tiny_tasks.build(task, model, data | {"validation": validation}), verbose=False)[0]
+
+    named = figures(sets)
+    alone = figures({"b": sets["b"]})
+    for name in (name for name in alone if name.startswith("val/b/")):
+        assert named[name] == pytest.approx(alone[name.replace("/b/", "/")], nan_ok=True)
+    assert named["val/a/loss"] != named["val/b/loss"]
 
 
 def test_an_accumulation_scheduler_gives_the_gradient_of_the_larger_batch(gpt2):

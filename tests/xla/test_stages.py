@@ -21,7 +21,7 @@ def test_a_new_stage_compiles_nothing_and_matches_the_cpu(gpt2, rows):
         )
         return metalm.CausalLM(gpt2, learning_rate=1e-3), data
 
-    run, reference = fit_on_both(build, max_tokens=3000, log_every_n_steps=7, logger=True)
+    run, reference = fit_on_both(build, max_tokens=3000, log_every_n_steps=7, logger=True, val_check_interval=15)
     harness.assert_fixed_shapes(run)
     harness.assert_same_losses(run, reference)
     assert float(run.validations[-1]["val/d/loss"]) == pytest.approx(float(reference.validations[-1]["val/d/loss"]))
