@@ -72,6 +72,10 @@ class Loader:
         """After the step of the latest batch."""
         return self._cursors[-1]
 
+    @property
+    def has_begun(self) -> bool:
+        return self.cursor is not self.start
+
     def cursor_after(self, steps: int) -> Cursor | None:
         """After so many steps of the run, if that is the start or one of the latest."""
         return next((cursor for cursor in (self.start, *self._cursors) if cursor.steps == steps), None)
@@ -145,7 +149,7 @@ class EpochLoader(Loader):
         return self.run.planned_steps(epoch) * self.run.settings.accumulated(epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        if self.cursor is not self.start:
+        if self.has_begun:
             self.seek(self.run.start_of_epoch(self.cursor, self.start.epoch + 1))
         yield from super().__iter__()
 

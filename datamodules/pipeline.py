@@ -206,7 +206,10 @@ class Pipeline:
     @functools.cached_property
     def _training_objectives(self) -> list[Objective]:
         split = self.required_split("train")
-        return [self._objective(split, stage.metadata) for stage in self.spec.stage_settings()]
+        stages = self.spec.stage_settings()
+        return [
+            self._objective(split, stage.metadata, stage.weights if self.spec.mixture else None) for stage in stages
+        ]
 
     @functools.cached_property
     def _training_order(self) -> Order:
@@ -219,8 +222,10 @@ class Pipeline:
             return WholeEpochOrder(measures, range(len(split)), spec.seed)
         return SourceOrder(measures, spec.seed)
 
-    def _objective(self, split: Split, config: MetadataConfig) -> Objective:
-        return self.spec.objective(split.assembler(config), self.vocabulary, self._classes(split, strict=False))
+    def _objective(self, split: Split, config: MetadataConfig, weights: Sequence[float] | None = None) -> Objective:
+        return self.spec.objective(
+            split.assembler(config, weights), self.vocabulary, self._classes(split, strict=False)
+        )
 
     def _measures(self, split: Split, objectives: Sequence[Objective]) -> Measures:
         spec = self.spec

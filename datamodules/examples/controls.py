@@ -1,6 +1,8 @@
 """The tokens that stand in for metadata under the `noise` and `shuffled` conditions."""
 
 import functools
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,13 +46,14 @@ class Shuffled:
         self._keys = keys
         self._seed = seed
         self._starts = np.cumsum([0, *(shard.examples.length("documents") for shard in table.shards)])
+        self._weighted = None if table.weights is None else self._weighted_places(table.weights)
         self._holders: dict[tuple[int, bool], np.ndarray] = {}
 
     def tokens(self, count: int, slot: Slot) -> np.ndarray:
         # Every key tries the same candidates, so that a document gets one donor wherever that is possible.
         draws = _draws(self._seed, slot.epoch, slot.number)
         for draw in draws:
-            number, tokens = self._donor(int(draw * self._starts[-1]), slot.key, slot.local)
+            number, tokens = self._donor(self._candidate(draw), slot.key, slot.local)
             if number != slot.number and len(tokens):
                 return np.resize(tokens, count)
         holders = self._holders_of(slot.key, slot.local)
@@ -62,6 +65,23 @@ class Shuffled:
             )
         _, tokens = self._donor(int(others[int(draws[0] * len(others))]), slot.key, slot.local)
         return np.resize(tokens, count)
+
+    def _weighted_places(self, weights: Sequence[float]) -> list[tuple[float, int, int]]:
+        """For each source in use: its weight, its first document's place in the split, and its documents."""
+        sources = [shard.source for shard in self._shards]
+        edges = self._starts[np.searchsorted(sources, range(len(weights) + 1))].tolist()
+        each = zip(weights, itertools.pairwise(edges), strict=True)
+        return [(weight, first, stop - first) for weight, (first, stop) in each if weight]
+
+    def _candidate(self, draw: float) -> int:
+        """In a mixture, donors come from each source as often as text does."""
+        if self._weighted is None:
+            return int(draw * self._starts[-1])
+        for weight, first, count in self._weighted:
+            if draw < weight:
+                return first + min(int(draw / weight * count), count - 1)
+            draw -= weight
+        return first  # The weights add up to a rounding error below 1.
 
     def _donor(self, candidate: int, key: int, local: bool) -> tuple[int, np.ndarray]:
         """The number of the split's document at this place, and its tokens for a key."""

@@ -1,5 +1,6 @@
 """The table of examples: a row for each chunk of a document, or for each pair of texts, over all shards of a split."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -75,6 +76,7 @@ class ExampleTable:
     """`table[indices]` is a structured array. Only those rows are read, and the table pickles as its paths."""
 
     def __init__(self, shards: Sequence[ShardStores], keys: int) -> None:
+        self.weights: Sequence[float] | None = None  # Of its sources, in a stage of a mixture.
         self.shards = list(shards)
         self.keys = keys
         counts = [shard.examples.facts["counts"]["examples"] for shard in shards]
@@ -104,6 +106,11 @@ class ExampleTable:
         examples["shard"] = shard_of
         examples["source"] = self._sources[shard_of]
         return examples
+
+    def weighted(self, weights: Sequence[float]) -> "ExampleTable":
+        table = copy.copy(self)
+        table.weights = weights
+        return table
 
     def source_range(self, source: int) -> range:
         """The indices of one source's examples."""

@@ -1,19 +1,22 @@
 """Filters on any field of a record: one value, a list of values, or an inclusive range of numbers or dates."""
 
+import contextlib
 import datetime
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from datamodules.errors import MetalmError, RecordError, suggestion
 from datamodules.metadata.config import MetadataConfig
-from datamodules.metadata.dates import parse_date
+from datamodules.metadata.dates import UnreadableDate, parse_date
 from datamodules.metadata.document import as_text
 from datamodules.metadata.transforms import is_date
 
 # Pairs of a field and what it must be. A record is kept if all of them hold.
 Where = tuple[tuple[str, Any], ...]
 
+_ISO_DAY = re.compile(r"\d{4}-\d\d-\d\d")
 # YAML reads the language code `no` as false.
 _SPELLINGS = {True: {"true", "yes", "on", "1"}, False: {"false", "no", "off", "0"}}
 
@@ -46,14 +49,18 @@ def matches(field: str, value: Any, wanted: Any, config: MetadataConfig) -> bool
         return above and ("max" not in wanted or _compare(field, value, wanted["max"], config) <= 0)
     choices = wanted if isinstance(wanted, list) else [wanted]
     values = value if isinstance(value, list) else [value]
-    return any(_equals(each, choice) for each in values for choice in choices)
+    return any(_equals(field, each, choice, config) for each in values for choice in choices)
 
 
-def _equals(value: Any, wanted: Any) -> bool:
+def _equals(field: str, value: Any, wanted: Any, config: MetadataConfig) -> bool:
     if value is None or wanted is None:
         return value is wanted
     if isinstance(wanted, bool):
         return as_text(value).strip().casefold() in _SPELLINGS[wanted]
+    is_dated = is_date(field, config) or isinstance(value, datetime.date) or _ISO_DAY.fullmatch(str(wanted))
+    if is_dated and ":" not in str(wanted):  # A time of day is matched as it is spelt.
+        with contextlib.suppress(UnreadableDate):
+            return _compare_dates(value, wanted, config) == 0
     if isinstance(wanted, str):
         return as_text(value).strip() == wanted
     return _number(value) == wanted
@@ -64,6 +71,10 @@ def _compare(field: str, value: Any, bound: Any, config: MetadataConfig) -> floa
     number = _number(value)
     if number is not None and not isinstance(bound, str) and not is_date(field, config):
         return number - bound
+    return _compare_dates(value, bound, config)
+
+
+def _compare_dates(value: Any, bound: Any, config: MetadataConfig) -> int:
     date = parse_date(value, config.date_order)
     for part, limit in zip(date, parse_date(bound), strict=True):
         if part is not None and limit is not None and part != limit:
@@ -104,6 +115,8 @@ def _checked_range(setting: str, wanted: Mapping[str, Any]) -> dict[str, Any]:
         if _number(bound) is not None:
             bounds[name] = _number(bound)
             continue
+        if re.search(r"\d:\d\d", bound):
+            raise MetalmError(f"{setting}.{name} is {bound!r}. Dates are compared by the day, so leave the time out.")
         try:
             parse_date(bound)
         except RecordError:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
@@ -14,7 +14,7 @@ from datamodules.inspection import preview
 from datamodules.loader import EpochLoader, Loader, Placement
 from datamodules.metadata.config import MetadataConfig
 from datamodules.modules import resuming, trainer_view
-from datamodules.modules.position import seek
+from datamodules.modules.position import FitProgress
 from datamodules.modules.settings import SpecModule
 from datamodules.pipeline import Pipeline
 from datamodules.planning.run import RunSettings
@@ -70,15 +70,19 @@ class DataModule(SpecModule):
         self._reported: set[str] = set()
         self._order_before_resuming: int | None = None
         self._pipeline: Pipeline | None = None
-        self._loader: Loader | None = None  # The latest one for training.
-        self._resume: Cursor | None = None
+        self._fit = FitProgress()
+        self._loop: EpochLoader | None = None  # A user's own.
+        self._state_for_loop: Mapping[str, Any] | None = None
         super().__init__(arguments)
 
     def forget(self) -> None:
         self._pipeline = None
-        if isinstance(self._loader, EpochLoader) or self.trainer is None:
-            self._loader = None
-            self._resume = None
+        self._loop = None
+
+    def replace(self, **changes: Any) -> Self:
+        other = super().replace(**changes)
+        other._fit = FitProgress()
+        return other
 
     def __getstate__(self) -> dict[str, Any]:
         is_done = self.trainer is not None and self.trainer.state.finished
@@ -133,7 +137,6 @@ class DataModule(SpecModule):
             self.spec = dataclasses.replace(self.spec, order=self._order_before_resuming)
             self._order_before_resuming = None
         self.forget()
-        self._resume = None
         split = {"fit": "train", "validate": "validation"}.get(stage, "test")
         if trainer is not None and trainer.world_size > 1:
             self.pipeline.preparer.share = functools.partial(trainer_view.on_first_rank, trainer)
@@ -147,8 +150,7 @@ class DataModule(SpecModule):
         if stage == "fit" and trainer is not None:
             # Each epoch has a loader, and perhaps a length, of its own.
             trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
-            if not trainer.global_step:
-                self._loader = None
+            self._fit.begin(trainer)
 
     def train_dataloader(
         self,
@@ -175,17 +177,15 @@ class DataModule(SpecModule):
             require_at_least("ranks", ranks, 1)
             require_choice("rank", rank, range(ranks))
             return self._epoch_loader(settings, Placement(rank=rank, ranks=ranks, workers=self.spec.num_workers))
-        settings = self._run_settings()
-        if self._resume is not None:
-            start = dataclasses.replace(self._resume, steps=trainer.global_step)
-            seek(trainer, start.epoch, start.step, settings.accumulated(start.epoch))
-        else:
-            start = self.pipeline.run(settings).start_of_epoch(self.cursor, trainer.current_epoch)
-        if not start.steps:
-            self._warn_of_empty_stages()
-        self._resume = None
-        self._loader = self.pipeline.train_loader(settings, self._placement(), start)
-        return self._loader
+        loader = self._fit.running_loader(trainer, self.pipeline)
+        if loader is None:
+            settings = self._run_settings()
+            # Only a mixture carries places in its sources from one epoch, or one fit, to the next.
+            identity = self.identity() if self.spec.mixture else None
+            loader = self._fit.new_loader(trainer, self.pipeline, settings, self._placement(), identity)
+            if not loader.start.steps:
+                self._warn_of_empty_stages()
+        return loader
 
     def val_dataloader(self) -> Any:
         """A loader; one for each set, by name, if there are several; or an empty list."""
@@ -227,59 +227,70 @@ class DataModule(SpecModule):
     @property
     def cursor(self) -> Cursor:
         """Where training is, after the last optimizer step."""
-        if self._resume is not None:
-            return self._resume
-        if self.trainer is None or isinstance(self._loader, EpochLoader):
-            return self._loader.cursor if self._loader is not None else Cursor()
-        steps = self.trainer.global_step
-        known = self._loader.cursor_after(steps) if self._loader is not None else None
-        return known or Cursor(epoch=self.trainer.current_epoch, steps=steps)
+        if self.trainer is not None:
+            return self._fit.cursor(self.trainer)
+        return Cursor() if self._loop is None else self._loop.cursor
 
     @property
     def tokens_after_this_step(self) -> int:
         """The text tokens trained on, with those of the step that is under way."""
-        return (self._loader.cursor if self._loader is not None else self.cursor).text_tokens
+        return (self.cursor if self._fit.loader is None else self._fit.loader.cursor).text_tokens
 
     def identity(self) -> dict[str, Any]:
         """All that decides the training batches, named for an error message."""
-        settings = self._run_settings()
+        return self._identity(self._run_settings())
+
+    def _identity(self, settings: RunSettings) -> dict[str, Any]:
         identity = self.pipeline.identity(self.spec.batch_size * settings.devices * settings.accumulated(0))
         if len(settings.accumulation) > 1:
             identity["GradientAccumulationScheduler"] = [list(pair) for pair in settings.accumulation]
         return identity
 
     def state_dict(self) -> dict[str, Any]:
-        is_fitting = self.trainer is not None and self.trainer.state.fn == "fit"
-        if not is_fitting and (self._loader is None or not self.pipeline.has_opened("train")):
+        if self.trainer is None and self._loop is None:
+            return dict(self._state_for_loop or {})
+        if self.trainer is not None and self.trainer.state.fn != "fit" and not self.pipeline.has_opened("train"):
             return {}
         return resuming.saved_state(self.cursor, self.spec.order, self.identity())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if not state_dict or (self.trainer is not None and self.trainer.state.fn != "fit"):
+        if not state_dict:
             return
-        order = resuming.saved_order(state_dict)
+        if self.trainer is None:
+            # It is checked by `train_dataloader`, which is told the loop's ranks and length.
+            self._state_for_loop = state_dict
+            if self._loop is not None:
+                self._epoch_loader(self._loop.run.settings, self._loop.placement)
+        elif self.trainer.state.fn == "fit":
+            self._fit.resume(self._checked_cursor(state_dict, self._run_settings()))
+
+    @classmethod
+    def load_from_checkpoint(cls, *arguments: Any, **changes: Any) -> Self:  # type: ignore[override]
+        """As Lightning's. It gives the settings alone: a run is resumed by its Trainer."""
+        data = super().load_from_checkpoint(*arguments, **changes)
+        data._state_for_loop = None
+        return data
+
+    def _checked_cursor(self, state: Mapping[str, Any], settings: RunSettings) -> Cursor:
+        order = resuming.saved_order(state)
         if order != self.spec.order:
             self._order_before_resuming = self.spec.order
             self.spec = dataclasses.replace(self.spec, order=order)
-        identity = self.identity()
-        # A plain loop has not yet said how many ranks it has. BatchSizeFinder goes back to step 0 with another size.
-        if (self.trainer is None and self._loader is None) or not any(state_dict["position"]):
-            del identity["batch_size x devices x accumulation"]
-        resuming.require_same_identity(state_dict, identity)
-        self._resume = resuming.saved_cursor(state_dict, self.pipeline.run(self._run_settings()))
-        if isinstance(self._loader, EpochLoader):
-            self._loader.seek(self._resume)
-            self._resume = None
+        identity = self._identity(settings)
+        if not any(state["position"]):
+            del identity["batch_size x devices x accumulation"]  # BatchSizeFinder goes back to step 0 with another.
+        resuming.require_same_identity(state, identity)
+        return resuming.saved_cursor(state, self.pipeline.run(settings))
 
     def _epoch_loader(self, settings: RunSettings, placement: Placement) -> EpochLoader:
         """The same one for the same arguments, so that asking for it in each epoch gives the next epoch too."""
-        loader = self._loader
-        if not isinstance(loader, EpochLoader) or (loader.run.settings, loader.placement) != (settings, placement):
-            loader = self._loader = self.pipeline.epoch_loader(settings, placement)
-        if self._resume is not None:
-            loader.seek(self._resume)
-            self._resume = None
-        return loader
+        cursor = self._state_for_loop and self._checked_cursor(self._state_for_loop, settings)
+        if self._loop is None or (self._loop.run.settings, self._loop.placement) != (settings, placement):
+            self._loop = self.pipeline.epoch_loader(settings, placement)
+        if isinstance(cursor, Cursor):
+            self._loop.seek(cursor)
+            self._state_for_loop = None
+        return self._loop
 
     def _evaluation_loader(self, split: str, source: int | None = None) -> Loader:
         return self.pipeline.evaluation_loader(
@@ -290,9 +301,9 @@ class DataModule(SpecModule):
         return trainer_view.placement(self.trainer, self.spec.num_workers)
 
     def _run_settings(self) -> RunSettings:
-        if isinstance(self._loader, EpochLoader):
-            return self._loader.run.settings
-        return RunSettings() if self.trainer is None else trainer_view.run_settings(self.trainer)
+        if self.trainer is not None:
+            return trainer_view.run_settings(self.trainer)
+        return RunSettings() if self._loop is None else self._loop.run.settings
 
     def _open(self, name: str) -> Split | None:
         """Prepare a split, and say once what was skipped or cut."""

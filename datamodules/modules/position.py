@@ -1,9 +1,73 @@
-"""Put Lightning's loop where a checkpoint's cursor says."""
+"""Keep the data's cursor and Lightning's fit loop at the same place."""
 
+import dataclasses
+import weakref
 from typing import Any
 
 import lightning as L
 from torch.optim.lr_scheduler import LambdaLR
+
+from datamodules.loader import Loader, Placement
+from datamodules.pipeline import Pipeline
+from datamodules.planning.run import RunSettings
+from datamodules.planning.steps import Cursor
+
+
+class FitProgress:
+    """The loader that a Trainer is training on, and where the next one starts."""
+
+    def __init__(self) -> None:
+        self.loader: Loader | None = None
+        self._pipeline: weakref.ref[Pipeline] | None = None  # The loader's.
+        self._identity: Any = None
+        self._resumed: Cursor | None = None
+        self._before_loader = Cursor()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pipeline": None}
+
+    def begin(self, trainer: L.Trainer) -> None:
+        """A Trainer that has taken steps carries on from its last loader."""
+        self._resumed = None
+        if not trainer.global_step:
+            self.loader = None
+
+    def resume(self, cursor: Cursor) -> None:
+        self._resumed = cursor
+        self.loader = None
+
+    def cursor(self, trainer: L.Trainer) -> Cursor:
+        if self.loader is not None and not self.loader.has_begun:
+            return self._before_loader  # The run may have ended, and the loader been asked for only to be looked at.
+        known = None if self.loader is None else self.loader.cursor_after(trainer.global_step)
+        return known or self._resumed or Cursor(epoch=trainer.current_epoch, steps=trainer.global_step)
+
+    def running_loader(self, trainer: L.Trainer, pipeline: Pipeline) -> Loader | None:
+        """A callback may ask for the loader too, and must not take the place of the one that is being read."""
+        if self.loader is None or self._pipeline is None or self._pipeline() is not pipeline:
+            return None
+        awaits_seek = self._resumed is not None and not self.loader.has_begun
+        return self.loader if self.loader.start.epoch == trainer.current_epoch and not awaits_seek else None
+
+    def new_loader(
+        self, trainer: L.Trainer, pipeline: Pipeline, settings: RunSettings, placement: Placement, identity: Any
+    ) -> Loader:
+        start = self._before_loader = self.cursor(trainer)
+        has_moved_on = self.loader is not None and self.loader.has_begun
+        if self._resumed is None or has_moved_on:
+            start = pipeline.run(settings).start_of_epoch(start, trainer.current_epoch)
+            if identity != self._identity:
+                start = dataclasses.replace(start, streams={})  # The places were in other data.
+            self._resumed = None
+        # A schedule may ask for the loader before Lightning has restored its own counters.
+        elif trainer.global_step or not start.steps:
+            start = self._before_loader = dataclasses.replace(start, steps=trainer.global_step)
+            seek(trainer, start.epoch, start.step, settings.accumulated(start.epoch))
+            self._resumed = None
+        self.loader = pipeline.train_loader(settings, placement, start)
+        self._pipeline = weakref.ref(pipeline)
+        self._identity = identity
+        return self.loader
 
 
 def seek(trainer: L.Trainer, epoch: int, step: int, accumulation: int) -> None:

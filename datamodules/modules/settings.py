@@ -20,6 +20,7 @@ from datamodules.sources.files import without_secrets
 from datamodules.specs.base import SPLITS, DataSpec
 from datamodules.specs.chat import ChatSpec
 from datamodules.specs.documents import MaskedSpec
+from datamodules.specs.mixtures import Stage, WeightedSource
 from datamodules.specs.paired import ClassificationSpec, TextToTextSpec
 from datamodules.specs.spans import SpanCorruptionSpec
 
@@ -75,13 +76,14 @@ class SpecModule(L.LightningDataModule):
         """The same data with other settings, attached to no Trainer."""
         other = copy.copy(self)
         other.trainer = None
-        vars(other).update({name: copy.copy(value) for name, value in vars(self).items() if value is self.hparams})
         other.spec = dataclasses.replace(self.spec, **changes)
         return other
 
-    @property
-    def task(self) -> str:
-        return self.spec.task
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        own = vars(self).items()
+        vars(other).update({name: copy.copy(value) if value is self.hparams else value for name, value in own})
+        return other
 
     @property
     def sources(self) -> Mapping[str, Any]:
@@ -100,21 +102,21 @@ class SpecModule(L.LightningDataModule):
         return AttributeDict({f"data_{name}" if name in taken else name: value for name, value in self.hparams.items()})
 
     def __getattr__(self, name: str) -> Any:
+        if name == "task":
+            return self.spec_class.task
         if "_spec" not in vars(self) or name not in _field_names(self.spec_class):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         value = getattr(self.spec, name)
         if name == "cache_dir":
             return cache_folder(value)
-        # Changing an entry in place would have no effect, so it is refused.
-        return MappingProxyType(value) if isinstance(value, dict) else value
+        return _read_only(value) if name in ("mixture", "stages", "where") else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_spec" in vars(self) and name in _field_names(self.spec_class):
-            value = dict(value) if isinstance(value, MappingProxyType) else value
             self.spec = dataclasses.replace(self.spec, **{name: value})
             return
         is_new = "_spec" in vars(self) and inspect.getattr_static(self, name, _NOT_PLAIN) is _NOT_PLAIN
-        # A subclass may have attributes of any name.
+        # A subclass's own attributes are no mistakes.
         if is_new and not name.startswith("_") and "spec_class" in vars(type(self)):
             self._refuse_mistaken(name)
         super().__setattr__(name, value)
@@ -135,6 +137,17 @@ class SpecModule(L.LightningDataModule):
 
     def _repr_html_(self) -> str:
         return settings_html(type(self).__name__, overview(self.spec))
+
+
+def _read_only(value: Any) -> Any:
+    """Changing a filter or a weight in place would have no effect, so it is refused."""
+    if isinstance(value, WeightedSource):
+        return dataclasses.replace(value, where=_read_only(value.where))
+    if isinstance(value, Stage):
+        return Stage(value.share, _read_only(value.weights), MappingProxyType(value.metadata))
+    if isinstance(value, dict):
+        return MappingProxyType({name: _read_only(each) for name, each in value.items()})
+    return tuple(map(_read_only, value)) if isinstance(value, list | tuple) else value
 
 
 def _plain(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
@@ -157,12 +158,25 @@ class Preparer:
         for whole in listed:
             (shards,) = self._divide([origin], [[whole]], split_large=False)
             (task,) = self._tasks(origin, shards, recipe, left)
+            (unlimited,) = self._tasks(origin, shards, recipe)
+            # A shard that is read to its end has the same stores under any limit, and under none.
+            if not self._find(task.text_folder) and self._has_at_most(unlimited, left):
+                task = unlimited
             self._build([task])
             tasks.append(task)
             left -= self._store(task.text_folder).facts["counts"].get("records", 0)
             if not left:
                 break
         return tasks
+
+    def _has_at_most(self, task: ShardTask, records: int) -> bool:
+        store = self._find(task.text_folder)
+        if store is not None:
+            return store.facts["counts"].get("records", 0) <= records
+        try:
+            return next(itertools.islice(task.corpus.records(task.shard), records, None), None) is None
+        except MetalmError:
+            return False  # If the damage is within the limit, reading it says so.
 
     def _tasks(self, origin: Origin, shards: list[Shard], recipe: Recipe, limit: int | None = None) -> list[ShardTask]:
         plans: dict[str, MetadataPlan] = {}

@@ -20,8 +20,8 @@ from datamodules.objectives.objective import Objective
 from datamodules.planning.steps import RowMode, Shape, Weights
 from datamodules.preparation.cache import cache_folder
 from datamodules.preparation.preparer import Origin
-from datamodules.sources import HubDataset, ReadOptions, Source
-from datamodules.specs.mixtures import checked_mixture, checked_stages, require_name
+from datamodules.sources import ReadOptions, Source
+from datamodules.specs.mixtures import checked_mixture, checked_stages, require_name, require_source
 from datamodules.store.corpus import Corpus
 from datamodules.vocabulary import Vocabulary
 
@@ -29,7 +29,6 @@ SPLITS = ("train", "validation", "test")
 # Checkpoints record which order of the data they follow. Those of format 1 have order 1.
 ORDER = 2
 _LEAST = {"seq_len": 8, "batch_size": 1, "buckets": 1, "seed": 0, "num_workers": 0}
-_HUB_KEYS = {field.name for field in dataclasses.fields(HubDataset)}
 
 
 class StageSettings(NamedTuple):
@@ -97,8 +96,12 @@ class DataSpec(abc.ABC):
         self._set("where", checked_where("data.where", self.where))
         self._set("mixture", checked_mixture(self.mixture))
         self._set("stages", checked_stages(self.stages, list(self.mixture or ()), self.metadata))
-        for name in self.validation_sets:
+        for name, source in self.validation_sets.items():
             require_name(f"data.validation.{name}", name)
+            require_source(f"data.validation.{name}", source)
+        for role in ("train", "test"):
+            if getattr(self, role) is not None:
+                require_source(f"data.{role}", getattr(self, role))
         self.stage_settings()
 
     def _set(self, name: str, value: Any) -> None:
@@ -154,9 +157,7 @@ class DataSpec(abc.ABC):
     @property
     def validation_sets(self) -> dict[str, Source]:
         """The named sets, if `validation` is a mapping that is no Hub data set."""
-        is_named = isinstance(self.validation, Mapping) and not (
-            "name" in self.validation and self.validation.keys() <= _HUB_KEYS
-        )
+        is_named = isinstance(self.validation, Mapping) and "name" not in self.validation
         if is_named and not self.validation:
             raise MetalmError("data.validation names no set. Write it as {news: news.jsonl}, or leave it out.")
         return {str(name): source for name, source in self.validation.items()} if is_named else {}

@@ -26,7 +26,7 @@ class WeightedSource:
 class Stage:
     share: float
     weights: dict[str, float] | None = None  # Without any, those of the mixture.
-    metadata: dict[str, Any] = field(default_factory=dict)  # Changes to `data.metadata`.
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # Changes to `data.metadata`.
 
 
 def checked_mixture(mixture: Mapping[str, Any] | None) -> dict[str, WeightedSource] | None:
@@ -40,8 +40,7 @@ def checked_mixture(mixture: Mapping[str, Any] | None) -> dict[str, WeightedSour
         setting = f"data.mixture.{name}"
         require_name(setting, name)
         values = _values(setting, entry, WeightedSource)
-        if values.get("source") is None:
-            raise MetalmError(f"{setting}.source is missing. Give files, a glob or a data set.")
+        require_source(f"{setting}.source", values.get("source"))
         weight = _weight(f"{setting}.weight", values.get("weight", 1.0))
         checked[name] = WeightedSource(values["source"], weight, checked_where(f"{setting}.where", values.get("where")))
     return checked
@@ -64,6 +63,16 @@ def checked_stages(
     if abs(total - 1) > _SHARES_TOLERANCE:
         raise MetalmError(f"The shares of data.stages add up to {total:.7g}. Make them add up to 1.")
     return checked
+
+
+def require_source(setting: str, source: Any) -> None:
+    if source is None:
+        raise MetalmError(f"{setting} is missing. Give files, a glob or a data set.")
+    if type(source) is dict and "name" not in source:
+        raise MetalmError(
+            f"{setting} is a dict with the keys {list(source)[:5]}. "
+            "Give files, a glob, a list of records, or a Hub data set as {name: ...}."
+        )
 
 
 def require_name(setting: str, name: str) -> None:

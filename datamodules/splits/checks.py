@@ -34,6 +34,10 @@ def _empty_filter(origin: Origin, shards: Sequence[PreparedShard], records: int)
     found = _keys_found(shards, 0)
     unknown = [field for field, _ in origin.where if field.partition(".")[0] not in found and field not in found]
     hint = f"No record has {unknown[0]!r}, only {', '.join(found)}.{suggestion(unknown[0], found)}\n" if unknown else ""
+    unreadable = reading_counts(shards)["unreadable_in_filter"]
+    hint += (
+        f"{unreadable:,} records have neither a number nor a date where a range is asked for.\n" if unreadable else ""
+    )
     return MetalmError(
         f"{origin.where_setting} keeps none of the {records:,} records of {origin.setting}: "
         f"it asks for {dict(origin.where)}.\n{hint}Widen the filter, or remove it."

@@ -118,6 +118,10 @@ class Opener:
                     f"data.validation_fraction ({spec.validation_fraction:g}), because all copies of a text go to one "
                     "side. Remove the copies, or set data.validation."
                 )
+            if not held and origin.name:
+                log.warning(
+                    f"{origin.setting}: none of its {documents:,} documents is held out, so it is not validated."
+                )
             edge = self._edge
             if spec.max_held_out is not None and spec.order > 1:
                 edge = holdout.capped_edge(hashes, edge, spec.max_held_out)

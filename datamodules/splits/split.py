@@ -59,9 +59,10 @@ class Split:
     def __len__(self) -> int:
         return len(self.table)
 
-    def assembler(self, config: MetadataConfig) -> Assembler:
+    def assembler(self, config: MetadataConfig, weights: Sequence[float] | None = None) -> Assembler:
         """For the spec's metadata settings, or for a stage's."""
         table = self._tables[self._formats.index(format_settings(config))]
+        table = table if weights is None else table.weighted(weights)
         task = self.sources[0][0].task
         assert isinstance(task.encoder, Encoder)
         affixes = Affixes(task.encoder, config, task.policy.affix_cap)  # As they were when the rows were measured.

@@ -26,7 +26,7 @@ from datamodules.metadata.document import available_keys, find_value, read_docum
 from datamodules.metadata.formats import format_of
 from datamodules.metadata.render import Tags, ordered_tags
 from datamodules.metadata.transforms import is_date
-from datamodules.metadata.where import Where, is_range, matches
+from datamodules.metadata.where import Where, matches
 from datamodules.sources import Record
 from datamodules.sources.shards import Shard
 from datamodules.store.arrays import StoreWriter
@@ -134,8 +134,7 @@ class MetadataWriter:
     def _is_kept(self, record: Record) -> bool:
         for field, wanted in self._where:
             value = find_value(record.fields, field, self._config)
-            if is_range(wanted):
-                self._note_date_order(field, value)
+            self._note_date_order(field, value)
             try:
                 is_kept = matches(field, value, wanted, self._dated.get(field, self._config))
             except AmbiguousDate:

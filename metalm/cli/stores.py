@@ -66,7 +66,8 @@ def cache(arguments: Sequence[str]) -> None:
     folder = cache_folder(options.cache_dir)
     if options.remove:
         removed = remove_unused(folder, options.older_than)
-        _say(f"Removed the stores of {len(removed):,} shards, {decimal(sum(entry.bytes for entry in removed))}.")
+        stores = sum(len(entry.folders) for entry in removed)
+        _say(f"Removed {stores:,} stores, {decimal(sum(entry.bytes for entry in removed))}.")
     entries = list_entries(folder)
     if entries:
         Console().print(_table(entries))

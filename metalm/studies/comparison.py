@@ -55,7 +55,7 @@ def compare(
     if not isinstance(data, MetadataDataModule):
         raise MetalmError("compare scores documents and conversations. For other tasks, run metalm validate.")
     by = [by] if isinstance(by, str) else list(by)
-    module = open_model(model, data.task)
+    module = open_model(model, data.spec.task)
     stored = stored_description(module)
     trained = MetadataConfig.from_dict(stored["metadata"]) if stored else None
     config = data.metadata if data.metadata.keys or trained is None else trained
@@ -74,7 +74,7 @@ def compare(
             scores[name] = score_split(trainer, module, variant, split, excluded, [_Advance(bar, len(variants))])
 
     frame = frame.loc[scores["real"].documents].reset_index(drop=True)
-    has_bytes = data.task == "causal_lm"
+    has_bytes = data.spec.task == "causal_lm"
     result = _analyse(scores, groups_of(frame, by), has_bytes)
     result["conclusions"] = [
         result["answer"],

@@ -139,6 +139,30 @@ def test_a_plain_loop_resumes_in_any_stage(rows):
         assert [batch.input_ids.tolist() for batch in resumed.train_dataloader(max_steps=24)] == seen[done:]
 
 
+def test_a_plain_loops_state_outlives_setup_and_is_checked_in_full():
+    data = mixed()
+    seen = [batch.input_ids.tolist() for batch in itertools.islice(data.train_dataloader(), 3)]
+    resumed, other = mixed(), mixed(batch_size=2)
+    for each in (resumed, other):
+        each.load_state_dict(data.state_dict())
+        each.setup()
+    assert next(iter(resumed.train_dataloader())).input_ids.tolist() not in seen
+    assert resumed.cursor.steps == 4
+    with pytest.raises(MetalmError, match="Cannot resume: batch_size"):
+        other.train_dataloader()
+
+
+def test_shuffled_metadata_comes_from_each_source_by_its_weight():
+    def source(name, count, weight):
+        return {"source": [{"text": f"salt {number}", "title": name} for number in range(count)], "weight": weight}
+
+    sources = {"a": source("dawn", 50, 3), "b": source("gulls", 300, 1), "c": source("ferry", 500, 0)}
+    data = mixed(mixture=sources, metadata={"condition": "shuffled"})
+    titles = [chunk.text(Kind.PREFIX).split()[1] for batch in run(data, 50) for chunk in chunks_of(batch)]
+    assert set(titles) == {"dawn", "gulls"}
+    assert titles.count("dawn") / len(titles) == pytest.approx(0.75, abs=0.06)
+
+
 DATED = [
     {"text": "a", "timestamp": "2015-12-31", "language": "en", "meta": {"score": 0.5}},
     {"text": "b", "timestamp": "2016-01-01T08:00:00Z", "language": "fr", "meta": {"score": 2}},
@@ -155,6 +179,8 @@ DATED = [
         ({"language": ["en", False]}, "ac"),  # As YAML reads [en, no].
         ({"timestamp": {"max": 2015}}, "ac"),
         ({"timestamp": {"min": "2015-12-31", "max": "2016-01-01"}}, "ab"),
+        ({"timestamp": "2016-01-01"}, "b"),
+        ({"timestamp": [2009, 2015]}, "ac"),
         ({"meta.score": {"min": 2}}, "bc"),
         ({"timestamp": {"max": 2015}, "language": ["en", "fr"]}, "a"),
     ],
@@ -176,6 +202,8 @@ def test_a_filter_keeps_values_lists_and_inclusive_ranges(where, kept):
         ({"mixture": {"a": {"source": DATED, "where": {"language": "de"}}}}, r"data\.mixture\.a\.where keeps none"),
         ({"where": {"titel": "x"}}, r"(?s)data\.where keeps none.*Did you mean 'title'"),
         ({"where": {"year": {"maximum": 3}}}, r"data\.where\.year has 'maximum'"),
+        ({"where": {"timestamp": {"max": "2015-06-01T12:00"}}}, "leave the time out"),
+        ({"validation": {"news": None}}, r"data\.validation\.news is missing"),
         ({"stages": [{"share": 0.5}, {"share": 0.4}]}, r"shares of data\.stages add up to 0\.9"),
         ({"stages": [{"share": 1, "weights": {"mdi": 1}}]}, r"data\.stages\[0\]\.weights names 'mdi'.*'mid'"),
         ({"stages": [{"share": 1, "weights": {"mid": -2}}]}, r"data\.stages\[0\]\.weights\.mid is -2"),

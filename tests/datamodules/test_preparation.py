@@ -87,6 +87,12 @@ def test_a_bad_last_line_loses_no_other_shard_and_skipping_it_costs_nothing(shar
     assert len(tokenised) == 50
 
 
+def test_another_max_documents_costs_only_the_shard_in_which_it_ends(shards, tokenised):
+    for limit, so_far in ((18, 18), (25, 33), (None, 53), (20, 53)):
+        assert data_module(shards, max_documents=limit).preview().summary["documents"] == (limit or 40)
+        assert len(tokenised) == so_far
+
+
 def test_a_damaged_store_is_built_again(shards, tokenised):
     first = batches(shards)
     next(Path("cache").glob("*-text/arrays.bin")).write_bytes(b"")

@@ -83,11 +83,16 @@ def test_a_wrong_assignment_is_refused_and_changes_nothing(name, value, message)
 
 
 def test_settings_cannot_be_changed_behind_the_modules_back():
-    data = data_module(tiny.records(), where={"source": "log"})
+    data = data_module(tiny.records(), where={"source": ["log"]})
     with pytest.raises(dataclasses.FrozenInstanceError):
         data.spec.seq_len = 32
     with pytest.raises(TypeError):
         data.where["source"] = "letter"
+    with pytest.raises(AttributeError):
+        data.where["source"].append("letter")
+    data.where = data.where | {"title": "x"}
+    copy.copy(data).seq_len = 16
+    assert (data.hparams.where, data.hparams.seq_len) == ({"source": ["log"], "title": "x"}, 64)
     with pytest.raises(MetalmError, match=r"assign data\.seq_len"):
         data.hparams.seq_len = 32
 

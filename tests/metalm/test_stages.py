@@ -109,12 +109,13 @@ def test_named_validation_sets_are_logged_apart_and_together(gpt2):
 
 @pytest.mark.parametrize("task", tiny_tasks.TASKS)
 def test_every_task_logs_its_figures_for_each_named_set(task, tmp_path):
-    model, data = tiny_tasks.arguments(tmp_path, task)
+    given = tiny_tasks.arguments(tmp_path, task)
     sets = {"a": tiny_tasks.examples(6, seed=1), "b": tiny_tasks.examples(4, seed=2)}
 
     def figures(validation):
         torch.manual_seed(0)
-        return trainer().validate(*tiny_tasks.build(task, model, data | {"validation": validation}), verbose=False)[0]
+        module, data = tiny_tasks.build(given["task"], given["model"], given["data"] | {"validation": validation})
+        return trainer().validate(module, data, verbose=False)[0]
 
     named = figures(sets)
     alone = figures({"b": sets["b"]})
@@ -166,3 +167,56 @@ def test_the_datas_settings_reach_the_logger(tmp_path):
     fit(data=staged, logger=CSVLogger(tmp_path, version=0), max_steps=2)
     logged = (tmp_path / "lightning_logs/version_0/hparams.yaml").read_text()
     assert "seq_len: 64" in logged and "share: 0.5" in logged and "ferry" not in logged
+
+
+class Peek(L.Callback):
+    def on_train_start(self, trainer, module):
+        assert len(trainer.datamodule.train_dataloader())
+
+    on_train_epoch_end = on_train_end = on_train_start
+
+
+@pytest.mark.parametrize("make", [runs.documents, staged])
+def test_looking_at_the_loader_during_or_after_a_fit_moves_nothing(make):
+    states = []
+    for callbacks in ([], [Peek()]):
+        data = make()
+        runs.trainer(*callbacks, run_name=None, max_steps=30, max_tokens=1500).fit(runs.causal_lm(), data)
+        if callbacks:
+            next(iter(data.train_dataloader()))
+        states.append(data.state_dict())
+    assert states[0] == states[1]
+
+
+def test_a_schedule_that_asks_for_the_loader_does_not_spoil_a_resume():
+    class Asking(metalm.CausalLM):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches and len(self.trainer.datamodule.train_dataloader())
+            return super().configure_optimizers()
+
+    model = partial(Asking, config=runs.causal_lm().settings["config"], learning_rate=1e-2)
+    unbroken = fit(model=model, run_name="unbroken")
+    for step in (3, 9):
+        with pytest.raises(Crash):
+            fit(metalm.Checkpoints(every_n_steps=1), At(step, crash), model=model)
+    assert_same_weights(fit(model=model, seed=1), unbroken)
+
+
+def test_a_mixture_whose_settings_change_between_two_fits_starts_its_sources_again():
+    data, module = staged(stages=None, seq_len=16), runs.causal_lm()
+    runner = trainer(max_steps=25, callbacks=[tokens := Tokens()])
+    runner.fit(module, data)
+    data.seq_len = 128
+    runner.fit_loop.epoch_loop.max_steps = 28
+    runner.fit(module, data)
+    assert (data.cursor.steps, data.cursor.text_tokens) == (28, sum(tokens.each))
+
+
+def test_a_data_module_is_rebuilt_from_a_checkpoint_with_any_changes(gpt2, tmp_path):
+    source = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.records())
+    runner = trainer(max_steps=2)
+    runner.fit(metalm.CausalLM(gpt2), metalm.MetadataDataModule(source, seq_len=32, metadata={"keys": ["url"]}))
+    runner.save_checkpoint("a.ckpt")
+    data = metalm.MetadataDataModule.load_from_checkpoint("a.ckpt", train=tiny.records(5), tokenizer=gpt2)
+    assert (data.seq_len, data.metadata.keys) == (32, ["url"])
+    assert next(iter(data.train_dataloader())) and data.cursor.steps == 1
