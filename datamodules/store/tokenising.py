@@ -95,8 +95,9 @@ class TextTokenizer:
     def _encode_fast(self, texts: Sequence[str]) -> list[np.ndarray]:
         try:
             flat, offsets = self._fast.encode_batch_flat(list(texts), split_special_tokens=True)
-        except ValueError as error:
-            raise TokenizersDisagree(str(error)) from error
+        except ValueError:
+            # It refuses a byte that the vocabulary lacks, as SmolLM2's does six, where transformers leaves it out.
+            return [np.array(ids, np.uint32) for ids in self.encoder.encode(texts)]
         ids = np.frombuffer(flat, np.uint32)
         return [ids[start:stop] for start, stop in itertools.pairwise(np.frombuffer(offsets, np.uint64).tolist())]
 

@@ -17,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules.batches import Kind
+from datamodules.encoder import Encoder
 from datamodules.sources import splitting
 from datamodules.store import tokenising
 from datamodules.store.text import TextWriter
@@ -163,6 +164,17 @@ def test_the_fast_tokenizer_gives_the_ids_of_transformers(texts):
     assert tokenizer._fast is not None
     expected = tiny.tokenizer()(texts, add_special_tokens=False, split_special_tokens=True)["input_ids"]
     assert [ids.tolist() for ids in tokenizer.encode(texts)] == expected
+
+
+def test_a_byte_that_the_vocabulary_lacks_gives_the_ids_of_transformers():
+    definition = json.loads(tiny.tokenizer().backend_tokenizer.to_str())
+    vocabulary = definition["model"]["vocab"]
+    vocabulary["spare"] = vocabulary.pop("\u0104")  # The byte 4.
+    encoder = Encoder(json.dumps(definition), {}, len(vocabulary), None)
+    tokenizer = tokenising.TextTokenizer(encoder, allow_fast=True, shard_bytes=10**9)
+    texts = ["the ferry", "salt\x04 marsh"]
+    assert [ids.tolist() for ids in tokenizer.encode(texts)] == encoder.encode(texts)
+    assert tokenizer._fast is not None
 
 
 def test_a_fast_tokenizer_that_disagrees_is_not_used(monkeypatch, caplog):
