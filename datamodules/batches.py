@@ -68,7 +68,9 @@ class ClassificationBatch(NamedTuple):
     kinds: Tensor
     starts: Tensor  # [rows, slots], as are the next three: the column of each example's first token.
     ends: Tensor  # The column of its last token.
-    labels: Tensor  # An index into the description's label names, or a number to regress on.
+    # An index into the description's label names, or a number to regress on. With several labels for an example,
+    # [rows, slots, names] of 0 and 1.
+    labels: Tensor
     scored: Tensor  # Whether the slot is in use.
     step_targets: Tensor
     info: BatchInfo

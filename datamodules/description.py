@@ -25,6 +25,7 @@ class DataDescription:
     held_out: float = 0.0  # The share of the training source that was kept for validation.
     label_names: list[str] = field(default_factory=list)  # A batch's labels are indices into these.
     regression: bool = False
+    multi_label: bool = False
     metrics: list[str] = field(default_factory=list)  # A classifier's, beside the loss.
     target_len: int | None = None
     target_language: str | None = None

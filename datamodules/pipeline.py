@@ -162,6 +162,8 @@ class Pipeline:
             return list(self._model_labels)
         role = next((role for role in SPLITS if spec.source(role) is not None), None)
         found = labels.found_labels(self.opener.prepared(role).sources) if role else []
+        if role == "train" and not found:
+            raise MetalmError("No example in data.train has a label. Check data.label_field.")
         if role == "train" and len(found) < 2:
             raise MetalmError(f"Every label in data.train is {found[0]!r}. Check data.label_field and max_documents.")
         labels.warn_of_unlabelled(found)

@@ -18,10 +18,11 @@ from lightning_modules.network.classifier import ClassifierRunner, has_own_label
 from lightning_modules.network.lora import Lora
 from lightning_modules.readback import readable
 from lightning_modules.training.checkpoint import own_part
-from lightning_modules.training.hooks import always_runs
-from lightning_modules.training.label_metrics import ClassMetrics, RegressionMetrics
+from lightning_modules.training.label_metrics import ClassMetrics, LabelSetMetrics, RegressionMetrics
 from lightning_modules.training.optimization import OptimizerName, ScheduleName
 from lightning_modules.training.scoreboard import STAGES
+
+_MULTI_LABEL = "multi_label_classification"
 
 
 class SequenceClassifier(TaskModule):
@@ -75,18 +76,24 @@ class SequenceClassifier(TaskModule):
         return label_names(self.model) if settled and not self._regresses else []
 
     def predict_step(self, batch: ClassificationBatch, batch_idx: int) -> dict[int, dict[str, Any]]:
-        """By example: the `label` and the `probabilities` of all classes, or the `value` of a regression."""
+        """By example: the `label` and the `probabilities` of all classes, or the `value` of a regression.
+
+        With several labels for an example, `labels` has those whose probability is over a half.
+        """
         used = readable(batch.scored.long()).cpu().bool()
-        logits, names = readable(self(batch)).cpu()[used], label_names(self.model)
-        outputs: list[dict[str, Any]] = [
-            {"value": float(row[0])}
-            if self._regresses
-            else {"label": names[row.argmax()], "probabilities": dict(zip(names, row.softmax(0).tolist(), strict=True))}
-            for row in logits
-        ]
+        outputs = map(self._output, readable(self(batch)).cpu()[used])
         return dict(zip(batch.info.examples.tolist(), outputs, strict=True))
 
-    @always_runs
+    def _output(self, logits: Tensor) -> dict[str, Any]:
+        names = label_names(self.model)
+        if self._regresses:
+            return {"value": float(logits[0])}
+        if self._is_multi_label:
+            labels = [name for name, logit in zip(names, logits, strict=True) if logit > 0]
+            return {"labels": labels, "probabilities": dict(zip(names, logits.sigmoid().tolist(), strict=True))}
+        probabilities = dict(zip(names, logits.softmax(0).tolist(), strict=True))
+        return {"label": names[logits.argmax()], "probabilities": probabilities}
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved, now = own_part(checkpoint)["model_config"]["id2label"], label_names(self.model)
         # The weights would load into a head whose outputs mean something else.
@@ -100,24 +107,46 @@ class SequenceClassifier(TaskModule):
     def _regresses(self) -> bool:
         return bool(self.model.config.num_labels == 1)
 
+    @property
+    def _is_multi_label(self) -> bool:
+        return bool(self.model.config.problem_type == _MULTI_LABEL)
+
     def _metric(self, stage: str) -> Metric:
         return RegressionMetrics(())  # Until the data says which labels there are.
 
     def _summed_loss(self, batch: ClassificationBatch, metric: Metric) -> Tensor:
-        logits, labels, scored = self(batch).flatten(0, 1), batch.labels.flatten(), batch.scored.flatten()
-        if self._regresses:
-            losses = (logits[:, 0] - labels).square() * scored
-        else:
-            labels = self._classes.index_select(0, labels)
-            losses = nn.functional.cross_entropy(logits, labels, reduction="none") * scored
-        metric.update(losses, logits, labels, scored)
+        logits = self(batch)
+        losses = self.example_losses(batch, logits).flatten()
+        metric.update(losses, logits.flatten(0, 1), self._targets(batch), batch.scored.flatten())
         return losses.sum()
+
+    def example_losses(self, batch: ClassificationBatch, logits: Tensor) -> Tensor:
+        """As [rows, slots], and 0 in an empty slot. With several labels, the mean over classes, as in transformers."""
+        logits = logits.flatten(0, 1)
+        targets = self._targets(batch)
+        if self._regresses:
+            losses = (logits[:, 0] - targets).square()
+        elif self._is_multi_label:
+            losses = nn.functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(dim=1)
+        else:
+            losses = nn.functional.cross_entropy(logits, targets, reduction="none")
+        return losses.view_as(batch.scored) * batch.scored
+
+    def _targets(self, batch: ClassificationBatch) -> Tensor:
+        """One for each slot, in the order of the model's classes."""
+        labels = batch.labels.flatten(0, 1)
+        if self._is_multi_label:
+            return labels.new_zeros(len(labels), self.model.config.num_labels).index_copy(1, self._classes, labels)
+        return labels if self._regresses else self._classes.index_select(0, labels)
 
     def _adapt(self, data: DataDescription) -> None:
         super()._adapt(data)
         config, afresh = self.model.config, self.hparams["new_head"]
-        if config.problem_type == "multi_label_classification" and not afresh:
-            raise MetalmError("This model gives a text several labels, and here each has one. Set model.new_head=true.")
+        if self._is_multi_label and not data.multi_label and not afresh:
+            raise MetalmError(
+                "This model gives a text several labels, and here each has one. "
+                "Set data.multi_label=true, or model.new_head=true."
+            )
         names = ["value"] if data.regression else data.label_names
         # An evaluation set may lack some classes, and a trained head must not be thrown away for that.
         trainer = attached_trainer(self)
@@ -132,7 +161,7 @@ class SequenceClassifier(TaskModule):
                     f"The model's classes have no names, so they are taken to be {names}, in that order. "
                     "If they are not, set data.labels in the model's order."
                 )
-            set_labels(self.model, names, data.regression, afresh)
+            set_labels(self.model, names, _problem_type(data), afresh)
         if config.pad_token_id is None:
             config.pad_token_id = data.pad_id  # A decoder's head finds the last token by it.
         self._run = ClassifierRunner(self.model, per_chunk=not self.hparams["compile"])
@@ -153,11 +182,18 @@ class SequenceClassifier(TaskModule):
                 f"The model predicts {ours!s:.300}, and the data has {theirs!s:.300}.\n"
                 "Make the labels agree (data.labels, data.regression), or set model.new_head=true to train a new head."
             )
+        if data.multi_label != self._is_multi_label:
+            raise MetalmError(
+                f"The model gives a text {'several labels' if self._is_multi_label else 'one label'}, "
+                "and the data does not. Change data.multi_label, or set model.new_head=true to train a new head."
+            )
         self.register_buffer("_classes", torch.tensor(classes or [0], device=self.device), persistent=False)
         positive = classes[1] if len(classes) == len(own) == 2 else None
         for stage in STAGES:
             names = data.metrics if stage != "train" and has_labels else ["accuracy"] * (not self._regresses)
-            metric = RegressionMetrics(names) if self._regresses else ClassMetrics(names, len(own), positive)
+            metric: Metric = RegressionMetrics(names) if self._regresses else ClassMetrics(names, len(own), positive)
+            if self._is_multi_label:
+                metric = LabelSetMetrics(names, len(own))
             self.scoreboard[stage] = metric
 
     def _head_weights(self) -> list[str]:
@@ -166,3 +202,7 @@ class SequenceClassifier(TaskModule):
 
     def _hidden_states(self, batch: ClassificationBatch) -> Tensor:
         return self._run.hidden_states(self.model, batch)
+
+
+def _problem_type(data: DataDescription) -> str:
+    return "regression" if data.regression else _MULTI_LABEL if data.multi_label else "single_label_classification"

@@ -38,7 +38,7 @@ TASKS = {
 
 
 def examples(count=24, seed=0, max_words=12):
-    """Each has a text, a second text, a label, a score, a target and a source."""
+    """Each has a text, a second text, a label, several tags, a score, a target and a source."""
     rng = random.Random(seed)
 
     def words(most):
@@ -49,6 +49,7 @@ def examples(count=24, seed=0, max_words=12):
             "text": words(max_words),
             "other": words(max_words),
             "label": ["no", "yes"][index % 2],
+            "tags": [name for bit, name in enumerate(["log", "sea", "bird"]) if index >> bit & 1],
             "score": rng.randint(0, 10) / 2,
             "target": words(4),
             "source": rng.choice(["ferry", "salt marsh"]),

@@ -22,6 +22,7 @@ class ClassificationDataModule(DataModule):
         label_field: The field of the label.
         labels: The classes, in order. The default is those of the training data, or without any the model's.
         regression: Whether the label is a number to predict.
+        multi_label: Whether an example has any number of labels: a list, or text with commas between them.
         long_examples: `cut` an example that does not fit, or `skip` it. Either is reported.
         rows: `packed`, one example padded to `max_length` or to the `longest`, or a few fixed `buckets`.
     """
@@ -40,6 +41,7 @@ class ClassificationDataModule(DataModule):
         label_field: str = "label",
         labels: list[bool | int | str] | None = None,
         regression: bool = False,
+        multi_label: bool = False,
         long_examples: LongExamples = "cut",
         mixture: dict[str, Any] | None = None,
         stages: list[dict[str, Any]] | None = None,

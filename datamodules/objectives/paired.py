@@ -10,19 +10,26 @@ from datamodules.objectives.framing import Frame, Framed
 from datamodules.objectives.rows import RowLayout
 from datamodules.objectives.slots import Slots
 from datamodules.planning.steps import Shape
-from datamodules.store.pairs import stored_text
+from datamodules.store.pairs import labels_in, stored_text
 
 
 class ClassificationObjective:
     """`classes` gives the description's index of each label in the data. It is None for regression."""
 
     def __init__(
-        self, assembler: Assembler, frame: Frame, pad_id: int, packed: bool, classes: dict[str, int] | None
+        self,
+        assembler: Assembler,
+        frame: Frame,
+        pad_id: int,
+        packed: bool,
+        classes: dict[str, int] | None,
+        multi_label: bool = False,
     ) -> None:
         self.assembler = assembler
         self._frame = frame
         self._pad_id = pad_id
         self._classes = classes
+        self._multi_label = multi_label
         stores = [shard.examples for shard in assembler.table.shards]
         shortest = min(store.facts["shortest"] for store in stores if store.facts["counts"]["examples"])
         self._shortest = max(shortest, 1) if packed else None
@@ -47,7 +54,7 @@ class ClassificationObjective:
             kinds=layout.place(framed.kinds),
             starts=(ends - lengths) * slots.used,
             ends=(ends - 1) * slots.used,
-            labels=slots.place(self._labels(rows.examples)),
+            labels=slots.place((self._label_sets if self._multi_label else self._labels)(rows.examples)),
             scored=slots.used,
             step_targets=torch.tensor(step_targets),
             info=layout.info(int(rows.examples["text_tokens"].sum())),
@@ -65,6 +72,15 @@ class ClassificationObjective:
             else:
                 labels[index] = self._classes.get(store.facts["labels"][int(stored)], 0)
         return labels
+
+    def _label_sets(self, examples: np.ndarray) -> np.ndarray:
+        classes = self._classes or {}
+        applies = np.zeros((len(examples), max(classes.values(), default=0) + 1), np.float32)
+        for index, (store, document) in enumerate(self.assembler.table.documents(examples)):
+            stored = store["label"][document]
+            labels = [] if np.isnan(stored) else labels_in(store.facts["labels"][int(stored)], multi_label=True)
+            applies[index, [classes[label] for label in labels if label in classes]] = 1
+        return applies
 
 
 class TextToTextObjective:

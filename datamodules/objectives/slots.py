@@ -17,6 +17,6 @@ class Slots:
         self.used = torch.from_numpy(self._used)
 
     def place(self, values: np.ndarray, empty: int = 0) -> Tensor:
-        slots = np.full(self._used.shape, empty, values.dtype)
+        slots = np.full((*self._used.shape, *values.shape[1:]), empty, values.dtype)
         slots[self._used] = values
         return torch.from_numpy(slots)

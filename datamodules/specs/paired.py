@@ -82,6 +82,7 @@ class ClassificationSpec(PairedSpec):
     label_field: str = "label"
     labels: Sequence[bool | int | str] | None = None
     regression: bool = False
+    multi_label: bool = False
     seq_len: int = 128
 
     task: ClassVar[str] = "classification"
@@ -94,6 +95,8 @@ class ClassificationSpec(PairedSpec):
         own = (self.text_field, self.pair_field, self.label_field, labels, self.regression)
         if self.glue_task is not None and own != ("text", None, "label", None, False):
             raise MetalmError("data.glue_task sets the fields and the labels. Remove it, or the settings for those.")
+        if self.multi_label and (self.regression or self.glue_task is not None):
+            raise MetalmError("data.multi_label does not go with data.regression or data.glue_task. Remove one.")
         if labels is None:
             return
         if self.regression or isinstance(labels, str) or not 1 < len(set(self.declared_labels)) == len(labels):
@@ -114,7 +117,13 @@ class ClassificationSpec(PairedSpec):
         if self.glue_task is not None:
             return find_task(self.glue_task).fields
         second = (("", self.pair_field),) if self.pair_field else None
-        return Fields(first=(("", self.text_field),), second=second, label=self.label_field, numeric=self.regression)
+        return Fields(
+            first=(("", self.text_field),),
+            second=second,
+            label=self.label_field,
+            numeric=self.regression,
+            multi_label=self.multi_label,
+        )
 
     def corpus(self, source: Source, role: str) -> PairedCorpus:
         """-1 is no label in a `datasets.ClassLabel` column, or where the classes are listed without it."""
@@ -135,14 +144,16 @@ class ClassificationSpec(PairedSpec):
     def objective(self, assembler: Assembler, vocabulary: Vocabulary, classes: dict[str, int]) -> Objective:
         known = None if self.fields().numeric else classes
         return ClassificationObjective(
-            assembler, self.frame(vocabulary), vocabulary.pad_id, self.rows == "packed", known
+            assembler, self.frame(vocabulary), vocabulary.pad_id, self.rows == "packed", known, self.multi_label
         )
 
     def described(self, vocabulary: Vocabulary) -> dict[str, Any]:
         metrics = ["pearson", "spearman"] if self.regression else ["accuracy", "f1", "matthews"]
         if self.glue_task is not None:
             metrics = list(find_task(self.glue_task).metrics)
-        return {"regression": self.fields().numeric, "metrics": metrics}
+        if self.multi_label:
+            metrics = ["accuracy", "f1", "micro_f1"]
+        return {"regression": self.fields().numeric, "multi_label": self.multi_label, "metrics": metrics}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

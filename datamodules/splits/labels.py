@@ -8,12 +8,13 @@ from datamodules.errors import MetalmError, suggestion
 from datamodules.preparation.preparer import PreparedShard
 from datamodules.splits.accounts import Sources
 from datamodules.splits.checks import first_place
-from datamodules.store.paired_corpus import UNLABELLED
+from datamodules.store.paired_corpus import UNLABELLED, PairedCorpus
+from datamodules.store.pairs import labels_in
 
 
 def found_labels(sources: Sources) -> list[str]:
     """Sorted. Numbers go by their value, so that class 10 follows class 9."""
-    found = {label for shards in sources for shard in shards for label in _labels(shard).values()}
+    found = {label for shards in sources for shard in shards for _, label in _labels(shard)}
     return sorted(found, key=int if all(name.removeprefix("-").isdecimal() for name in found) else None)
 
 
@@ -32,7 +33,7 @@ def classes_of(sources: Sources, names: Sequence[str], are_declared: bool, stric
     """Each label's index among `names`. If `strict`, one that is none of them is an error."""
     classes = {name: index for index, name in enumerate(names)}
     for shard in (shard for shards in sources for shard in shards):
-        for stored, label in _labels(shard).items():
+        for stored, label in _labels(shard):
             # The order of classes that were merely found in the training data is no one's numbering.
             index = classes.get(label, match_label(label, list(names)) if are_declared else None)
             if index is not None:
@@ -45,6 +46,10 @@ def classes_of(sources: Sources, names: Sequence[str], are_declared: bool, stric
     return classes
 
 
-def _labels(shard: PreparedShard) -> dict[int, str]:
-    """Those of the documents that are kept, by their index in the text store."""
-    return {index: shard.text.facts["labels"][index] for index in shard.metadata[0].facts["labels"]}
+def _labels(shard: PreparedShard) -> list[tuple[int, str]]:
+    """Those of the documents that are kept, each with the index in the text store of an entry that has it."""
+    corpus = shard.task.corpus
+    assert isinstance(corpus, PairedCorpus)
+    stored = shard.text.facts["labels"]
+    indices = shard.metadata[0].facts["labels"]
+    return [(index, label) for index in indices for label in labels_in(stored[index], corpus.fields.multi_label)]

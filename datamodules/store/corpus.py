@@ -26,6 +26,14 @@ _BLOCK_DOCUMENTS = 2048
 _SPAN_CHARACTERS = 40  # A parsed span takes about as much memory as this much text and its tokens.
 
 
+class LabelSet(str):
+    """Several labels as one, which is their sorted list in JSON."""
+
+    @classmethod
+    def of(cls, labels: Sequence[str]) -> "LabelSet":
+        return cls(json.dumps(sorted(labels), ensure_ascii=False))
+
+
 class Texts(NamedTuple):
     """What a record gives beside its metadata. None is a part that it does not have."""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import math
 import os
 import re
@@ -12,13 +13,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from datamodules.errors import MetalmError, RecordError
-from datamodules.metadata.document import follow, read_text
+from datamodules.metadata.document import as_text, follow, read_text
 from datamodules.sources import BadRecord, ReadOptions, Record, Source, read_records
 from datamodules.sources.files import find_files, format_of
 from datamodules.sources.hub import is_hub_name
 from datamodules.sources.records import loose_name
 from datamodules.sources.shards import Shard
-from datamodules.store.corpus import Corpus, Texts
+from datamodules.store.corpus import Corpus, LabelSet, Texts
 
 # Pieces of fixed text, each with the field that follows it.
 Template = tuple[tuple[str, str | None], ...]
@@ -60,6 +61,7 @@ class Fields:
     second: Template | None = None
     label: str | None = None
     numeric: bool = False
+    multi_label: bool = False
     second_is_answer: bool = False
     no_label: tuple[str, ...] = ("",)
     unlabelled: tuple[str, ...] = ()  # Labels that say "none" on purpose. Such an example is left out of training.
@@ -106,10 +108,29 @@ class PairedCorpus(Corpus):
         if own.second and not (optional and own.second_is_answer and self._lacks(fields, own.second)):
             second = self._fill(own.second, fields)
         if own.label and not (optional and self._lacks(fields, (("", own.label),))):
-            label = self._label(label_text(self._read(fields, own.label)), optional)
+            label = self._label_set(fields, own.label) if own.multi_label else self._label(fields, own.label, optional)
         return Texts(self._fill(own.first, fields), second, label)
 
-    def _label(self, text: str, optional: bool) -> str | float | None:
+    def _label_set(self, fields: Mapping[str, Any], name: str) -> LabelSet:
+        """From a list, a list in JSON, or text with commas. An empty one is an example with no label."""
+        given = fields[name] if name in fields else follow(fields, name)
+        if not isinstance(given, list):
+            text = self._read(fields, name).strip()
+            try:
+                given = json.loads(text) if text.startswith("[") else text.split(",")
+            except (ValueError, RecursionError):
+                raise RecordError(f"the labels {text!r:.60} are not JSON. Write them as a,b.") from None
+        if any(isinstance(label, list | dict | bool) or label is None for label in given):
+            raise RecordError(f"the labels {given!r:.60} are not all names or numbers.")
+        labels = [label for label in (label_text(as_text(each)) for each in given) if label]
+        if len(set(labels)) < len(labels):
+            raise RecordError(f"the labels {given!r:.60} repeat. List the classes that apply, not a 0 or 1 for each.")
+        return LabelSet.of(labels)
+
+    def _label(self, fields: Mapping[str, Any], name: str, optional: bool) -> str | float | None:
+        if isinstance(fields.get(name), list):
+            raise RecordError(f"the field {name!r} holds a list. For several labels, set data.multi_label=true.")
+        text = label_text(self._read(fields, name))
         if text in self.fields.no_label:
             if optional:
                 return None

@@ -9,6 +9,7 @@ Arrays, for D documents:
     has_second           [D]
 """
 
+import json
 import math
 from collections import Counter
 from typing import Any
@@ -19,7 +20,7 @@ from datamodules.errors import MetalmError, RecordError
 from datamodules.sources.shards import Shard
 from datamodules.store import tokenising
 from datamodules.store.arrays import Store, StoreWriter
-from datamodules.store.corpus import Document
+from datamodules.store.corpus import Document, LabelSet
 from datamodules.store.tokenising import TextTokenizer
 
 MAX_CLASSES = 50_000
@@ -81,12 +82,17 @@ class PairWriter:
         if not isinstance(label, str):
             return math.nan if label is None else label
         index = self._labels.setdefault(label, len(self._labels))
-        if index >= MAX_CLASSES:
+        if index >= MAX_CLASSES and not isinstance(label, LabelSet):
             raise MetalmError(
                 f"{self._shard.locate(place)}: there are more than {MAX_CLASSES:,} different labels. "
                 "Check data.label_field, or set data.regression=true."
             )
         return index
+
+
+def labels_in(stored: str, multi_label: bool) -> list[str]:
+    """The labels that one entry of the fact `labels` stands for."""
+    return json.loads(stored) if multi_label else [stored]
 
 
 def stored_text(store: Store, name: str, document: int) -> str:

@@ -63,7 +63,7 @@ def has_own_labels(model: Any) -> bool:
     return not all(re.fullmatch(r"LABEL_\d+", name) for name in label_names(model))
 
 
-def set_labels(model: Any, names: list[str], regression: bool, afresh: bool) -> None:
+def set_labels(model: Any, names: list[str], problem_type: str, afresh: bool) -> None:
     """Name the outputs. The last layer is made anew if it is of another size, or if `afresh`."""
     config = model.config
     if afresh or config.num_labels != len(names):
@@ -76,5 +76,5 @@ def set_labels(model: Any, names: list[str], regression: bool, afresh: bool) -> 
             nn.init.zeros_(new.bias)
         model.set_submodule(name, new)
     config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}
-    config.problem_type = "regression" if regression else "single_label_classification"
+    config.problem_type = problem_type
     model.num_labels = len(names)

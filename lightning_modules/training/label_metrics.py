@@ -39,6 +39,34 @@ class ClassMetrics(SumMetric):
         return {"loss": loss / max(total, 1)} | {name: float(figures[name]) for name in self._names}
 
 
+class LabelSetMetrics(SumMetric):
+    """For several labels: the share of examples with exactly theirs, and F1 as the mean over classes and pooled."""
+
+    def __init__(self, names: Sequence[str], classes: int) -> None:
+        # The examples, the exact ones, and for each class its true, predicted and right examples.
+        super().__init__(sums=1, counts=2 + 3 * classes)
+        self._names = names
+
+    def update(self, losses: Tensor, logits: Tensor, labels: Tensor, scored: Tensor) -> None:
+        """`logits` and `labels` are [examples, classes], and the others [examples]."""
+        true = (labels > 0) & scored[:, None]
+        predicted = (logits > 0) & scored[:, None]
+        exact = (true == predicted).all(dim=1) & scored
+        columns = torch.cat([scored[:, None], exact[:, None], true, predicted, true & predicted], dim=1)
+        self.add([losses.sum()], columns.sum(dim=0).unbind())
+
+    def compute(self) -> dict[str, float]:
+        (loss,), (examples, exact, *counts) = self.read()
+        true, predicted, right = np.array(counts, np.float64).reshape(3, -1)
+        either = true + predicted
+        figures = {
+            "accuracy": exact / max(examples, 1),
+            "f1": (2 * right / np.maximum(either, 1)).sum() / max(np.count_nonzero(either), 1),
+            "micro_f1": 2 * right.sum() / max(either.sum(), 1),
+        }
+        return {"loss": loss / max(examples, 1)} | {name: float(figures[name]) for name in self._names}
+
+
 class RegressionMetrics(SumMetric):
     """The mean squared error. The correlations need every prediction, which is kept only if they are named."""
 

@@ -110,7 +110,7 @@ def _loading_adapters(auto_class: str, data: DataDescription, adapters: Mapping[
 
 
 def _shown_settings(settings: Mapping[str, Any], data: DataDescription) -> dict[str, Any]:
-    names = ("task", "seq_len", "target_len", "input_template", "target_language", "label_names")
+    names = ("task", "seq_len", "target_len", "input_template", "target_language", "label_names", "multi_label")
     shown = {name: getattr(data, name) for name in names}
     shown["metadata"] = {name: value for name, value in data.metadata.items() if value not in (None, "", [], {})}
     return {

@@ -9,11 +9,12 @@ import lightning as L
 import numpy as np
 import torch
 
-from datamodules.batches import IGNORE, Seq2SeqBatch
+from datamodules.batches import IGNORE, ClassificationBatch, Seq2SeqBatch
 from datamodules.errors import MetalmError
 from datamodules.splits.split import Split
 from lightning_modules.base import TaskModule
 from lightning_modules.readback import readable
+from lightning_modules.sequence_classifier import SequenceClassifier
 from lightning_modules.training.metrics import language_model_figures
 
 # Where each band of positions among a chunk's text tokens starts.
@@ -87,7 +88,7 @@ def score_split(
     trainer.callbacks = [*usual_callbacks, recorder, *callbacks]
     try:
         with (
-            module.register_forward_pre_hook(lambda _, inputs: (*inputs, excluded)),
+            module.register_forward_pre_hook(lambda _, inputs: (*inputs, excluded) if excluded else inputs),
             module.register_forward_hook(recorder.keep),
         ):
             (trainer.test if split == "test" else trainer.validate)(module, datamodule=data, verbose=False)
@@ -115,6 +116,8 @@ def _scored_tokens(batch: Any, each: np.ndarray) -> tuple[np.ndarray, np.ndarray
         places, positions = np.nonzero(_read(batch.labels) != IGNORE)
         return places, positions, each[places, positions]
     scored = _read(batch.scored)
+    if isinstance(batch, ClassificationBatch):  # An example counts as one token.
+        return np.arange(scored.sum()), np.zeros(scored.sum(), np.int64), each[scored]
     chunks_in_row = _read(batch.segment_ids).max(axis=1)
     segments = _read(getattr(batch, "scored_segments", batch.segment_ids))
     places = (segments - 1 + (chunks_in_row.cumsum() - chunks_in_row)[:, None])[scored]
@@ -139,8 +142,9 @@ class _Recorder(L.Callback):
         self._sampled = _spaced_openings(split)
         self._unmerged_rows = 0
 
-    def keep(self, module: Any, inputs: Any, losses: Any) -> None:
-        self._each = losses.each
+    def keep(self, module: Any, inputs: Any, output: Any) -> None:
+        is_classifier = isinstance(module, SequenceClassifier)
+        self._each = module.example_losses(inputs[0], output) if is_classifier else output.each
 
     def on_validation_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:  # type: ignore[override]
         places, positions, losses = _scored_tokens(batch, _read(self._each).astype(np.float64))

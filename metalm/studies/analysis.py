@@ -34,6 +34,7 @@ def analyse(outcomes: Outcomes, effect: float) -> dict[str, Any]:
         "baseline": baseline,
         "seeds": outcomes.seeds,
         "tokens": int(validation.tokens.sum()),
+        "unit": outcomes.unit,
         "level": level,
         "effect": effect,
         "setup": outcomes.setup,

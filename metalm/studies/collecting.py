@@ -45,6 +45,7 @@ def collect(study: Study, frames: Mapping[str, pd.DataFrame], overlap: Mapping[s
         passages=_passages(study, scores["validation"]),
         setup=_setup(study, results),
         notes=notes,
+        unit="example" if study.data.common.task == "classification" else "token",
     )
 
 

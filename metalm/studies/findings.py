@@ -38,6 +38,8 @@ class Findings(Report):
         entries = [(label, setup[label.lower()]) for label in ("Model", "Data", "Training")]
         scored = [
             f"{split['tokens']:,} text tokens of {split['documents']:,} {name} documents"
+            if self.data["unit"] == "token"
+            else f"{split['documents']:,} {name} examples"
             for name, split in self.data["splits"].items()
         ]
         scored += [f"{task['items']:,} items of {name}, {setup['tasks']}" for name, task in self.data["tasks"].items()]
@@ -75,7 +77,7 @@ class Findings(Report):
         own = self.data["splits"][split]
         rows = [[name, arm["scored_under"], *_loss_cells(arm)] for name, arm in own["views"][view].items()]
         columns = ["arm", "scored under", "loss", "bits per byte", *self._difference_columns("documents")]
-        note = "Losses are in nats per text token. The verdict rests on the overall interval"
+        note = f"Losses are in nats per {self.data['unit']}. The verdict rests on the overall interval"
         note += ", which is widened for the number of arms." if len(self._others) > 1 else "."
         if own["no_interval"]:
             note += f" There is none, since {own['no_interval']}."
@@ -150,8 +152,9 @@ class Findings(Report):
         label = f"loss minus that of {self._baseline}"
         overall = {name: Interval(**arm["difference_overall"]) for name, arm in self._others.items()}
         by_seed = {name: np.subtract(arm["loss"], baseline["loss"]).tolist() for name, arm in self._others.items()}
+        unit = f"nats per {self.data['unit']}"
         figures = {
-            "Each arm's difference in nats per token, with its overall interval. A tick is one seed.": plots.intervals(
+            f"Each arm's difference in {unit}, with its overall interval. A tick is one seed.": plots.intervals(
                 "differences", overall, label, by_seed
             )
         }
@@ -166,7 +169,7 @@ class Findings(Report):
             figures[caption] = plots.bands("difference_curves", relative, _TOKENS, label, zero_line=True)
         absolute = {name: mean_curve(arm["curves"]) for name, arm in arms.items()}
         caption = "Validation loss during training: the mean over seeds, in its 95% interval."
-        return figures | {caption: plots.bands("curves", absolute, _TOKENS, "nats per token")}
+        return figures | {caption: plots.bands("curves", absolute, _TOKENS, unit)}
 
     def _scalars(self) -> Iterator[tuple[str, float, int]]:
         for name, arm in self.data["arms"].items():

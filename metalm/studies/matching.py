@@ -11,14 +11,18 @@ import pandas as pd
 from datamodules.errors import MetalmError
 from datamodules.metadata.config import MetadataConfig
 from datamodules.modules.causal_lm import MetadataDataModule
+from datamodules.modules.classification import ClassificationDataModule
 from datamodules.specs.base import ORDER
 from datamodules.specs.documents import CausalSpec
+from datamodules.specs.paired import ClassificationSpec
 from metalm.studies.arms import Arms
 from metalm.studies.groups import document_frame
 from metalm.studies.run_folder import RunFolder
 from metalm.studies.tokenizer import tokenizer_for
 
 _SPLITS = ("validation", "test")
+# Every arm is scored with the baseline's, and a model that was trained with others would be wronged.
+_SCORED_ALIKE = ("spec_class", "chat_template", "pair_field", "label_field", "labels", "multi_label", "glue_task")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,8 +70,10 @@ def match_data(arms: Arms, earlier: Sequence[RunFolder]) -> MatchedData:
     training = {name: config.build("data") for name, config in arms.configs.items()}
     scoring = {name: config.build("data") for name, config in arms.scoring_configs.items()}
     everyone = [*training.values(), *scoring.values()]
-    if not all(isinstance(data, MetadataDataModule) for data in everyone):
-        raise MetalmError("An experiment trains on documents or conversations. Change data.class_path.")
+    if not all(isinstance(data, MetadataDataModule | ClassificationDataModule) for data in everyone):
+        raise MetalmError("An experiment trains on documents, conversations or classes. Change data.class_path.")
+    if any(isinstance(data.spec, ClassificationSpec) and data.spec.fields().numeric for data in everyone):
+        raise MetalmError("An experiment compares log losses, and a regression has none. Use data with classes.")
     if any(data.spec.source("train") is None for data in training.values()):
         raise MetalmError("An experiment needs training and validation data. Set data.train and data.validation.")
     # A folder keeps the order of the data that it was begun with, or its old and new seeds would not be alike.
@@ -107,8 +113,10 @@ def _require_one_tokenizer(everyone: Sequence[MetadataDataModule]) -> None:
     """A tokenizer that is loaded here also serves every copy that is made of its data module."""
     if len({data.vocabulary.digest for data in everyone}) > 1:
         raise MetalmError("The arms have different tokenizers, so their losses do not compare. Set data.tokenizer.")
-    if len({(type(data.spec), getattr(data, "chat_template", None)) for data in everyone}) > 1:
-        raise MetalmError("The arms are scored on the same tokens. Give them one data.class_path and chat_template.")
+    for name in _SCORED_ALIKE:
+        if len({getattr(data, name, None) for data in everyone}) > 1:
+            setting = "class_path" if name == "spec_class" else name
+            raise MetalmError(f"The arms are scored on the same tokens, so give them one data.{setting}.")
 
 
 def _formats(data: MetadataDataModule) -> list[MetadataConfig]:

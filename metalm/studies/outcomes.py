@@ -35,3 +35,4 @@ class Outcomes:
     passages: Mapping[str, Any]
     setup: Mapping[str, Any]
     notes: list[str]
+    unit: str = "token"  # What a loss is the mean over. For a classifier, `example`.

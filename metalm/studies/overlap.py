@@ -24,7 +24,7 @@ def find_overlap(data: MatchedData) -> dict[str, Overlap]:
     seen_by = {}
     for arm, training in data.training.items():
         split = training.pipeline.required_split("train")
-        content = digest([split.digests()[part] for part in ("text", "chunks")])
+        content = digest([split.digests()[part] for part in ("text", "examples" if split.spec.paired else "chunks")])
         if content not in by_content:
             by_content[content] = np.intersect1d(split.documents().hash, hashes)
         seen_by[arm] = by_content[content]

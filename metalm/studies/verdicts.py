@@ -22,14 +22,16 @@ def answer(data: Mapping[str, Any]) -> str:
     for name in differing[:_MOST_ARMS_IN_THE_ANSWER]:
         difference = others[name]["difference"]["mean"]
         direction = "lowers" if difference < 0 else "raises"
-        clauses.append(f"{_named(name, data)} {direction} the validation loss by {abs(difference):.4f} nats per token")
+        clauses.append(
+            f"{_named(name, data)} {direction} the validation loss by {abs(difference):.4f} nats per {data['unit']}"
+        )
     if differing[_MOST_ARMS_IN_THE_ANSWER:]:
         clauses.append(f"{_listed(differing[_MOST_ARMS_IN_THE_ANSWER:])} change it too")
     alike = [name for name in others if name not in differing]
     if alike:
         bound = max(others[name]["bound"] for name in alike)
         verb = "has" if len(alike) == 1 else "have"
-        unit = "" if differing else " nats per token on the validation loss"
+        unit = "" if differing else f" nats per {data['unit']} on the validation loss"
         clauses.append(
             f"{_listed([_named(name, data) for name in alike])} {verb} no effect larger than {rounded_up(bound)}{unit}"
         )
@@ -115,12 +117,12 @@ def _arm_sentence(name: str, arm: Mapping[str, Any], data: Mapping[str, Any]) ->
     )
     if arm["verdict"] == "inconclusive":
         return (
-            f"{name}, scored {scoring}: no effect larger than {rounded_up(arm['bound'])} nats per token. "
+            f"{name}, scored {scoring}: no effect larger than {rounded_up(arm['bound'])} nats per {data['unit']}. "
             f"Its difference from {baseline} is {interval}, so nothing can be concluded about a smaller one."
         )
     return (
-        f"{name}, scored {scoring}: {arm['verdict']} than {baseline} by {abs(interval.mean):.4f} nats per token, "
-        f"or {abs(math.expm1(interval.mean)):.1%} in perplexity. The difference is {interval}."
+        f"{name}, scored {scoring}: {arm['verdict']} than {baseline} by {abs(interval.mean):.4f} "
+        f"nats per {data['unit']}, or {abs(math.expm1(interval.mean)):.1%} in perplexity. The difference is {interval}."
     )
 
 
@@ -150,7 +152,7 @@ def _pilot_sentence(data: Mapping[str, Any]) -> str:
     pilots = [arm["pilot"] for arm in _others(data["arms"], data["baseline"]).values()]
     seeds = len(data["seeds"])
     smallest = max(pilot["smallest_effect"] for pilot in pilots)
-    opening = f"These {seeds} seeds can show an effect of {rounded_up(smallest)} nats per token in every arm."
+    opening = f"These {seeds} seeds can show an effect of {rounded_up(smallest)} nats per {data['unit']} in every arm."
     needed = [pilot["seeds_needed"] for pilot in pilots]
     if None in needed:
         floor = max(pilot["smallest_effect_with_any_seeds"] for pilot in pilots)

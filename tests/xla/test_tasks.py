@@ -21,6 +21,7 @@ CASES = {
     "masked_lm": ("masked_lm", {}),
     "text_to_text": ("text_to_text", {"buckets": 1, "seq_len": 16}),
     "classification": ("classification", {"pair_field": "other"}),
+    "several labels": ("classification", {"label_field": "tags", "multi_label": True}),
     "regression": ("classification", {"label_field": "score", "regression": True, "rows": "buckets", "buckets": 2}),
 }
 
