@@ -6,7 +6,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests import tiny_tasks
+from tests import tiny_chat, tiny_tasks
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
 # TensorBoard lists its servers in TMPDIR, which is the test's own.
@@ -54,6 +54,13 @@ def test_the_metadata_playground_runs_and_can_fit_again(run, gpt2):
         text in printed
         for text in ("scored text", "TokenBatch", "What does this model use?", "asyncio: ", "fitted again")
     )
+
+
+@pytest.mark.notebook
+def test_the_chat_notebook_runs(run, tmp_path):
+    printed = run("chat_with_metadata", MODEL=tiny_chat.save_model(tmp_path / "chat"), STEPS=3)
+    assert all(text in printed for text in ("scored text", "What does this model use?", "asyncio: "))
+    assert "source: numpy ||| <|im_start|>user" in printed
 
 
 @pytest.mark.notebook
