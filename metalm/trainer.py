@@ -16,6 +16,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from callbacks.checkpointing.checkpoints import Checkpoints
 from callbacks.checkpointing.folder import CheckpointFolder
@@ -212,6 +213,8 @@ class Trainer(HookedTrainer):
             keep_csv_rows(loggers, self._start.path)
         try:
             result = run(self._start.path)
+        except SIGTERMException:  # Lightning's, which has the exit status 0.
+            leave(self, signal.SIGTERM)
         except (RuntimeError, MemoryError, ValueError) as error:
             from metalm.doctor.advice import is_out_of_memory, out_of_memory_advice
 
@@ -220,8 +223,8 @@ class Trainer(HookedTrainer):
             raise MetalmError(out_of_memory_advice(self, model)) from error
         finally:
             self.loggers = loggers
-            if self.received_sigterm and not fits:
-                leave(self, signal.SIGTERM)  # Lightning would exit with status 0, or carry on as if nothing had come.
+        if self.received_sigterm and not fits:  # Lightning's prediction loop does not look.
+            leave(self, signal.SIGTERM)
         if fits:
             self._fitted = model
         return result

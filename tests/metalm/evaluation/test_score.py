@@ -91,3 +91,13 @@ def test_sigterm_while_scoring_ends_with_its_status_and_no_result(module):
         with pytest.raises(SystemExit) as stop:
             scoring(module, source, batch_tokens=48, trainer=trainer(callbacks=[Terminate()]))
         assert stop.value.code == 128 + signal.SIGTERM
+
+
+def test_sigterm_in_a_fit_that_saves_no_checkpoints_does_too(gpt2):
+    class Early(L.Callback):
+        def on_train_start(self, *_):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit) as stop:
+        trainer(max_steps=3, callbacks=[Early()]).fit(metalm.CausalLM(gpt2), data_module(tiny.records()))
+    assert stop.value.code == 128 + signal.SIGTERM
