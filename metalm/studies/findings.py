@@ -1,5 +1,6 @@
 """An experiment's report: its tables and figures."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -158,6 +159,7 @@ class Findings(Report):
                 "differences", overall, label, by_seed
             )
         }
+        figures |= self._task_figures()
         if not baseline["curves"]:
             return figures
         relative = {
@@ -170,6 +172,18 @@ class Findings(Report):
         absolute = {name: mean_curve(arm["curves"]) for name, arm in arms.items()}
         caption = "Validation loss during training: the mean over seeds, in its 95% interval."
         return figures | {caption: plots.bands("curves", absolute, _TOKENS, unit)}
+
+    def _task_figures(self) -> dict[str, Any]:
+        figures = {}
+        for (name, task), figure in itertools.product(self.data["tasks"].items(), _TASK_FIGURES):
+            results = {arm: task["arms"][arm][figure] for arm in self._others}
+            baseline = task["arms"][self._baseline][figure]["values"]
+            overall = {arm: Interval(**result["difference_overall"]) for arm, result in results.items()}
+            by_seed = {arm: np.subtract(result["values"], baseline).tolist() for arm, result in results.items()}
+            label = f"{name}: {figure.replace('_', ' ')} minus that of {self._baseline}"
+            caption = f"The same for {name}, in {_TASK_FIGURES[figure]}."
+            figures[caption] = plots.intervals(f"task_{name}_{figure}", overall, label, by_seed)
+        return figures
 
     def _scalars(self) -> Iterator[tuple[str, float, int]]:
         for name, arm in self.data["arms"].items():

@@ -36,16 +36,18 @@ def answer(data: Mapping[str, Any]) -> str:
             f"{_listed([_named(name, data) for name in alike])} {verb} no effect larger than {rounded_up(bound)}{unit}"
         )
     bare = all(arm["scored_under"] == "absent" for arm in data["arms"].values())
-    opening = "Scored without metadata, and against" if bare else "Against"
+    opening = "Scored without metadata, and compared with" if bare else "Compared with"
     warning = ", but on text that every arm trained on" if data["splits"]["validation"]["is_training_text"] else ""
-    return f"{opening} {_named(data['baseline'], data)}, {'; '.join(clauses)}{warning}."
+    return f"{opening} {_named(data['baseline'], data)}: {'; '.join(clauses)}{warning}."
 
 
 def conclusions(data: Mapping[str, Any]) -> list[str]:
     """A sentence for each arm but the baseline, then for each task, then on the seeds."""
     lines = [_arm_sentence(name, arm, data) for name, arm in _others(data["arms"], data["baseline"]).items()]
+    if not _obstacle(data):
+        lines += _without_metadata(data)
     if len(data["seeds"]) > 1:
-        lines += [_task_sentence(name, task, data["baseline"]) for name, task in data["tasks"].items()]
+        lines += [_task_sentence(name, task, data) for name, task in data["tasks"].items()]
     if not _obstacle(data):
         lines.append(_pilot_sentence(data))
     for name, arm in data["arms"].items():
@@ -126,7 +128,17 @@ def _arm_sentence(name: str, arm: Mapping[str, Any], data: Mapping[str, Any]) ->
     )
 
 
-def _task_sentence(name: str, task: Mapping[str, Any], baseline: str) -> str:
+def _without_metadata(data: Mapping[str, Any]) -> list[str]:
+    """A sentence on the table without metadata, unless the answer is already about that."""
+    arms = data["splits"]["validation"]["views"].get("without_metadata")
+    if not arms or all(arm["scored_under"] == "absent" for arm in data["arms"].values()):
+        return []
+    verdicts = _verdicts(_others(arms, data["baseline"]), 1, " nats per token", 4)
+    return [f"Scored without metadata, {verdicts}."]
+
+
+def _task_sentence(name: str, task: Mapping[str, Any], data: Mapping[str, Any]) -> str:
+    baseline = data["baseline"]
     if task["no_interval"]:
         return f"{name}: nothing can be concluded, since {task['no_interval']}."
     parts = []
@@ -135,17 +147,21 @@ def _task_sentence(name: str, task: Mapping[str, Any], baseline: str) -> str:
         ("bits_per_byte", "bits per byte of the right answer", 1, "", 4),
     ):
         results = {arm: own[figure] for arm, own in _others(task["arms"], baseline).items()}
-        clauses = [
-            f"{arm} is {result['verdict']} by {abs(result['difference']['mean']) * scale:.{digits}f}{unit}"
-            for arm, result in results.items()
-            if result["verdict"] != "inconclusive"
-        ]
-        bounds = [result["bound"] for result in results.values() if result["verdict"] == "inconclusive"]
-        if bounds:
-            subject = "no other arm" if clauses else "no arm"
-            clauses.append(f"{subject} has an effect larger than {rounded_up(max(bounds) * scale, digits)}{unit}")
-        parts.append(f"In {label}, {_listed(clauses)}.")
-    return f"{name}, against {baseline}: {' '.join(parts)}"
+        parts.append(f"In {label}, {_verdicts(results, scale, unit, digits)}.")
+    return f"{name} ({data['setup']['tasks']}), against {baseline}: {' '.join(parts)}"
+
+
+def _verdicts(results: Mapping[str, Any], scale: int, unit: str, digits: int) -> str:
+    clauses = [
+        f"{arm} is {result['verdict']} by {abs(result['difference']['mean']) * scale:.{digits}f}{unit}"
+        for arm, result in results.items()
+        if result["verdict"] != "inconclusive"
+    ]
+    bounds = [result["bound"] for result in results.values() if result["verdict"] == "inconclusive"]
+    if bounds:
+        subject = "no other arm" if clauses else "no arm"
+        clauses.append(f"{subject} has an effect larger than {rounded_up(max(bounds) * scale, digits)}{unit}")
+    return _listed(clauses)
 
 
 def _pilot_sentence(data: Mapping[str, Any]) -> str:

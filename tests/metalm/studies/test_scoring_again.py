@@ -46,6 +46,7 @@ def test_arms_are_scored_with_and_without_their_metadata_in_separate_tables(fini
     assert report.tables["validation_with_metadata"]["scored under"].tolist() == ["absent", "real", "real"]
     assert report.tables["validation_without_metadata"]["scored under"].tolist() == ["absent"] * 3
     assert "_cooled (scored without metadata)" in report.data["answer"]
+    assert any(line.startswith("Scored without metadata, ") for line in report.data["conclusions"])
 
 
 def test_the_report_says_what_was_run_and_leaves_files_for_a_paper(finished):
