@@ -79,6 +79,7 @@ def test_the_code_leaves_out_a_key_without_a_value(gpt2):
     assert tokens_by_the_card({"title": RECORD["title"]}, RECORD["text"]) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("url", ["Example.org./a//b", "//user@example.org:80", "mailto:a@example.org", "a b", 3.0])
 def test_the_code_writes_odd_urls_as_training_does(gpt2, url):
     record = {"text": "ferry", "url": url}
