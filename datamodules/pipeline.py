@@ -121,6 +121,7 @@ class Pipeline:
         """What a model keeps of this data."""
         spec = self.spec
         vocabulary = self.vocabulary
+        own: dict[str, Any] = {"tokenizer_files": vocabulary.files, **spec.described(vocabulary)}
         return DataDescription(
             task=spec.task,
             vocab_size=vocabulary.size,
@@ -134,7 +135,7 @@ class Pipeline:
             custom_formats=[key for key in spec.metadata.keys if is_custom(key)],
             held_out=spec.validation_fraction if spec.holds_out else 0.0,
             label_names=self.label_names,
-            **{"tokenizer_files": vocabulary.files} | spec.described(vocabulary),
+            **own,
         )
 
     def fixed_settings(self) -> dict[str, Any]:

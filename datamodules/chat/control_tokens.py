@@ -84,7 +84,7 @@ def _reading_stand_ins(
     flags = {index: {name: getattr(token, name) for name in _FLAGS} for index, token in tokens.items()}
     tokenizer.add_tokens([AddedToken(stand_ins[index], **flags[index]) for index in tokens])
 
-    new_ids = [tokenizer.token_to_id(stand_ins[index]) for index in tokens]
+    new_ids: list[Any] = [tokenizer.token_to_id(stand_ins[index]) for index in tokens]
     true_ids = np.arange(max([encoder.size, *new_ids]) + 1)
     true_ids[new_ids] = list(tokens)
     return tokenizer, true_ids

@@ -226,7 +226,8 @@ class TextToTextSpec(PairedSpec):
             assert isinstance(corpus, PairedCorpus)
             for record in itertools.islice(corpus.all_records(), self.max_documents):
                 with contextlib.suppress(RecordError):  # Bad records are reported when the store is built.
-                    for text in corpus.texts(record.fields)[:2] if isinstance(record, Record) else ():
+                    texts = corpus.texts(record.fields)[:2] if isinstance(record, Record) else ()
+                    for text in filter(None, texts):
                         characters.update(spelt.sub("", text) if tokens else text)
         return characters
 
