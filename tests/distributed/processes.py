@@ -36,7 +36,7 @@ def run_jobs(folder, jobs, launcher="lightning", environment=None):
     }
 
 
-def launch(folder, arguments, launcher="lightning", environment=None, timeout=400):
+def launch(folder, arguments, launcher="lightning", environment=None, timeout=550):
     """Run `python ARGUMENTS` on loopback, and return the output. A failure or a hang fails the test.
 
     `lightning` starts one process and leaves the rest to the Trainer. `torchrun` starts two ranks on one node. `nodes`

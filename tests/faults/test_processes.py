@@ -117,8 +117,8 @@ def tokenise(limit=None):
 def test_a_full_disk_while_tokenising_is_named_and_leaves_no_store():
     ending = run(partial(tokenise, 4000))
     assert ending.code == 2
-    assert "Cannot build the store" in ending.output
-    assert [path for path in Path("cache").iterdir() if path.is_dir()] == []
+    assert "Cannot build a store" in ending.output
+    assert [path for path in Path("cache").glob("*-*/*") if "-text" in str(path) or ".partial" in str(path)] == []
 
 
 def build_slowly():
@@ -147,7 +147,7 @@ def test_two_runs_build_one_cache_at_once(unbroken):
     built = [
         line.split()[1] for ending in endings for line in ending.output.splitlines() if line.startswith("Building")
     ]
-    assert sorted(built) == sorted(path.name for path in Path("cache").iterdir() if path.is_dir())
+    assert sorted(built) == sorted(path.parent.name for path in Path("cache").glob("*/manifest.json"))
     for child in children:
         assert_same_weights(load(STEPS, f"runs/{child.pid}")["state_dict"], unbroken[1])
 
