@@ -1,37 +1,18 @@
 """From paths, globs, folders and URLs to an ordered list of files."""
 
 import difflib
-import functools
 import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
 from typing import IO, Any, NamedTuple
 
-from datamodules.errors import MetalmError, log
-from datamodules.sources.options import Format, ReadOptions
+from datamodules.errors import MetalmError
+from datamodules.sources.folders import corpus_files
+from datamodules.sources.options import ReadOptions
 
-_FORMATS: dict[str, Format] = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".tab": "tsv",
-    ".txt": "text",
-    ".text": "text",
-    ".md": "text",
-    ".rst": "text",
-}
-_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
-_PAPERWORK = re.compile(r"(readme|licen[sc]e|copying|notice)(\.\w+)?|dataset_infos?\.json|_.*success.*|~\$.*", re.I)
-_SPLIT = re.compile(r"(?<![a-z])(train|training|validation|valid|val|dev|test)(?![a-z])", re.IGNORECASE)
-_ROLES = {"training": "train", "valid": "validation", "val": "validation", "dev": "validation"}
 # What the fsspec file systems call the marks that change with a file's content.
 _VERSION_KEYS = {
     *("etag", "md5hash", "content-md5", "digest", "crc", "crc32c", "generation", "blob_id", "sha"),
@@ -89,11 +70,6 @@ def reading(name: str) -> Iterator[None]:
         raise MetalmError(
             f"{name}: cannot be read: {cause}. Check that it is whole and that you may read it."
         ) from error
-
-
-def format_of(name: str) -> Format | None:
-    """The format that a file's extension claims, in any case and under any compression."""
-    return _FORMATS.get(PurePosixPath(_COMPRESSED.sub("", name)).suffix.lower())
 
 
 def find_files(locations: Iterable[str | os.PathLike[str]], options: ReadOptions, split: str) -> list[SourceFile]:
@@ -159,32 +135,8 @@ def _remote(url: str, options: ReadOptions, split: str) -> list[SourceFile]:
 
 
 def _data_files(name: str, root: str, found: list[SourceFile], options: ReadOptions, split: str) -> list[SourceFile]:
-    """Choose the corpus among a folder's files."""
-    found = [file for file in found if not _PAPERWORK.fullmatch(os.path.basename(file.path))]
-    files = [file for file in found if format_of(file.name)] or (found if options.format else [])
-    if not files:
-        raise MetalmError(
-            f"{name}: the folder has no file ending in {', '.join(_FORMATS)}. Name the files, or set data.read.format."
-        )
-    if others := [file.name for file in found if not format_of(file.name) and len(files) < len(found)]:
-        _say_once(f"{name}: left out {len(others)} files of no known format, such as {others[0]}.")
-
-    # Reading all of a folder that holds train, validation and test files would train on the test set.
-    words = [_SPLIT.search(file.name[len(root) :]) for file in files]
-    roles = [_ROLES.get(word[1].lower(), word[1].lower()) if word else None for word in words]
-    if len(set(roles) - {None}) < 2 or roles.count(None) > len(roles) / 2:
-        return files
-    chosen = [file for file, role in zip(files, roles, strict=True) if role == split]
-    if not chosen:
-        raise MetalmError(f"{name}: the folder's files are named by split, and none is for {split}. Name the files.")
-    _say_once(f"{name}: reading the {len(chosen)} of {len(files)} files named for {split}. A glob reads all.")
-    return chosen
-
-
-@functools.cache
-def _say_once(notice: str) -> None:
-    """A source is listed again each time that its store is looked for."""
-    log.info("%s", notice)
+    by_path = {file.name[len(root) :].lstrip("/"): file for file in found}
+    return [by_path[path] for path in corpus_files(name, list(by_path), options, split)]
 
 
 def _is_http(fs: Any) -> bool:

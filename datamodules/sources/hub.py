@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from datamodules.errors import MetalmError
-from datamodules.sources.files import files_under, format_of
+from datamodules.sources.extensions import format_of
+from datamodules.sources.files import files_under
 from datamodules.sources.in_memory import read_rows
 from datamodules.sources.options import HubDataset
 from datamodules.sources.records import BadRecord, Part, Record

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from datamodules.errors import MetalmError, require_choice
 
-Format: TypeAlias = Literal["jsonl", "json", "parquet", "csv", "tsv", "text"]
+Format: TypeAlias = Literal["jsonl", "json", "parquet", "csv", "tsv", "text", "arrow", "xlsx", "warc"]
 TextUnit: TypeAlias = Literal["file", "line", "paragraph"]
 
 

@@ -11,11 +11,14 @@ from typing import Any, cast
 from datamodules.errors import MetalmError
 from datamodules.sources.compression import byte_ranges, decompressed
 from datamodules.sources.decoding import TextFile
-from datamodules.sources.files import SourceFile, find_files, format_of, reading
+from datamodules.sources.extensions import format_of, without_compression
+from datamodules.sources.files import SourceFile, find_files, reading
+from datamodules.sources.formats.crawls import read_crawl
 from datamodules.sources.formats.json_files import read_json
-from datamodules.sources.formats.parquet import read_parquet
+from datamodules.sources.formats.parquet import read_arrow, read_parquet
 from datamodules.sources.formats.plain_text import read_text
 from datamodules.sources.formats.tables import read_table
+from datamodules.sources.formats.workbooks import read_workbook
 from datamodules.sources.hub import hub_stamp, is_hub_name, read_hub
 from datamodules.sources.in_memory import checked_rows, read_rows, rows_stamp
 from datamodules.sources.options import Format, HubDataset, ReadOptions, Source
@@ -23,16 +26,24 @@ from datamodules.sources.records import BadRecord, Part, Record, loose_name
 
 _DEFAULTS = ReadOptions()
 _NOT_TEXT = [
-    (re.compile(rb"PK\x03\x04"), "a ZIP archive or an Office file. Unpack it, or save it as CSV"),
+    (re.compile(rb"PK\x03\x04"), "a ZIP archive or an Office file. Unpack it, or save it as CSV or .xlsx"),
     (re.compile(rb"\xd0\xcf\x11\xe0"), "an Office file. Save it as CSV or plain text"),
     (re.compile(rb".{257}ustar[\x00 ]", re.DOTALL), "a tar archive. Unpack it"),
     (re.compile(rb"%PDF-\d"), "a PDF. Extract its text"),
-    (
-        re.compile(rb"ARROW1\x00|\xff\xff\xff\xff"),
-        "an Arrow file. Pass it as a datasets.Dataset, or save it as Parquet",
-    ),
+    (re.compile(rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07|\x04\x22\x4d\x18"), "a 7z, RAR or LZ4 archive. Unpack it"),
     (re.compile(rb"\x80[\x02-\x05]"), "a pickle, which is never loaded. Save the data as JSON Lines"),
     (re.compile(rb"version https://git-lfs"), "a Git LFS pointer. Fetch the data with `git lfs pull`"),
+]
+_SIGNATURES: list[tuple[bytes, Format]] = [
+    (b"PAR1\x15", "parquet"),
+    (b"ARROW1\x00", "arrow"),
+    (b"\xff\xff\xff\xff", "arrow"),
+    (b"WARC/1.", "warc"),
+]
+_MARKUP = [
+    (re.compile(r"\s*(<\?xml[^>]*>\s*)?(<!doctype html|<html[\s>])", re.I), "a web page. Read it with metalm annotate"),
+    (re.compile(r"\s*(<\?xml\s|<mediawiki[\s>])"), "XML. Save its records as JSON Lines"),
+    (re.compile(r"\{\\rtf\d"), "RTF. Save it as plain text"),
 ]
 _CONTROL = re.compile("[\x00-\x08\x0e-\x1a]")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^\n]*"\s*:')
@@ -116,10 +127,14 @@ def read_file(
     claimed = options.format or format_of(file.name)
     with file.open() as raw:
         head, stream = decompressed(raw)
-        for magic, what in _NOT_TEXT:
-            if magic.match(head):
-                raise MetalmError(f"{file.name}: this is {what}.")
-        if claimed != "parquet" and not head.startswith(b"PAR1\x15"):
+        claimed = _checked_format(file, head, claimed, options)
+        if claimed == "warc":
+            yield from read_crawl(file.name, stream)
+            return
+        if claimed == "arrow" and not head.startswith(b"ARROW1"):
+            yield from read_arrow(file.name, stream, True, expected)
+            return
+        if claimed not in ("parquet", "arrow", "xlsx"):
             if part is not None:
                 stream = byte_ranges(raw, [(0, part.header_bytes), (part.start, part.stop)])
             text = TextFile(file.name, head, stream, options.encoding)
@@ -132,7 +147,27 @@ def read_file(
                 yield from read_text(text, options.documents or "file")
             return
     with file.open(seekable=True) as raw:
-        yield from read_parquet(file.name, raw, expected, part)
+        if claimed == "xlsx":
+            yield from read_workbook(file.name, raw, options, expected)
+        elif claimed == "arrow":
+            yield from read_arrow(file.name, raw, False, expected)
+        else:
+            yield from read_parquet(file.name, raw, expected, part)
+
+
+def _checked_format(file: SourceFile, head: bytes, claimed: Format | None, options: ReadOptions) -> Format | None:
+    """A binary format is known by its first bytes, whatever the file is called."""
+    if claimed == "xlsx" and head.startswith(b"PK"):
+        return claimed
+    for magic, what in _NOT_TEXT:
+        if magic.match(head):
+            raise MetalmError(f"{file.name}: this is {what}.")
+    if not head and without_compression(file.name) != file.name and not file.stamp().size:
+        raise MetalmError(f"{file.name}: the file is empty, which a compressed file never is. Fetch it again.")
+    signed = next((format for signature, format in _SIGNATURES if head.startswith(signature)), None)
+    if signed == "warc" and options.format == "text":
+        return "text"
+    return signed or (None if claimed == "xlsx" else claimed)  # Some programs call a CSV file .xlsx.
 
 
 def text_format(file: TextFile, claimed: Format | None, options: ReadOptions, expected: Sequence[str]) -> Format:
@@ -141,6 +176,9 @@ def text_format(file: TextFile, claimed: Format | None, options: ReadOptions, ex
         return claimed or "text"
     if len(_CONTROL.findall(file.head)) > max(8, len(file.head) / 20):
         raise MetalmError(f"{file.name}: this does not look like text. If it is, set data.read.encoding or format.")
+    for start, what in _MARKUP:
+        if start.match(file.head):
+            raise MetalmError(f"{file.name}: this is {what}, or set data.read.format=text to train on its markup.")
     if _JSON_START.match(file.head) and (claimed is None or (expected and f'"{expected[0]}"' in file.head)):
         return "json"
     if options.delimiter or options.columns:

@@ -18,7 +18,8 @@ import xxhash
 
 from datamodules.errors import MetalmError
 from datamodules.sources import splitting
-from datamodules.sources.files import SourceFile, format_of, reading
+from datamodules.sources.extensions import format_of
+from datamodules.sources.files import SourceFile, reading
 from datamodules.sources.hub import hub_file_count, hub_name, hub_stamp, is_hub_name, read_hub
 from datamodules.sources.in_memory import read_rows, rows_stamp
 from datamodules.sources.options import HubDataset, ReadOptions, Source

@@ -9,7 +9,8 @@ import xxhash
 
 from datamodules.sources.compression import HEAD_BYTES, decompressed
 from datamodules.sources.decoding import TextFile
-from datamodules.sources.files import SourceFile, format_of
+from datamodules.sources.extensions import format_of
+from datamodules.sources.files import SourceFile
 from datamodules.sources.formats.json_files import is_json_lines
 from datamodules.sources.formats.table_layout import Dialect, find_layout
 from datamodules.sources.options import ReadOptions
@@ -122,6 +123,8 @@ def _line_format(file: SourceFile, raw: IO[bytes], options: ReadOptions, expecte
     head, stream = decompressed(raw)
     # Wide encodings have NULs, and where lines end with CR alone there is no LF to cut at.
     if head != stored or b"\0" in head or head.count(b"\r") > 2 * head.count(b"\n"):
+        return None
+    if head.startswith(b"WARC/") or format_of(file.name) == "xlsx":
         return None
     text = TextFile(file.name, head, stream, options.encoding)
     format = options.format or text_format(text, format_of(file.name), options, expected)

@@ -15,7 +15,8 @@ from typing import Any, ClassVar
 from datamodules.errors import MetalmError, RecordError
 from datamodules.metadata.document import as_text, follow, read_text
 from datamodules.sources import BadRecord, ReadOptions, Record, Source, read_records
-from datamodules.sources.files import find_files, format_of
+from datamodules.sources.extensions import format_of
+from datamodules.sources.files import find_files
 from datamodules.sources.hub import is_hub_name
 from datamodules.sources.records import loose_name
 from datamodules.sources.shards import Shard

@@ -8,7 +8,8 @@ from datamodules.errors import MetalmError
 from datamodules.sources import BadRecord, ReadOptions, Record, Source
 from datamodules.sources.compression import decompressed
 from datamodules.sources.decoding import TextFile
-from datamodules.sources.files import SourceFile, files_under, find_files, format_of, reading
+from datamodules.sources.extensions import format_of
+from datamodules.sources.files import SourceFile, files_under, find_files, reading
 from datamodules.sources.formats.plain_text import read_text
 from datamodules.sources.hub import is_hub_name
 

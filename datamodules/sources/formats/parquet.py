@@ -1,4 +1,4 @@
-"""Parquet, a few rows at a time."""
+"""Parquet and Arrow, a few rows at a time."""
 
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
@@ -44,14 +44,30 @@ def read_parquet(
                 return
             number = max(batch_start, part.start)
             batch = whole[number - batch_start : part.stop - batch_start]
-            if batch.nbytes > MAX_RECORD_CHARACTERS:
-                for row in range(len(batch)):
-                    if batch.slice(row, 1).nbytes > MAX_RECORD_CHARACTERS:
-                        raise too_large(f"{name}, row {number + row + 1}")
-            for fields in batch.rename_columns(names).to_pylist(maps_as_pydicts="lossy"):
-                number += 1
-                place = f"{name}, row {number}"
-                yield BadRecord(place, TOO_DEEP, "") if is_too_deep(fields) else Record(place, fields)
+            yield from _records(name, batch.rename_columns(names), number)
+
+
+def read_arrow(name: str, stream: IO[bytes], is_stream: bool, expected: Sequence[str]) -> Iterator[Record | BadRecord]:
+    """`datasets` writes Arrow's streaming format. Feather is its other one, which needs a seekable file."""
+    import pyarrow.ipc
+
+    reader = pyarrow.ipc.open_stream(stream) if is_stream else pyarrow.ipc.open_file(stream)
+    names = match_names(reader.schema.names, expected, name)
+    rows_before = 0
+    for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+        for first in range(0, len(batch), _MAX_BATCH_ROWS):
+            yield from _records(name, batch.slice(first, _MAX_BATCH_ROWS).rename_columns(names), rows_before + first)
+        rows_before += len(batch)
+
+
+def _records(name: str, batch: Any, rows_before: int) -> Iterator[Record | BadRecord]:
+    if batch.nbytes > MAX_RECORD_CHARACTERS:
+        for row in range(len(batch)):
+            if batch.slice(row, 1).nbytes > MAX_RECORD_CHARACTERS:
+                raise too_large(f"{name}, row {rows_before + row + 1}")
+    for number, fields in enumerate(batch.to_pylist(maps_as_pydicts="lossy"), rows_before + 1):
+        place = f"{name}, row {number}"
+        yield BadRecord(place, TOO_DEEP, "") if is_too_deep(fields) else Record(place, fields)
 
 
 def _batch_rows(group: Any, place: str) -> int:

@@ -98,7 +98,7 @@ def test_plain_text_splits_only_at_newlines(unit, expected, newline, ending):
 
 @pytest.mark.parametrize(
     "option",
-    [{"format": "xlsx"}, {"encoding": "base64"}, {"delimiter": "::"}, {"columns": "ab"}, {"documents": "lines"}],
+    [{"format": "xls"}, {"encoding": "base64"}, {"delimiter": "::"}, {"columns": "ab"}, {"documents": "lines"}],
 )
 def test_a_wrong_option_is_refused_by_name(option):
     with pytest.raises(MetalmError, match=f"data.read.{next(iter(option))}"):
