@@ -24,7 +24,7 @@ class Export(L.Callback):
 
     def setup(self, trainer: Any, pl_module: L.LightningModule, stage: str) -> None:
         if self.adapters and stage == "fit":
-            adapter_base(pl_module.hparams)  # It refuses now what it would refuse at the end.
+            adapter_base(pl_module.hparams, self.folder)  # It refuses now what it would refuse at the end.
         # These change the weights when training ends, so they must come before the export.
         last = [callback for callback in trainer.callbacks if isinstance(callback, REPLACE_WEIGHTS)]
         if last:

@@ -47,19 +47,23 @@ class Trained:
     data: DataDescription
 
 
-def adapter_base(settings: Mapping[str, Any]) -> str:
-    """The model that an export of adapters would name as its base."""
+def adapter_base(settings: Mapping[str, Any], destination: str | None) -> str:
+    """The model that an export of adapters to `destination` would name as its base."""
     name = settings["name_or_path"]
     if settings["lora"] is None:
         raise MetalmError("The model has no adapters to export. Set model.lora, or export the whole model.")
     if name is None or not settings["pretrained"] or find_base(name):
         raise MetalmError("These adapters are not for a model that is saved somewhere. Export the whole model.")
+    if destination and os.path.isdir(name):
+        filesystem, path = fsspec.core.url_to_fs(destination)
+        if isinstance(filesystem, LocalFileSystem) and os.path.realpath(path) == os.path.realpath(name):
+            raise MetalmError(f"{destination} holds the model that the adapters are for. Choose another folder.")
     return os.path.abspath(name) if os.path.isdir(name) else name
 
 
 def write_export(trained: Trained, destination: str, adapters_alone: bool = False) -> None:
     """Files are finished elsewhere and then moved in."""
-    base = adapter_base(trained.settings) if adapters_alone else None
+    base = adapter_base(trained.settings, destination) if adapters_alone else None
     filesystem, path = fsspec.core.url_to_fs(destination)
     is_local = isinstance(filesystem, LocalFileSystem)
     try:

@@ -193,3 +193,16 @@ def test_an_export_of_adapters_is_refused_before_a_run_without_any(gpt2):
     with pytest.raises(MetalmError, match="no adapters to export"):
         run.fit(CausalLM(gpt2), small_data())
     assert run.global_step == 0
+
+
+def test_adapters_are_not_exported_over_their_base_model(gpt2):
+    fitted(gpt2, steps=1).export("base")
+    before = plain("base").state_dict()
+    module = fitted("base", steps=1)
+    with pytest.raises(MetalmError, match="holds the model that the adapters are for"):
+        module.export("./base/", adapters=True)
+    run = trainer(max_steps=1, callbacks=Export("base", adapters=True))
+    with pytest.raises(MetalmError, match="holds the model that the adapters are for"):
+        run.fit(module, small_data())
+    assert run.global_step == 0
+    torch.testing.assert_close(plain("base").state_dict(), before, atol=0, rtol=0)
