@@ -16,9 +16,15 @@ _TOKENS = (
 )
 _OF_TASK = {
     "span_corruption": " Spans of the text were replaced by `<extra_id_0>`, `<extra_id_1>` and so on, to be filled in.",
-    "causal_lm": " A whole document was followed by the EOS token. Tags inside the text are not rebuilt here.",
+    "causal_lm": " A whole document was followed by the EOS token.",
     "text_to_text": " The text is `input_template`, from the settings below, with its fields filled in.",
 }
+_TAGGED_TASKS = ("causal_lm", "masked_lm")
+_TAGS = (
+    "**Tags inside the text are not rebuilt here.** A key that marks spans (local metadata, such as `html`) "
+    "was written as tags in the text. For a text with such spans, this code does not give the tokens of training. "
+    "Leave those keys out of `metadata`."
+)
 _CHAT_TOKENS = (
     "The model was trained on the assistant's turns of conversations. Its chat template takes `metadata`, a dict with "
     "a value for any of the keys in the settings below, and gives the tokens of training. Write dates as 2021-04-03. "
@@ -54,6 +60,7 @@ def model_card(
         "# A model trained with metalm",
         "## The tokens of training",
         _CHAT_TOKENS if data.objective == "chat" else _TOKENS + _OF_TASK.get(data.objective or data.task, ""),
+        *_limits(data),
         _fenced("python", data.usage_snippet()),
         "## Running it",
         _fenced("python", _running(auto_class, data, adapters)),
@@ -63,6 +70,14 @@ def model_card(
         _fenced("yaml", yaml.safe_dump(_shown_settings(settings, data), sort_keys=False, allow_unicode=True)),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _limits(data: DataDescription) -> list[str]:
+    """Where the card's code differs from training. Only the records say which keys are local."""
+    limits = []
+    if data.metadata["keys"] and data.task in _TAGGED_TASKS and data.objective is None:
+        limits.append(_TAGS)
+    return limits
 
 
 def _running(auto_class: str, data: DataDescription, adapters: Mapping[str, Any] | None) -> str:

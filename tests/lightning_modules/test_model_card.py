@@ -97,6 +97,19 @@ def test_the_code_announces_local_keys(gpt2):
     assert tokens_by_the_card(RECORD, RECORD["text"], announce=["html"]) == expected
 
 
+@pytest.mark.parametrize("task", ["causal_lm", "masked_lm"])
+def test_the_card_says_that_tags_are_not_rebuilt(gpt2, task, tmp_path):
+    tag = {"key": "entity", "type": "local", "value": "boat", "char_start_idx": 4, "char_end_idx": 9}
+    records = [{"text": "the ferry left", "metadata": [tag]}]
+    base = gpt2 if task == "causal_lm" else tiny_tasks.save_model(tmp_path / "base", task)
+    module, data = (CausalLM, MetadataDataModule) if base is gpt2 else (metalm.MaskedLM, metalm.MaskedLMDataModule)
+    for keys in (["entity"], []):
+        exported(
+            module(base), data(records, tokenizer=base, metadata={"keys": keys}, seq_len=64, validation_fraction=0)
+        )
+        assert ("Tags inside the text are not rebuilt" in Path("export/README.md").read_text()) == bool(keys)
+
+
 def test_the_code_cuts_a_long_prefix_as_training_does(gpt2):
     expected = exported(CausalLM(gpt2), causal_data(gpt2, FORMATS["plain"], seq_len=64))
     assert tokens_by_the_card(RECORD, RECORD["text"]) == expected
