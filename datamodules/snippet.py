@@ -172,10 +172,12 @@ def _snippet(
     spells_special: bool = False,
 ) -> str:
     """`frame` has the special tokens before and after one text, and `pair` those before, between and after two."""
-    prefix = [key for key in config.keys if key not in config.suffix_keys]
+    is_shown = config.condition != "absent" and config.probability > 0
+    keys = [key for key in config.keys if is_shown and key not in config.leave_out and config.dropout.get(key, 0) < 1]
+    prefix = [key for key in keys if key not in config.suffix_keys]
     tables = [
         _table("PREFIX", [_entry(key, config, vocabulary, key in custom) for key in prefix]),
-        _table("SUFFIX", [_entry(key, config, vocabulary, key in custom) for key in config.keys if key not in prefix]),
+        _table("SUFFIX", [_entry(key, config, vocabulary, key in custom) for key in keys if key not in prefix]),
     ]
     if config.announce:
         markers = {key: config.announce_markers.get(key, key) for key in config.keys}
@@ -183,7 +185,7 @@ def _snippet(
         tables.append(_table("ANNOUNCED", lines))
     code = "\n".join(tables)
     helpers = [_AS_TEXT, *(text for call, text in _HELPERS.items() if call in code)]
-    start = config.prefix_start if has_constant_prefix(config) else ""
+    start = config.prefix_start if is_shown and has_constant_prefix(config) else ""
     closing = config.prefix_end + ("" if config.prefix_end[-1:].isspace() else " ")
     ending = f"    return tokens + {frame[1]}" if frame[1] else "    return tokens"
     if pair:

@@ -33,6 +33,9 @@ FORMATS = {
     "labels": {"keys": KEYS, "labels": {"url": "", "timestamp": "`''' {x}"}, "separator": "\n", "prefix_end": "\n\n"},
     "learnable tokens": {"prefix_start": "<a><b>", "prefix_end": "<go>", "special_tokens": ["<a>", "<b>", "<go>"]},
     "suffix": {"keys": KEYS, "suffix_keys": ["url", "score"], "transforms": {"url": "hash", "timestamp": "year"}},
+    "left out": {"keys": KEYS, "leave_out": ["url"], "dropout": {"score": 1}, "suffix_keys": ["score"]},
+    "absent": {"keys": KEYS, "condition": "absent"},
+    "never drawn": {"prefix_start": "<a>", "special_tokens": ["<a>"], "probability": 0},
 }
 
 
