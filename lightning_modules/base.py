@@ -169,7 +169,7 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
 
     def _note_generation_edits(self) -> None:
         """A change to `model.generation_config`, as transformers' users make it, counts as the user's choice."""
-        self._generation |= edited_settings(self._generation_as_set, self.model.generation_config)
+        self._generation |= edited_settings(self._generation_as_set, self.model.generation_config, self._generation)
 
     def _plan_adapters(self, data: DataDescription, pretrained_size: int) -> Adapters:
         if self._opened.is_new:

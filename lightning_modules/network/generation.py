@@ -31,15 +31,17 @@ def start_generation_config(
     What was chosen for an export, or for the checkpoint whose `metalm` part is `saved`, holds until it is chosen anew.
     """
     model = opened.model
+    now = _chosen_in(settings)
     earlier: Mapping[str, Any] = {}
     if saved is not None:
         own = _chosen_in(saved["settings"])  # They are passed again, unless the caller has replaced them.
-        earlier = {name: value for name, value in saved.get("generation", {}).items() if name not in own}
+        last = saved.get("generation", {})  # With the edits that were made after the call.
+        earlier = {name: value for name, value in last.items() if name not in own}
+        now |= {name: last[name] for name in own.keys() & now.keys() & last.keys() if now[name] == own[name]}
         if "generation_config" in saved:
             model.generation_config = type(model.generation_config).from_dict(saved["generation_config"])
     elif settings["name_or_path"] and not opened.is_new:
         earlier = (read_description(settings["name_or_path"]) or {}).get("generation", {})
-    now = _chosen_in(settings)
     kept = {name: value for name, value in earlier.items() if name not in now}
     if kept and saved is None:
         rank_zero_info(f"The export generates with {kept}. To change that, set model.generation.")
@@ -89,9 +91,12 @@ def _apply(
         raise MetalmError(f"{cause}\nMend it in model.generation.") from error
 
 
-def edited_settings(before: Mapping[str, Any], config: Any) -> dict[str, Any]:
-    """The settings that have been given other values since `before`, which is a `to_diff_dict()`."""
-    now = config.to_diff_dict()
+def edited_settings(before: Mapping[str, Any], config: Any, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that have been given other values since `before`, which is a `to_diff_dict()`.
+
+    One that has been unset counts only if it was `chosen`: a whole new config must not lose the data's tokens.
+    """
+    now = dict.fromkeys(chosen) | config.to_diff_dict()
     return {name: value for name, value in now.items() if value != before.get(name) and not name.startswith("_")}
 
 

@@ -62,6 +62,17 @@ def test_choices_and_edits_win_and_stay_with_an_export(gpt2):
     assert everywhere(again, small_data(), expected) == expected | {"max_new_tokens": 6}
 
 
+def test_an_edit_of_what_was_chosen_stays_with_a_checkpoint_and_an_export(gpt2):
+    module = CausalLM(gpt2, generation={"no_repeat_ngram_size": 3, "repetition_penalty": 1.5})
+    module.model.generation_config.no_repeat_ngram_size = None
+    module.model.generation_config.repetition_penalty = 1.1
+    expected = {"no_repeat_ngram_size": None, "repetition_penalty": 1.1}
+    assert everywhere(module, small_data(), expected) == expected
+    replaced = CausalLM.load_from_checkpoint("last.ckpt", generation={"repetition_penalty": 2.0})
+    assert replaced.model.generation_config.repetition_penalty == 2.0
+    assert everywhere(CausalLM("export"), small_data(), expected) == expected
+
+
 @pytest.mark.parametrize(
     ("generation", "message"),
     [
