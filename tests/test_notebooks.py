@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -21,6 +22,15 @@ os.kill(server.pid, signal.SIGTERM)
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_is_committed_without_outputs(path):
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in nbformat.read(path, 4).cells)
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_clone_beside_the_notebook_is_not_taken_for_an_installed_package(path, tmp_path):
+    """As in Colab, where the clone is /content/metalm and the notebook runs in /content."""
+    (tmp_path / "metalm/metalm").mkdir(parents=True)
+    (cell,) = (cell for cell in nbformat.read(path, 4).cells if 'find_spec("metalm")' in cell.source)
+    ending = subprocess.run([sys.executable, "-S", "-E", "-c", cell.source], capture_output=True, text=True)
+    assert "Set SOURCE" in ending.stderr
 
 
 @pytest.fixture
@@ -66,8 +76,13 @@ def test_the_chat_notebook_runs(run, tmp_path):
 @pytest.mark.notebook
 def test_the_t5_notebook_runs(run, tmp_path):
     model = tiny_tasks.save_model(tmp_path / "t5", "text_to_text")
-    printed = run("t5_on_your_tsv", MODEL=model, CANDIDATES=[model], STEPS=3)
-    assert all(text in printed for text in ("should fit", "val/exact_match", "  ->  ", "export holds"))
+    rows = "".join(f"{row['text']};{row['target']};café\r\n" for row in tiny_tasks.examples(80))
+    (tmp_path / "sheet.csv").write_bytes(f"Question;Answer;Note\r\n{rows}".encode("cp1252"))
+    settings = {"TSV": "sheet.csv", "COLUMNS": ("Question", "Answer")}
+    printed = run("t5_on_your_tsv", MODEL=model, CANDIDATES=[model], STEPS=3, **settings)
+    assert all(
+        text in printed for text in ("should fit", "val/exact_match", "held-out examples", "  ->  ", "export holds")
+    )
 
 
 @pytest.mark.xla
