@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from datamodules.errors import MetalmError
@@ -42,6 +43,34 @@ def write_peft_folder(
     options = {"base_model_name_or_path": base, "task_type": _TASK_TYPES.get(task), "inference_mode": True}
     peft_config(model, lora, adapters, **options).save_pretrained(str(folder))
     return grown
+
+
+def require_unchanged_base(
+    base: str, auto_class: str, settings: Mapping[str, Any], state: Mapping[str, Tensor], adapters: Adapters
+) -> None:
+    """A peft folder takes from the base model all that it does not hold, so none of that may have changed."""
+    import transformers
+
+    with torch.random.fork_rng(devices=[]):
+        saved, loading = getattr(transformers, auto_class).from_pretrained(
+            base,
+            dtype="auto",
+            trust_remote_code=settings["trust_remote_code"],
+            use_safetensors=None if settings["allow_pickle"] else True,
+            output_loading_info=True,
+        )
+    own = {plain_name(name): weight for name, weight in state.items()}
+    for name, weight in saved.named_parameters():
+        if name in loading["missing_keys"] or name in adapters.whole or name not in own:
+            continue
+        if own[name].shape != weight.shape or (adapters.new_tokens and name in vocabulary_shapes(saved)):
+            continue  # The folder holds the embeddings that have new rows.
+        roundings = (weight.to(dtype).to(own[name].dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16))
+        if not any(torch.equal(own[name], rounded) for rounded in roundings):
+            raise MetalmError(
+                f"{name} differs from that of {base}, and a folder of adapters would lose the change. "
+                "Export the whole model."
+            )
 
 
 def find_base(name: str) -> str | None:

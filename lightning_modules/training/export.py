@@ -23,7 +23,7 @@ from lightning_modules.network.loading import quiet_transformers
 from lightning_modules.network.lora import Adapters, Lora
 from lightning_modules.network.merging import merged_state, pruned_state, weights_to_save
 from lightning_modules.network.opening import DESCRIPTION_FILE, EXPORT_VERSION
-from lightning_modules.network.peft_folders import find_base, write_peft_folder
+from lightning_modules.network.peft_folders import find_base, require_unchanged_base, write_peft_folder
 from lightning_modules.training.model_card import model_card
 
 _CARD = "README.md"
@@ -138,6 +138,7 @@ def _write_adapters(trained: Trained, state: dict[str, Tensor], folder: Path, ba
     assert trained.adapters is not None
     model = trained.model
     task = trained.data.task
+    require_unchanged_base(base, trained.auto_class, trained.settings, state, trained.adapters)
     shapes = write_peft_folder(folder, model, state, Lora(**trained.settings["lora"]), trained.adapters, base, task)
     changes = dict(trained.settings["config"] or {})
     if task == "classification":

@@ -206,3 +206,11 @@ def test_adapters_are_not_exported_over_their_base_model(gpt2):
         run.fit(module, small_data())
     assert run.global_step == 0
     torch.testing.assert_close(plain("base").state_dict(), before, atol=0, rtol=0)
+
+
+def test_adapters_are_not_exported_if_another_weight_has_changed(gpt2):
+    module = fitted(gpt2, steps=1)
+    module.model.transformer.ln_f.bias.data += 1e-4
+    with pytest.raises(MetalmError, match=r"transformer\.ln_f\.bias differs.*Export the whole model"):
+        module.export("adapters", adapters=True)
+    module.export("adapters")
