@@ -11,6 +11,8 @@ import pytest
 
 import metalm
 from metalm import MetalmError, experiment
+from metalm.reports import plots
+from metalm.reports.statistics import Interval
 from tests import tiny
 from tests.metalm.studies.corpora import documents_file
 from tests.metalm.studies.watching import final_checkpoint
@@ -63,6 +65,10 @@ def test_the_report_says_what_was_run_and_leaves_files_for_a_paper(finished):
     assert r"\_cooled" in (root / "report_tables/validation_with_metadata.tex").read_text()
     assert {file.name for file in (root / "report_figures").glob("*.pdf")} >= {"differences.pdf", "curves.pdf"}
     assert (root / "report_events/seed-0/result.json").exists()
+    reached = report.tables["tokens_to_reach"].iloc[0]
+    assert reached["text tokens low"] <= reached["text tokens"] <= reached["text tokens high"]
+    legend = plots.bands("curves", {"_cooled": [(1, Interval(2.0))]}, "tokens", "loss").axes[0].get_legend()
+    assert [text.get_text() for text in legend.get_texts()] == ["_cooled"]
 
 
 def test_nothing_is_scored_twice_and_a_moved_model_is_the_same_model(finished, again, monkeypatch):
