@@ -28,15 +28,19 @@ from lightning_modules.network.lora import (
     plan_adapters,
     remove_adapters,
 )
-from lightning_modules.network.opening import open_model
 from lightning_modules.network.packed import first_position
 from lightning_modules.training import checkpoint as checkpoints
-from lightning_modules.training import rebuilding
+from lightning_modules.training import frozen_weights, rebuilding
 from lightning_modules.training.arguments import KeepsArguments, plain_values
 from lightning_modules.training.export import Trained, write_export
 from lightning_modules.training.hooks import always_runs
 from lightning_modules.training.loop import SummedLossModule
-from lightning_modules.training.settings import require_same_settings, task_settings, warn_of_rounded_updates
+from lightning_modules.training.settings import (
+    require_quantized_run,
+    require_same_settings,
+    task_settings,
+    warn_of_rounded_updates,
+)
 from lightning_modules.training.setup_optimizers import build_optimizer, build_scheduler, set_peak_rate
 from lightning_modules.training.stock_callbacks import fit_stock_callbacks
 
@@ -64,7 +68,10 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
         activation_checkpointing: Recompute activations in the backward pass: less memory, about a third more time.
         lora: Train low-rank adapters instead of the weights.
         compile: Run the layers through `torch.compile`.
-        weights_dtype: `bfloat16` halves the frozen weights under LoRA.
+        weights_dtype: Of frozen weights, for prediction or under LoRA. `bfloat16` halves them. `int8` and `nf4`
+            quantise the layers to 8 and 4 bits, with bitsandbytes.
+        save_frozen_weights: If false, a checkpoint under LoRA holds only what trains, and names the pretrained model.
+            Quantised weights are never saved.
         trust_remote_code: Run the code that comes with a model.
         allow_pickle: Load weights that are not safetensors.
     """
@@ -87,7 +94,7 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
         self.keep_arguments(arguments, settings)
         self._factories = {name: arguments[name] for name in ("optimizer", "lr_scheduler")}
         saved = rebuilding.saved_part(type(self))
-        self._opened = open_model(self.auto_class, arguments, saved and saved["model_config"])
+        self._opened, self._base = frozen_weights.open_with_base(self.auto_class, arguments, saved)
         self.model = self._opened.model
         self.description: DataDescription | None = None
         self.trained_on: DataDescription | None = None  # Scoring other data does not change this one.
@@ -225,6 +232,7 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
             self._compiled = True
 
     def _prepare_for_trainer(self) -> None:
+        require_quantized_run(self.hparams, self.trainer)
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         description = data.describe() if isinstance(data, DescribedData) else self.description
         if description is None:
@@ -278,6 +286,8 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
         if self.generates:
             checkpoint["metalm"]["generation_config"] = json.loads(self._trained_generation_config().to_json_string())
             checkpoint["metalm"]["generation"] = self._generation
+        if self._base and frozen_weights.leaves_them_out(self.hparams):
+            frozen_weights.leave_out(self, checkpoint, self._base)
 
     def _trained_generation_config(self) -> Any:
         self._note_generation_edits()
@@ -289,9 +299,12 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         own = checkpoints.own_part(checkpoint)
         trainer = attached_trainer(self)
-        if trainer is None:
-            return
-        if trainer.state.fn == "fit":
+        if trainer is not None:
+            self._follow_checkpoint(checkpoint, own, resuming=trainer.state.fn == "fit")
+        frozen_weights.put_back(self, checkpoint, self._base)
+
+    def _follow_checkpoint(self, checkpoint: dict[str, Any], own: dict[str, Any], resuming: bool) -> None:
+        if resuming:
             checkpoints.require_same_data(self, checkpoint)
             require_same_settings(own["settings"], self.settings)
             self._random_states = own["random_states"]
@@ -315,7 +328,10 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: Any, map_location: Any = None, *, strict: bool | None = None, **overrides: Any
     ) -> Self:
-        """Rebuild the model and its tokenizer from the checkpoint alone. `overrides` change the arguments."""
+        """Rebuild the model and its tokenizer from a checkpoint. `overrides` change the arguments.
+
+        It needs nothing else, unless it left out the frozen weights.
+        """
         overrides.pop("weights_only", None)  # Nothing but tensors and plain values is ever loaded.
         checkpoint = checkpoints.read_checkpoint(checkpoint_path)
         own = checkpoints.own_part(checkpoint)
@@ -325,6 +341,7 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
         state = checkpoint["state_dict"]
         if TaskModule in cls.__bases__:  # A task itself can open a subclass's checkpoint, to score or export its model.
             state = {name: weight for name, weight in state.items() if name.startswith("model.")}
+            checkpoint["state_dict"] = state
         with torch.random.fork_rng(devices=[]):
             module = rebuilding.rebuild(cls, own, overrides)
             rebuilding.untie_what_differs(module, state)
@@ -333,8 +350,9 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
             module.prepare(data)
             module.configure_model()
         module.on_load_checkpoint(checkpoint)
-        module.load_state_dict(state, strict=module.strict_loading if strict is None else strict)
-        return module.to(map_location or "cpu")
+        module.load_state_dict(checkpoint["state_dict"], strict=module.strict_loading if strict is None else strict)
+        # A quantised model was loaded straight to its device, and may not fit the host.
+        return module.to(map_location or module.model.device)
 
     def export(self, folder: str | Path, adapters: bool = False) -> None:
         """Write the model, its tokenizer and a model card to a folder that plain transformers loads.

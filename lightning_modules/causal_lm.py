@@ -19,6 +19,7 @@ from lightning_modules.network.lora import Lora
 from lightning_modules.network.packed import PackedRunner
 from lightning_modules.training.metrics import LanguageModelMetrics
 from lightning_modules.training.optimization import OptimizerName, ScheduleName
+from lightning_modules.training.settings import WeightsDtype
 
 
 class CausalLM(TaskModule):
@@ -55,7 +56,8 @@ class CausalLM(TaskModule):
         activation_checkpointing: bool = False,
         lora: Lora | None = None,
         compile: bool = False,
-        weights_dtype: Literal["float32", "bfloat16"] = "float32",
+        weights_dtype: WeightsDtype = "float32",
+        save_frozen_weights: bool = True,
         trust_remote_code: bool = False,
         allow_pickle: bool = False,
     ) -> None:

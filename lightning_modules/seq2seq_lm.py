@@ -23,6 +23,7 @@ from lightning_modules.network.lora import Lora
 from lightning_modules.network.packed import additive_mask
 from lightning_modules.training.hooks import always_runs
 from lightning_modules.training.optimization import OptimizerName, ScheduleName
+from lightning_modules.training.settings import WeightsDtype
 from lightning_modules.training.text_metrics import TargetMetrics
 
 
@@ -65,7 +66,8 @@ class Seq2SeqLM(TaskModule):
         activation_checkpointing: bool = False,
         lora: Lora | None = None,
         compile: bool = False,
-        weights_dtype: Literal["float32", "bfloat16"] = "float32",
+        weights_dtype: WeightsDtype = "float32",
+        save_frozen_weights: bool = True,
         trust_remote_code: bool = False,
         allow_pickle: bool = False,
     ) -> None:

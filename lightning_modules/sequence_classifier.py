@@ -21,6 +21,7 @@ from lightning_modules.training.checkpoint import own_part
 from lightning_modules.training.label_metrics import ClassMetrics, LabelSetMetrics, RegressionMetrics
 from lightning_modules.training.optimization import OptimizerName, ScheduleName
 from lightning_modules.training.scoreboard import STAGES
+from lightning_modules.training.settings import WeightsDtype
 
 _MULTI_LABEL = "multi_label_classification"
 
@@ -59,7 +60,8 @@ class SequenceClassifier(TaskModule):
         activation_checkpointing: bool = False,
         lora: Lora | None = None,
         compile: bool = False,
-        weights_dtype: Literal["float32", "bfloat16"] = "float32",
+        weights_dtype: WeightsDtype = "float32",
+        save_frozen_weights: bool = True,
         trust_remote_code: bool = False,
         allow_pickle: bool = False,
     ) -> None:

@@ -57,8 +57,9 @@ def load_pretrained(
     trust_remote_code: bool,
     allow_pickle: bool,
     may_reshape: bool = False,
+    **options: Any,
 ) -> tuple[Any, list[str]]:
-    """The model, and the names of the weights that `name` lacks."""
+    """The model, and the names of the weights that `name` lacks. `options` go to `from_pretrained`."""
     import transformers
 
     # Its own report is a table of warnings even for a sound load, such as BERT's with a new head.
@@ -72,6 +73,7 @@ def load_pretrained(
             use_kernels=False,  # Hub kernels are remote code, and know neither XLA nor MLU.
             ignore_mismatched_sizes=may_reshape,
             output_loading_info=True,
+            **options,
         )
     fuse_gelu(model)
     weights = dict(model.named_parameters(remove_duplicate=False))

@@ -14,6 +14,7 @@ from datamodules.errors import MetalmError, suggestion
 from lightning_modules.network.bypass import on_trial
 from lightning_modules.network.embeddings import plain_name, vocabulary_weights
 from lightning_modules.network.new_weights import settle_rows, train_rows, train_whole
+from lightning_modules.network.optional_imports import import_bitsandbytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +99,7 @@ def add_adapters(model: Any, lora: Lora, adapters: Adapters) -> None:
 
 def inject(model: Any, lora: Lora, adapters: Adapters) -> Any:
     """Have peft wrap the layers. It gives the tuner, which can merge them again."""
+    import_bitsandbytes()
     from peft import LoraModel
 
     with warnings.catch_warnings():

@@ -13,6 +13,7 @@ from datamodules.errors import MetalmError
 from lightning_modules.network.fused import fuse_gelu, fuse_llama_layers
 from lightning_modules.network.loading import load_config, load_model, load_pretrained, report_new_weights
 from lightning_modules.network.peft_folders import find_base, find_file, merge_peft_folder
+from lightning_modules.network.quantized import QUANTIZATIONS, load_quantized
 
 EXPORT_VERSION = 2
 DESCRIPTION_FILE = "metalm.json"
@@ -30,7 +31,8 @@ def open_model(auto_class: str, arguments: Mapping[str, Any], saved_config: dict
     """With a `saved_config` no weights are loaded, because a checkpoint is about to give them."""
     source = arguments["name_or_path"]
     name = None if source is None else str(source)
-    dtype = getattr(torch, arguments["weights_dtype"])
+    is_quantized = arguments["weights_dtype"] in QUANTIZATIONS
+    dtype = torch.float32 if is_quantized else getattr(torch, arguments["weights_dtype"])
     trust = arguments["trust_remote_code"]
     if isinstance(source, nn.Module):
         model = _adopt(source, auto_class, dtype, arguments)
@@ -40,6 +42,8 @@ def open_model(auto_class: str, arguments: Mapping[str, Any], saved_config: dict
     elif name is None or not arguments["pretrained"]:
         model = load_model(auto_class, load_config(name, arguments["config"] or {}, trust), dtype, trust)
         opened = Opened(model, is_new=True, new_weights=[path for path, _ in model.named_parameters()], tokenizer=name)
+    elif is_quantized:
+        opened = _open_quantized(auto_class, name, arguments)
     else:
         opened = _open_pretrained(auto_class, name, dtype, arguments)
     fuse_llama_layers(opened.model)
@@ -81,6 +85,20 @@ def _open_pretrained(auto_class: str, name: str, dtype: torch.dtype, arguments: 
     if find_file(name, "generation_config.json"):
         model.generation_config = GenerationConfig.from_pretrained(name)
     return Opened(model, tokenizer=name if find_file(name, "tokenizer_config.json") else base)
+
+
+def _open_quantized(auto_class: str, name: str, arguments: Mapping[str, Any]) -> Opened:
+    if find_base(name):
+        raise MetalmError(
+            f"{name} holds adapters, which cannot be merged into quantised weights. "
+            "Export the whole model, and name that."
+        )
+    trust = arguments["trust_remote_code"]
+    config = load_config(name, arguments["config"] or {}, trust)
+    quantization = arguments["weights_dtype"]
+    model, missing = load_quantized(auto_class, config, name, quantization, trust, arguments["allow_pickle"])
+    report_new_weights(name, missing, model.base_model_prefix)
+    return Opened(model, new_weights=missing, tokenizer=name)
 
 
 def _adopt(model: Any, auto_class: str, dtype: torch.dtype, arguments: Mapping[str, Any]) -> Any:

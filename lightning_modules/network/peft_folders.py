@@ -14,6 +14,7 @@ from datamodules.errors import MetalmError
 from lightning_modules.network.embeddings import plain_name, resize, vocabulary_shapes, vocabulary_size
 from lightning_modules.network.lora import Adapters, Lora, peft_config
 from lightning_modules.network.new_weights import state_with_rows
+from lightning_modules.network.optional_imports import import_bitsandbytes
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -97,6 +98,7 @@ def find_file(name: str, file: str) -> Path | None:
 
 def merge_peft_folder(model: Any, name: str, size: int | None, allow_pickle: bool) -> Any:
     """The base `model`, with the folder's adapters merged in. `size` is its vocabulary's, where that is known."""
+    import_bitsandbytes()
     from peft import PeftModel
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import load_peft_weights

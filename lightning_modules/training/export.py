@@ -24,7 +24,9 @@ from lightning_modules.network.lora import Adapters, Lora
 from lightning_modules.network.merging import merged_state, pruned_state, weights_to_save
 from lightning_modules.network.opening import DESCRIPTION_FILE, EXPORT_VERSION
 from lightning_modules.network.peft_folders import find_base, require_unchanged_base, write_peft_folder
+from lightning_modules.network.quantized import QUANTIZATIONS
 from lightning_modules.training.model_card import model_card
+from lightning_modules.training.quantized_export import add_restored_layers, plain_state
 
 _CARD = "README.md"
 _CARD_BESIDE_USERS = "USAGE.md"
@@ -52,6 +54,11 @@ def adapter_base(settings: Mapping[str, Any], destination: str | None) -> str:
     name = settings["name_or_path"]
     if settings["lora"] is None:
         raise MetalmError("The model has no adapters to export. Set model.lora, or export the whole model.")
+    if settings["weights_dtype"] in QUANTIZATIONS:
+        raise MetalmError(
+            "These adapters were trained on quantised weights, and would give other results on the base model. "
+            "Export the whole model, or keep a checkpoint: that holds only the adapters."
+        )
     if name is None or not settings["pretrained"] or find_base(name):
         raise MetalmError("These adapters are not for a model that is saved somewhere. Export the whole model.")
     if destination and os.path.isdir(name):
@@ -100,15 +107,14 @@ def _card_was_edited(filesystem: Any, path: str) -> bool:
 def _write(trained: Trained, folder: Path, base: str | None, card_name: str) -> None:
     from safetensors import SafetensorError
 
-    state = pruned_state({name: weight.detach().cpu() for name, weight in trained.state.items()})
     description = {name: value for name, value in trained.data.to_dict().items() if name != "tokenizer_files"}
     description["generation"] = dict(trained.chosen_generation)
     try:
         with quiet_transformers():
             if base is None:
-                _write_model(trained, state, folder)
+                _write_model(trained, folder)
             else:
-                description["adapters"] = _write_adapters(trained, state, folder, base)
+                description["adapters"] = _write_adapters(trained, folder, base)
             if trained.generation_config is not None:
                 trained.generation_config.save_pretrained(folder)
     except SafetensorError as error:
@@ -121,23 +127,37 @@ def _write(trained: Trained, folder: Path, base: str | None, card_name: str) -> 
     (folder / DESCRIPTION_FILE).write_text(text + "\n", encoding="utf-8")
 
 
-def _write_model(trained: Trained, state: dict[str, Tensor], folder: Path) -> None:
+def _host_state(trained: Trained) -> dict[str, Tensor]:
+    return pruned_state({name: weight.detach().cpu() for name, weight in trained.state.items()})
+
+
+def _write_model(trained: Trained, folder: Path) -> None:
     model = trained.model
-    if trained.adapters is not None:
-        state = merged_state(model, state, Lora(**trained.settings["lora"]), trained.adapters)
+    is_quantized = trained.settings["weights_dtype"] in QUANTIZATIONS
+    if is_quantized:
+        state = plain_state(model, trained.state, trained.adapters)
+    elif trained.adapters is not None:
+        state = merged_state(model, _host_state(trained), Lora(**trained.settings["lora"]), trained.adapters)
+    else:
+        state = _host_state(trained)
     weights, must_untie = weights_to_save(model, state)
-    model.save_pretrained(folder, state_dict=weights)
+    if is_quantized:
+        model.save_pretrained(folder, state_dict={name: each for name, each in weights.items() if not each.is_meta})
+        add_restored_layers(model, folder)
+    else:
+        model.save_pretrained(folder, state_dict=weights)
     if must_untie:
         config = copy.deepcopy(model.config)
         config.tie_word_embeddings = False
         config.save_pretrained(folder)
 
 
-def _write_adapters(trained: Trained, state: dict[str, Tensor], folder: Path, base: str) -> dict[str, Any]:
+def _write_adapters(trained: Trained, folder: Path, base: str) -> dict[str, Any]:
     """Gives what a peft folder does not say: how the base model has to be changed before the adapters fit."""
     assert trained.adapters is not None
     model = trained.model
     task = trained.data.task
+    state = _host_state(trained)
     require_unchanged_base(base, trained.auto_class, trained.settings, state, trained.adapters)
     shapes = write_peft_folder(folder, model, state, Lora(**trained.settings["lora"]), trained.adapters, base, task)
     changes = dict(trained.settings["config"] or {})

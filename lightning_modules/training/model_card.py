@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from datamodules.description import DataDescription
+from lightning_modules.network.quantized import QUANTIZATIONS
 
 _PIPELINES = {"causal_lm": "text-generation", "masked_lm": "fill-mask", "classification": "text-classification"}
 _TOKENS = (
@@ -24,6 +25,10 @@ _TAGS = (
     "**Tags inside the text are not rebuilt here.** A key that marks spans (local metadata, such as `html`) "
     "was written as tags in the text. For a text with such spans, this code does not give the tokens of training. "
     "Leave those keys out of `metadata`."
+)
+_QUANTIZED = (
+    "The base model was quantised. These are its quantised weights restored to float32, with any adapters merged in. "
+    "They compute what the quantised model did, and so differ a little from the base model's."
 )
 _CHAT_TOKENS = (
     "The model was trained on the assistant's turns of conversations. Its chat template takes `metadata`, a dict with "
@@ -58,6 +63,7 @@ def model_card(
     parts = [
         f"---\n{yaml.safe_dump(header)}---",
         "# A model trained with metalm",
+        *([_QUANTIZED] if settings["weights_dtype"] in QUANTIZATIONS else []),
         "## The tokens of training",
         _CHAT_TOKENS if data.objective == "chat" else _TOKENS + _OF_TASK.get(data.objective or data.task, ""),
         *_limits(data),

@@ -4,21 +4,26 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
+from lightning import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from datamodules.errors import MetalmError, require_at_least, require_choice
 from lightning_modules.network.lora import Lora
+from lightning_modules.network.quantized import QUANTIZATIONS
 from lightning_modules.training.factories import describe_factory, take_learning_rate
 from lightning_modules.training.optimization import OptimizerName, ScheduleName
+
+WeightsDtype = Literal["float32", "bfloat16", "int8", "nf4"]
 
 _NOT_NEGATIVE = ("weight_decay", "warmup_steps", "min_lr_ratio", "decay_fraction", "max_grad_norm")
 # They say how the model is loaded, computed or decoded, so a resumed run may change them.
 _FREE_ON_RESUME = {
     "activation_checkpointing",
     "compile",
+    "save_frozen_weights",
     "trust_remote_code",
     "allow_pickle",
     "loss",
@@ -43,13 +48,44 @@ def task_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
         require_at_least(f"model.{name}", settings[name], 0)
     require_choice("model.schedule", settings["schedule"], get_args(ScheduleName))
     require_choice("model.lr_scheduler_interval", settings["lr_scheduler_interval"], ("epoch", "step"))
-    require_choice("model.weights_dtype", settings["weights_dtype"], ("float32", "bfloat16"))
+    require_choice("model.weights_dtype", settings["weights_dtype"], get_args(WeightsDtype))
+    _require_saved_base(arguments)
     if settings["lora"] is not None:
         lora = Lora(**settings["lora"]) if isinstance(settings["lora"], Mapping) else settings["lora"]
         settings["lora"] = dataclasses.asdict(lora)
     if isinstance(settings["name_or_path"], nn.Module):
         settings["name_or_path"] = getattr(settings["name_or_path"], "name_or_path", None) or None
     return json.loads(json.dumps(settings, default=str))
+
+
+def _require_saved_base(arguments: Mapping[str, Any]) -> None:
+    """Weights are quantised as they are read, and a checkpoint can only leave out what it can read again."""
+    source = arguments["name_or_path"]
+    is_saved = source is not None and not isinstance(source, nn.Module) and arguments["pretrained"]
+    remedy = "needs a pretrained model by its Hub name or its folder. Set model.name_or_path to one."
+    if arguments["weights_dtype"] in QUANTIZATIONS and not is_saved:
+        raise MetalmError(f"model.weights_dtype={arguments['weights_dtype']} {remedy}")
+    if not arguments["save_frozen_weights"] and not is_saved:
+        raise MetalmError(f"model.save_frozen_weights=false {remedy}")
+    if not arguments["save_frozen_weights"] and arguments["lora"] is None:
+        raise MetalmError("model.save_frozen_weights=false is for LoRA. Set model.lora, or leave it out.")
+
+
+def require_quantized_run(settings: Mapping[str, Any], trainer: Trainer) -> None:
+    """Refuse what would have to train, cast or shard quantised weights."""
+    if settings["weights_dtype"] not in QUANTIZATIONS:
+        return
+    setting = f"model.weights_dtype={settings['weights_dtype']}"
+    if trainer.state.fn == "fit" and settings["lora"] is None:
+        raise MetalmError(f"With {setting} the weights are frozen. Set model.lora to train adapters on them.")
+    if trainer.strategy.root_device.type not in ("cpu", "cuda"):
+        raise MetalmError(f"{setting} runs on GPUs and CPUs only. Set it to bfloat16 on this device.")
+    if getattr(trainer.strategy, "shard_weights", False):
+        raise MetalmError(f"With {setting} the weights cannot be sharded. Set trainer.strategy=ddp.")
+    if trainer.precision not in ("32-true", "bf16-mixed", "16-mixed"):
+        raise MetalmError(
+            f"trainer.precision={trainer.precision} would cast the scales of {setting}. Use 32-true or a mixed one."
+        )
 
 
 def require_same_settings(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:

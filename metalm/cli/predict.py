@@ -10,6 +10,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules.errors import MetalmError
+from lightning_modules.network.quantized import QUANTIZATIONS
 from metalm import predictions
 from metalm.models import load_checkpoint
 from metalm.run_config.parser import RunConfig, add_checkpoint_option
@@ -37,9 +38,10 @@ def predict(arguments: Sequence[str]) -> None:
         raise MetalmError(f"--output would write over the inputs, {settings.output}. Choose another file.")
     if settings.ckpt_path:
         given = settings.model.init_args
-        model = load_checkpoint(
-            settings.ckpt_path, **{name: given[name] for name in _FROM_THE_COMMAND if given.get(name) is not None}
-        )
+        overrides = {name: given[name] for name in _FROM_THE_COMMAND if given.get(name) is not None}
+        if given.get("weights_dtype") in QUANTIZATIONS:
+            overrides["weights_dtype"] = given["weights_dtype"]  # It is refused if the checkpoint has another.
+        model = load_checkpoint(settings.ckpt_path, **overrides)
         data.tokenizer = model.default_tokenizer()
     else:
         model = config.build("model")
