@@ -1,23 +1,44 @@
 """The `metalm doctor` command."""
 
+import shutil
 from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
 from datamodules.errors import MetalmError
 from metalm.doctor import environment
+from metalm.doctor.environment import LABELS
 
-_LABELS = {"cpu": "CPU", "cuda": "GPU", "mlu": "MLU", "xla": "TPU"}
 _GIB = 2**30
 
 
-def doctor(config: str | None = None, device_memory_gb: float | None = None) -> None:
-    """List versions and devices, and estimate whether a config fits in memory. No weights are loaded.
+def doctor(
+    config: str | None = None,
+    device_memory_gb: float | None = None,
+    *,
+    host_memory_gb: float | None = None,
+    disk_gb: float | None = None,
+    bf16: bool | None = None,
+    predict: bool = False,
+    overrides: Sequence[str] = (),
+) -> None:
+    """List versions and devices, and estimate whether a config fits in memory and on disk. No weights are loaded.
 
     Args:
-        config: A YAML file or a recipe's name, to estimate the memory of.
-        device_memory_gb: The memory of one device, such as 16. The default is that of the device found here.
+        config: A YAML file or a recipe's name, to estimate the needs of.
+        device_memory_gb: The memory of one device, such as 16. Without it, the sizes are those of this machine.
+        host_memory_gb: The memory of the host, such as 12.
+        disk_gb: The free disk.
+        bf16: Whether the device computes in bfloat16. A T4 does not.
+        predict: Estimate prediction instead of training.
+        overrides: Changes to the config. The command takes them as `metalm fit` does: --model.lora.rank=8.
     """
-    if device_memory_gb is not None and (config is None or not device_memory_gb > 0):
-        raise MetalmError("--device_memory_gb takes a size above 0, and needs --config to say what should fit.")
+    sizes = {"device_memory_gb": device_memory_gb, "host_memory_gb": host_memory_gb, "disk_gb": disk_gb}
+    for name, size in sizes.items():
+        if size is not None and (config is None or not size > 0):
+            raise MetalmError(f"--{name} takes a size above 0, and needs --config to say what should fit.")
+    if config is None and (predict or overrides):
+        raise MetalmError("There is nothing to estimate. Give --config.")
     versions = environment.installed_versions()
     print("Versions")
     for package, version in versions.items():
@@ -31,45 +52,44 @@ def doctor(config: str | None = None, device_memory_gb: float | None = None) -> 
     print("\nDevices")
     for device, count in Counter(devices).items():
         memory = "" if device.memory is None else f", {device.memory / _GIB:.1f} GB"
-        print(f"  {_LABELS[device.device_type]}  {f'{count} x ' if count > 1 else ''}{device.name}{memory}")
+        print(f"  {LABELS[device.device_type]}  {f'{count} x ' if count > 1 else ''}{device.name}{memory}")
     problems = environment.find_problems(versions, devices)
     for problem in problems:
         print(f"\nProblem: {problem}")
     if not problems and not mismatch:
         print("\nNo problems found with the installation.")
-    if config is not None:
-        print(f"\n{_memory_report(config, devices, device_memory_gb)}")
+    if config is None:
+        return
 
-
-def _memory_report(config: str, devices: list[environment.Device], device_memory_gb: float | None) -> str:
     # Imported here so that a broken transformers or Lightning does not stop the list of versions.
-    from metalm.doctor.advice import USABLE, advice
+    from metalm.doctor.advice import Machine
     from metalm.doctor.memory import Estimator
+    from metalm.doctor.verdict import needs, verdict
     from metalm.doctor.workload import from_config
     from metalm.run_config.parser import load_config
 
-    workload = from_config(load_config(config).as_dict(), Counter(device.device_type for device in devices))
+    visible = Counter(device.device_type for device in devices)
+    workload = from_config(load_config(config, overrides).as_dict(), visible, predict)
     estimator = Estimator()
-    estimate, skeleton = estimator(workload), estimator.skeleton(workload)
-    weights = sum(weight.numel() for weight in skeleton.weights)
-    trained = sum(weight.numel() for weight in skeleton.weights if weight.requires_grad)
-    label = _LABELS[workload.device_type]
-    lines = [
-        f"Memory per {label}{' process' if label == 'CPU' else ''}: {weights / 1e6:,.1f}M weights, "
-        f"{trained / 1e6:,.1f}M trained, {workload.batch_size} x {workload.seq_len} tokens, {workload.precision}",
-        estimate.table(),
-    ]
-    if not skeleton.is_traced:
-        lines.append("This model cannot be run without data, so its activations are a rough guess.")
+    print("", *needs(workload, estimator), sep="\n")
+    known = {} if device_memory_gb else _this_machine(devices, workload.device_type, workload.devices)
+    known |= {name.removesuffix("_gb"): size * _GIB for name, size in sizes.items() if size}
+    known |= {} if bf16 is None else {"has_bf16": bf16}
+    if "device_memory" not in known:
+        print(f"No {LABELS[workload.device_type]} here says how much memory it has. Pass --device_memory_gb.")
+        return
+    if workload.device_type == "cpu" and host_memory_gb:
+        known["device_memory"] = min(known["device_memory"], known["host_memory"] / workload.devices)
+    print(*verdict(workload, Machine(**known), estimator), sep="\n")
 
-    found = [device.memory for device in devices if device.device_type == workload.device_type and device.memory]
-    if device_memory_gb is not None:
-        capacity = device_memory_gb * _GIB
-    elif found:
-        capacity = min(found) / (workload.devices if workload.device_type == "cpu" else 1)
-    else:
-        return "\n".join([*lines, f"No {label} here says how much memory it has. Pass --device_memory_gb."])
-    if estimate.total <= USABLE * capacity:
-        return "\n".join([*lines, f"It should fit in {capacity / _GIB:.1f} GB."])
-    verdict = f"It will not fit in {capacity / _GIB:.1f} GB, of which {USABLE:.0%} can be counted on."
-    return "\n".join([*lines, verdict, advice(workload, capacity, estimator)])
+
+def _this_machine(devices: list[environment.Device], device_type: str, count: int) -> dict[str, Any]:
+    sizes = [device.memory for device in devices if device.device_type == device_type and device.memory]
+    if not sizes:
+        return {}
+    return {
+        "device_memory": min(sizes) / (count if device_type == "cpu" else 1),
+        "host_memory": environment.host_memory(),
+        "disk": shutil.disk_usage(".").free,
+        "has_bf16": environment.has_bf16(device_type),
+    }

@@ -1,5 +1,6 @@
 """The commands that are one Python function, whose signature gives the options."""
 
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,4 +48,11 @@ def annotate(arguments: Sequence[str]) -> None:
 def doctor(arguments: Sequence[str]) -> None:
     from metalm.cli.doctor import doctor
 
-    call("doctor", doctor, arguments)
+    own: list[str] = []
+    overrides: list[str] = []
+    receiver = own
+    for argument in arguments:
+        if argument.startswith("-"):
+            receiver = overrides if argument.startswith(("--model", "--data.", "--data=", "--trainer")) else own
+        receiver.append(argument)
+    call("doctor", doctor, [*own, f"--overrides={json.dumps(overrides)}"])

@@ -1,28 +1,49 @@
-"""Name the settings that would make a run fit in its device's memory."""
+"""Name the settings that would make a run fit in its machine's memory."""
 
 import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from lightning import LightningModule, Trainer
 
 from lightning_modules.network.lora import Lora
-from metalm.doctor.environment import device_memory
+from lightning_modules.network.quantized import QUANTIZATIONS
+from metalm.doctor.environment import device_memory, has_bf16
+from metalm.doctor.host import DEVICES_PER_NODE, host_memory_needed
 from metalm.doctor.memory import GIB, Estimator
 from metalm.doctor.workload import Workload, from_trainer
 
 # Allocators fragment, so the last of a device's memory cannot be counted on.
 USABLE = 0.9
 _SHORTEST = 128
-_DEVICES_PER_NODE = 8
 _MOST_DEVICES = 256
 _MESSAGES = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
 _GENERAL_ADVICE = (
     "Lower data.batch_size and raise trainer.accumulate_grad_batches to match, or set "
     "model.activation_checkpointing=true, model.optimizer=adafactor or model.lora.rank=8."
 )
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Sizes in bytes. One that is not known is infinite."""
+
+    device_memory: float
+    host_memory: float = math.inf
+    disk: float = math.inf
+    has_bf16: bool = True
+
+    def hosts(self, workload: Workload, estimator: Estimator) -> bool:
+        if workload.device_type == "cpu" or self.host_memory == math.inf:
+            return True
+        return host_memory_needed(workload, estimator)["running"] <= USABLE * self.host_memory
+
+
+def fits(workload: Workload, machine: Machine, estimator: Estimator) -> bool:
+    return machine.hosts(workload, estimator) and estimator(workload).total <= USABLE * machine.device_memory
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -41,28 +62,31 @@ def out_of_memory_advice(trainer: Trainer, module: LightningModule) -> str:
         workload, estimator = from_trainer(trainer, module), Estimator()
         estimate = estimator(workload)
         capacity: float | None = device_memory(device, trainer.num_devices)
-        lines = [f"{device} ran out of memory. Training needs about this much on each device:", estimate.table()]
+        work = "Predicting" if workload.predicts else "Training"
+        lines = [f"{device} ran out of memory. {work} needs about this much on each device:", estimate.table()]
         if capacity is None or estimate.total <= USABLE * capacity:
             if capacity is not None:
                 lines.append(f"That should fit in {capacity / GIB:.1f} GB, so check for other processes that use it.")
             # The run has just shown that there is less room than that.
             capacity = 0.8 * estimate.total / USABLE
-        return "\n".join([*lines, advice(workload, capacity, estimator)])
+        return "\n".join([*lines, advice(workload, Machine(capacity, has_bf16=has_bf16(device.type)), estimator)])
     except Exception:
         return f"{device} ran out of memory. {_GENERAL_ADVICE}"
 
 
-def advice(workload: Workload, capacity: float, estimator: Estimator) -> str:
-    """For a workload that does not fit in `capacity` bytes: what would, on these devices and on more."""
-    here = smaller_run(workload, capacity, estimator)
+def advice(workload: Workload, machine: Machine, estimator: Estimator) -> str:
+    """For a workload that does not fit the machine: what would, on these devices and on more."""
+    here = smaller_run(workload, machine, estimator)
     options = {"These settings would fit": here}
     if here is None:
-        options["The fewest devices that would do"] = on_more_devices(workload, capacity, estimator, drastic=True)
+        options["The fewest devices that would do"] = on_more_devices(workload, machine, estimator, drastic=True)
     # More devices are worth naming only where they spare a change to what is learned.
     if not any(option and _learning(option) == _learning(workload) for option in options.values()):
-        title = "With more devices, and no change to what is trained"
-        options[title] = on_more_devices(workload, capacity, estimator, drastic=False)
-    lines = [] if here else [f"No settings make this model fit in {capacity / GIB:.1f} GB on these devices."]
+        title = "With more devices, and no change to the model or its training"
+        options[title] = on_more_devices(workload, machine, estimator, drastic=False)
+    lines = (
+        [] if here else [f"No settings make this model fit in {machine.device_memory / GIB:.1f} GB on these devices."]
+    )
     for title, option in options.items():
         if option is not None:
             size = f"{option.devices} x {estimator(option).total / GIB:.1f} GB"
@@ -70,29 +94,33 @@ def advice(workload: Workload, capacity: float, estimator: Estimator) -> str:
     return "\n".join(lines if any(options.values()) else [*lines, "Choose a smaller model."])
 
 
-def smaller_run(workload: Workload, capacity: float, estimator: Estimator) -> Workload | None:
+def smaller_run(workload: Workload, machine: Machine, estimator: Estimator) -> Workload | None:
     """The mildest change that fits the same devices. Rows get shorter only when nothing else helps."""
     seq_len = workload.seq_len
     while True:
-        fitting = _first_that_fits(_variants(replace(workload, seq_len=seq_len), drastic=True), capacity, estimator)
+        fitting = _first_that_fits(
+            _variants(replace(workload, seq_len=seq_len), machine, drastic=True), machine, estimator
+        )
         seq_len //= 2
         if fitting is not None or seq_len < _SHORTEST:
             return fitting
 
 
-def on_more_devices(workload: Workload, capacity: float, estimator: Estimator, drastic: bool) -> Workload | None:
+def on_more_devices(workload: Workload, machine: Machine, estimator: Estimator, drastic: bool) -> Workload | None:
     """The fewest devices, in powers of two, that the run fits when it is sharded."""
-    if workload.device_type in ("cpu", "mlu"):  # CPU ranks share one memory, and MLUs cannot shard.
+    # CPU ranks share one memory, and neither MLUs nor quantised weights can be sharded.
+    if workload.device_type in ("cpu", "mlu") or workload.weights_dtype in QUANTIZATIONS:
         return None
-    most = _DEVICES_PER_NODE if workload.device_type == "xla" else _MOST_DEVICES  # XLA runs on one host.
+    most = DEVICES_PER_NODE if workload.device_type == "xla" else _MOST_DEVICES  # XLA runs on one host.
     counts = (2**power for power in range(workload.devices.bit_length(), most.bit_length()))
     wider = (replace(workload, devices=count, sharded=True) for count in counts)
-    return _first_that_fits((v for run in wider for v in _variants(run, drastic)), capacity, estimator)
+    machine = replace(machine, host_memory=math.inf)  # It would be another host.
+    return _first_that_fits((v for run in wider for v in _variants(run, machine, drastic)), machine, estimator)
 
 
 def flags(before: Workload, after: Workload) -> str:
     """The command-line overrides that turn one workload into the other."""
-    per_node = min(after.devices, _DEVICES_PER_NODE)
+    per_node = min(after.devices, DEVICES_PER_NODE)
     settings = {
         "batch_size": f"--data.batch_size={after.batch_size}",
         "accumulate_grad_batches": f"--trainer.accumulate_grad_batches={after.accumulate_grad_batches}",
@@ -109,33 +137,45 @@ def flags(before: Workload, after: Workload) -> str:
 
 
 def _learning(workload: Workload) -> tuple[Any, ...]:
-    return workload.optimizer, workload.lora, workload.seq_len
+    return workload.optimizer, workload.lora, workload.seq_len, workload.weights_dtype in QUANTIZATIONS
 
 
-def _variants(workload: Workload, drastic: bool) -> Iterator[Workload]:
-    """Mildest first. Only the `drastic` changes alter what is learned."""
+def _variants(workload: Workload, machine: Machine, drastic: bool) -> Iterator[Workload]:
+    """Mildest first. Only the `drastic` changes alter the model or what it learns."""
     if workload.loss == "full":
         workload = replace(workload, loss="chunked")
-    mild: list[dict[str, Any]] = [] if workload.activation_checkpointing else [{"activation_checkpointing": True}]
+    mild: list[dict[str, Any]] = []
     if workload.devices > 1 and not workload.sharded and workload.device_type != "mlu":
-        mild.insert(0, {"sharded": True})
-    lora = workload.lora or Lora()
-    harsh: list[dict[str, Any]] = [{"optimizer": "adafactor"}, {"lora": lora}]
-    harsh.append({"lora": lora, "weights_dtype": "bfloat16"})
-    for harsh_change in [{}, *harsh] if drastic else [{}]:
+        mild.append({"sharded": True})
+    if not workload.activation_checkpointing and not workload.predicts:
+        mild.append({"activation_checkpointing": True})
+    for harsh in [{}, *_drastic_changes(workload, machine)] if drastic else [{}]:
         for chosen in itertools.product((False, True), repeat=len(mild)):
             changes = {k: v for change in itertools.compress(mild, reversed(chosen)) for k, v in change.items()}
-            yield replace(workload, **harsh_change, **changes)
+            variant = replace(workload, **harsh, **changes)
+            if not (variant.sharded and variant.weights_dtype in QUANTIZATIONS):
+                yield variant
 
 
-def _first_that_fits(variants: Iterator[Workload], capacity: float, estimator: Estimator) -> Workload | None:
+def _drastic_changes(workload: Workload, machine: Machine) -> list[dict[str, Any]]:
+    dtypes = ["bfloat16"] if machine.has_bf16 else []
+    if workload.device_type in ("cpu", "cuda") and workload.precision not in ("bf16-true", "16-true"):
+        dtypes += QUANTIZATIONS
+    if workload.predicts:
+        return [{"weights_dtype": dtype} for dtype in dtypes]
+    lora = workload.lora or Lora()
+    return [{"optimizer": "adafactor"}, {"lora": lora}, *({"lora": lora, "weights_dtype": dtype} for dtype in dtypes)]
+
+
+def _first_that_fits(variants: Iterator[Workload], machine: Machine, estimator: Estimator) -> Workload | None:
     for variant in variants:
-        if estimator.floor(variant) > USABLE * capacity:
+        if estimator.floor(variant) > USABLE * machine.device_memory or not machine.hosts(variant, estimator):
             continue
         # Divisors only, so that accumulation restores the same rows per step.
         for parts in (parts for parts in range(1, variant.batch_size + 1) if variant.batch_size % parts == 0):
             batch_size, accumulation = variant.batch_size // parts, variant.accumulate_grad_batches * parts
+            accumulation = variant.accumulate_grad_batches if variant.predicts else accumulation
             candidate = replace(variant, batch_size=batch_size, accumulate_grad_batches=accumulation)
-            if estimator(candidate).total <= USABLE * capacity:
+            if fits(candidate, machine, estimator):
                 return candidate
     return None

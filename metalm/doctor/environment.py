@@ -16,6 +16,7 @@ from lightning_modules.devices import xla_memory
 from metalm.accelerators.mlu.runtime import mlu_backend, torch_mlu_is_installed
 from metalm.accelerators.xla.runtime import count_tpu_chips, require_torch_xla, tpu_is_available
 
+LABELS = {"cpu": "CPU", "cuda": "GPU", "mlu": "MLU", "xla": "TPU"}
 PACKAGES = (
     "lightning-metalm",
     "torch",
@@ -24,6 +25,7 @@ PACKAGES = (
     "tokenizers",
     "datasets",
     "peft",
+    "bitsandbytes",
     "torch_xla",
     "libtpu",
     "torch_mlu",
@@ -75,6 +77,11 @@ def device_memory(device: torch.device, ranks_per_node: int) -> int | None:
     return mlu_backend().mem_get_info(device)[1] if device.type == "mlu" else None
 
 
+def has_bf16(device_type: str) -> bool:
+    """Of a device that is here. Older GPUs, such as the T4, only emulate it."""
+    return device_type != "cuda" or not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] >= 8
+
+
 def host_memory() -> int:
     limits = [path.read_text().strip() for path in _MEMORY_LIMITS if os.access(path, os.R_OK)]
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])
@@ -85,7 +92,7 @@ def find_problems(versions: Mapping[str, str | None], devices: list[Device]) -> 
     present = {device.device_type for device in devices}
     problems: list[str | None] = []
     if "xla" in present and versions.get("torch_xla") is None:
-        problems.append("There is a TPU, but no torch_xla. Run: pip install 'lightning-metalm[xla]' 'torch_xla[tpu]'")
+        problems.append("There is a TPU, but no torch_xla. In a clone of metalm: pip install '.[xla]' 'torch_xla[tpu]'")
     elif "xla" in present and versions.get("libtpu") is None:
         problems.append("There is a TPU, but torch_xla cannot use it without libtpu. Run: pip install 'torch_xla[tpu]'")
     if "cuda" not in present and shutil.which("nvidia-smi"):

@@ -1,4 +1,4 @@
-"""Estimate a training step's peak memory on one device, without loading any weights."""
+"""Estimate the peak memory of training or of predicting on one device, without loading any weights."""
 
 import math
 from dataclasses import astuple, dataclass, fields
@@ -36,7 +36,7 @@ class Estimate:
 
     def table(self) -> str:
         rows = [(field.name, getattr(self, field.name)) for field in fields(self)] + [("total", self.total)]
-        return "\n".join(f"  {name:<12}{size / GIB:>8.2f} GB" for name, size in rows)
+        return "\n".join(f"  {name:<12}{size / GIB:>8.2f} GB" for name, size in rows if size)
 
 
 class Estimator:
@@ -46,17 +46,24 @@ class Estimator:
         self._skeletons: dict[tuple[Any, ...], Skeleton] = {}
 
     def skeleton(self, workload: Workload) -> Skeleton:
-        key = (repr(workload.lora), weights_dtype(workload), workload.device_type)
+        key = (repr(workload.lora), weights_dtype(workload), workload.weights_dtype, workload.device_type)
         if key not in self._skeletons:
             self._skeletons[key] = Skeleton(workload)
         return self._skeletons[key]
 
     def floor(self, workload: Workload) -> float:
         """What the run needs whatever its batch. No trace is needed for this."""
-        return sum(_state(workload, self.skeleton(workload))) + _runtime(workload)
+        return sum(state_bytes(workload, self.skeleton(workload))) + _runtime(workload)
 
     def __call__(self, workload: Workload) -> Estimate:
         skeleton = self.skeleton(workload)
+        # A quantised layer's weight in float32, and again in 16 bits or as a backend's own temporary.
+        restored = 2 * 4 * skeleton.largest_quantized
+        if workload.predicts:
+            activations = skeleton.peak_in_prediction(workload)
+            workspace = _prediction_logits(workload, skeleton) + restored + _gathered(workload, skeleton)
+            runtime = _runtime(workload) + _heap_gaps(workload, skeleton, activations)
+            return Estimate(*state_bytes(workload, skeleton), activations, workspace, runtime)
         saved = skeleton.saved(workload)
         # The backward pass through a block makes gradients of about half the size of what that block kept.
         in_backward = saved.largest_block / 2
@@ -64,11 +71,11 @@ class Estimator:
             activations = saved.elsewhere + saved.block_inputs + saved.largest_block
         else:
             activations = saved.elsewhere + saved.in_blocks
-        during_step = max(_loss(workload, skeleton), in_backward) + _gathered(workload, skeleton)
+        during_step = max(_loss(workload, skeleton), in_backward + restored) + _gathered(workload, skeleton)
         # The activations are gone by the time the optimizer runs.
         workspace = max(during_step, _optimizer_temporaries(workload, skeleton) - activations)
         runtime = _runtime(workload) + _heap_gaps(workload, skeleton, activations)
-        return Estimate(*_state(workload, skeleton), activations, workspace, runtime)
+        return Estimate(*state_bytes(workload, skeleton), activations, workspace, runtime)
 
 
 def _runtime(workload: Workload) -> float:
@@ -83,23 +90,21 @@ def _heap_gaps(workload: Workload, skeleton: Skeleton, activations: float) -> fl
     return activations / 2 if on_heap else 0
 
 
-def _shards(workload: Workload) -> int:
-    return workload.devices if workload.sharded else 1
-
-
 def _trained(skeleton: Skeleton) -> list[nn.Parameter]:
     return [weight for weight in skeleton.weights if weight.requires_grad]
 
 
-def _state(workload: Workload, skeleton: Skeleton) -> tuple[float, float, float]:
+def state_bytes(workload: Workload, skeleton: Skeleton) -> tuple[float, float, float]:
     """Weights, gradients and optimizer state."""
-    weights = sum(weight.nbytes for weight in skeleton.weights) / _shards(workload)
-    gradients = sum(weight.nbytes for weight in _trained(skeleton)) / _shards(workload)
+    weights = skeleton.weight_bytes / workload.shards
+    if workload.predicts:
+        return weights, 0, 0
+    gradients = sum(weight.nbytes for weight in _trained(skeleton)) / workload.shards
     if workload.optimizer == "adamw":
         return weights, gradients, 2 * gradients
     if workload.optimizer == "muon":  # One moment for a hidden matrix, and AdamW's two for the rest.
         hidden = sum(weight.nbytes for weight in hidden_matrices(skeleton.model) if weight.requires_grad)
-        return weights, gradients, 2 * gradients - hidden / _shards(workload)
+        return weights, gradients, 2 * gradients - hidden / workload.shards
     # Adafactor keeps a float32 for each row and each column of a matrix, which is too little to divide by ranks.
     factors = (
         math.prod(weight.shape[:-2]) * sum(weight.shape[-2:]) if weight.ndim else 1 for weight in _trained(skeleton)
@@ -123,19 +128,28 @@ def _loss(workload: Workload, skeleton: Skeleton) -> float:
     return block * (8 if in_16_bits else 4) + head_gradient + head_cast
 
 
+def _prediction_logits(workload: Workload, skeleton: Skeleton) -> float:
+    """Scoring makes them a block at a time. Generation makes fewer."""
+    head = skeleton.model.get_output_embeddings()
+    if head is None:
+        return 0
+    logits = workload.batch_size * (workload.target_len or workload.seq_len) * head.weight.shape[0]
+    return 4 * min(logits, BLOCK_ON_CPU if workload.device_type == "cpu" else BLOCK_ELSEWHERE)
+
+
 def _optimizer_temporaries(workload: Workload, skeleton: Skeleton) -> float:
     trained = _trained(skeleton)
     if workload.optimizer == "adafactor":
         # It updates one tensor at a time, in float32.
-        return 3 * 4 * max(weight.numel() for weight in trained) / _shards(workload)
+        return 3 * 4 * max(weight.numel() for weight in trained) / workload.shards
     # With a loss scaler AdamW is not fused, and takes the root of all its second moments at once.
     unfused = workload.precision == "16-mixed" or workload.device_type == "mlu"
-    return sum(weight.nbytes for weight in trained) / _shards(workload) if unfused else 0
+    return sum(weight.nbytes for weight in trained) / workload.shards if unfused else 0
 
 
 def _gathered(workload: Workload, skeleton: Skeleton) -> float:
     """FSDP holds the root and a block whole, with their gradients, and the next block as it arrives."""
-    if _shards(workload) == 1:
+    if workload.shards == 1:
         return 0
     sizes = [sum(weight.nbytes for weight in block.parameters()) for block in skeleton.blocks]
     root = sum(weight.nbytes for weight in skeleton.weights) - sum(sizes)

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple
 from typing import Any
@@ -15,7 +15,8 @@ from lightning_modules.network.embeddings import vocabulary_weights
 from lightning_modules.network.fused import fuse_llama_layers
 from lightning_modules.network.loading import blocks, load_model, quiet_transformers
 from lightning_modules.network.lora import add_adapters, plan_adapters
-from metalm.doctor.tracing import Saved, trace
+from lightning_modules.network.quantized import QUANTIZATIONS, layers_to_quantize, quantized_bytes
+from metalm.doctor.tracing import Saved, peak_without_gradients, trace
 from metalm.doctor.workload import Workload
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -23,6 +24,9 @@ _TRUE_PRECISION = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-tr
 
 
 def weights_dtype(workload: Workload) -> torch.dtype:
+    """Of the weights that are not quantised."""
+    if workload.weights_dtype in QUANTIZATIONS:
+        return torch.float32
     return _TRUE_PRECISION.get(workload.precision) or getattr(torch, workload.weights_dtype)
 
 
@@ -31,6 +35,8 @@ class Skeleton:
 
     Attributes:
         is_traced: False once the model has proved impossible to run without data, and a formula stands in.
+        weight_bytes: What all weights take, quantised or not.
+        largest_quantized: The most weights in one quantised layer.
     """
 
     def __init__(self, workload: Workload) -> None:
@@ -42,6 +48,7 @@ class Skeleton:
             if getattr(config, "scale_decoder_outputs", True) is False:
                 # T5 v1.1 and Flan-T5 have a head of their own, which transformers finds out only from the weights.
                 self.model.lm_head.weight = nn.Parameter(torch.empty_like(self.model.lm_head.weight))
+            quantized = layers_to_quantize(self.model).values() if workload.weights_dtype in QUANTIZATIONS else ()
             if workload.device_type == "cpu":
                 fuse_llama_layers(self.model)
             if workload.lora:
@@ -53,6 +60,11 @@ class Skeleton:
         with self._mode:
             _make_fake(self.model)
         self.weights: list[nn.Parameter] = list(self.model.parameters())
+        self.weight_count = sum(weight.numel() for weight in self.weights)
+        saving = sum(layer.weight.nbytes - quantized_bytes(layer, workload.weights_dtype) for layer in quantized)
+        self.weight_bytes = sum(weight.nbytes for weight in self.weights) - saving
+        self.largest_quantized = max((each.weight.numel() for each in quantized), default=0)
+        self._peaks: dict[tuple[Any, ...], list[float]] = {}
         self.blocks = list(blocks(self.model))
         self.is_traced = True
         self._traces: dict[tuple[Any, ...], Saved] = {}
@@ -68,10 +80,28 @@ class Skeleton:
             self._traces[key] = self._trace(workload, rows) or self._formula(workload, rows)
         return self._traces[key]
 
+    def peak_in_prediction(self, workload: Workload) -> float:
+        """The most that a batch holds at once, with the keys and values that generation keeps."""
+        key = (workload.device_type, workload.precision, workload.seq_len, workload.target_len)
+        if key not in self._peaks:
+            self._peaks[key] = [self._peak(workload, rows) for rows in (2, 4)]
+        two, four = self._peaks[key]
+        return two + (four - two) * (workload.batch_size * workload.beams - 2) / 2
+
+    def _peak(self, workload: Workload, rows: int) -> float:
+        formula = self._formula(workload, rows)
+        found = self._run(peak_without_gradients, workload, rows, cache=self.model.can_generate())
+        return found or formula.largest_block + 2 * formula.block_inputs
+
     def _trace(self, workload: Workload, rows: int) -> Saved | None:
+        return self._run(trace, workload, rows, cache=False)
+
+    def _run(self, tracer: Callable[..., Any], workload: Workload, rows: int, cache: bool) -> Any:
         if not self.is_traced:
             return None
-        config, length, autocast = self.model.config, workload.seq_len, _AUTOCAST.get(workload.precision)
+        config = self.model.config
+        length = workload.seq_len
+        autocast = _AUTOCAST.get(workload.precision)
         try:
             with self._mode, _quiet():
                 inputs: dict[str, Any] = {"input_ids": torch.zeros(rows, length, dtype=torch.long)}
@@ -80,8 +110,8 @@ class Skeleton:
                 if config.is_encoder_decoder:
                     inputs["decoder_input_ids"] = torch.zeros(rows, workload.target_len or length, dtype=torch.long)
                 if hasattr(config, "use_cache"):
-                    inputs["use_cache"] = False
-                return trace(self.model.base_model, inputs, workload.device_type, autocast, self.model)
+                    inputs["use_cache"] = cache
+                return tracer(self.model.base_model, inputs, workload.device_type, autocast, self.model)
         except (RuntimeError, ValueError, TypeError, IndexError, AssertionError):
             # Routing to experts, for one, depends on the data.
             self.is_traced = False

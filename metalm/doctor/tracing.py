@@ -1,5 +1,6 @@
-"""Count what a model keeps for its backward pass, by running it on tensors that have shapes and no data."""
+"""Count what a model keeps for its backward pass, or holds at once without one, on tensors that have no data."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_modules.network.loading import blocks
 
@@ -66,6 +68,45 @@ def trace(
         model(**inputs)
     elsewhere = by_block.pop(None)
     return Saved(sum(by_block.values()), max(by_block.values(), default=0), block_inputs, elsewhere)
+
+
+def peak_without_gradients(
+    model: nn.Module, inputs: dict[str, Any], device_type: str, autocast: torch.dtype | None, whole: nn.Module
+) -> float:
+    """The most bytes that a forward pass holds at once. The arguments are those of `trace`."""
+    live = _LiveTensors({weight.untyped_storage()._cdata for weight in whole.parameters()})
+    with ExitStack() as stack:
+        stack.callback(whole.train, whole.training)
+        whole.eval()
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False))
+        stack.enter_context(_KernelsOf(device_type))
+        if device_type == "xla":
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.enter_context(live)
+        model(**inputs)
+    return live.peak
+
+
+class _LiveTensors(TorchDispatchMode):
+    def __init__(self, weights: set[int]) -> None:
+        super().__init__()
+        self.peak = 0
+        self._weights = weights
+        self._sizes: dict[int, int] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        output = func(*args, **kwargs or {})
+        for tensor in output if isinstance(output, tuple | list) else [output]:
+            if isinstance(tensor, Tensor):
+                self._count(tensor.untyped_storage())
+        return output
+
+    def _count(self, storage: Any) -> None:
+        if storage._cdata not in self._weights and storage._cdata not in self._sizes:
+            self._sizes[storage._cdata] = storage.nbytes()
+            weakref.finalize(storage, self._sizes.pop, storage._cdata)
+            self.peak = max(self.peak, sum(self._sizes.values()))
 
 
 class _KernelsOf(TorchFunctionMode):

@@ -22,10 +22,13 @@ AUTO_CLASSES = {
     "SequenceClassifier": "AutoModelForSequenceClassification",
 }
 
+_KEEP_LAST = 2
+_CHECKPOINT_FILES = 2  # Beside those that are kept: the best, and the one being written.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """One training run, as far as memory goes. Fields that are also settings have the setting's name."""
+    """One run, as far as memory goes. Fields that are also settings have the setting's name."""
 
     model_config: Any
     auto_class: str = "AutoModelForCausalLM"
@@ -44,9 +47,18 @@ class Workload:
     weights_dtype: str = "float32"
     loss: str = "chunked"
     trust_remote_code: bool = False
+    predicts: bool = False  # Nothing is trained.
+    beams: int = 1
+    weights_from: str | None = None
+    save_frozen_weights: bool = True
+    checkpoint_files: int = _CHECKPOINT_FILES + _KEEP_LAST
+
+    @property
+    def shards(self) -> int:
+        return self.devices if self.sharded else 1
 
 
-def from_config(config: Mapping[str, Any], visible: Mapping[str, int]) -> Workload:
+def from_config(config: Mapping[str, Any], visible: Mapping[str, int], predicts: bool = False) -> Workload:
     """`config` is LightningCLI's, as nested dicts. `visible` counts this machine's devices by type."""
     trainer, model, data = config.get("trainer") or {}, _arguments(config, "model"), _arguments(config, "data")
     accelerator, strategy = trainer.get("accelerator", "auto"), trainer.get("strategy", "auto")
@@ -70,6 +82,9 @@ def from_config(config: Mapping[str, Any], visible: Mapping[str, int]) -> Worklo
         precision=precision_name(trainer.get("precision")),
         accumulate_grad_batches=trainer.get("accumulate_grad_batches", 1),
         adds_tokens=bool((data.get("metadata") or {}).get("special_tokens")),
+        predicts=predicts,
+        weights_from=None if is_new else name,
+        checkpoint_files=_checkpoint_files(trainer),
         **_shared_settings(model, data),
     )
 
@@ -89,12 +104,14 @@ def from_trainer(trainer: Trainer, module: LightningModule) -> Workload:
         precision=trainer.precision,
         accumulate_grad_batches=trainer.accumulate_grad_batches,
         adds_tokens=bool(task.description and task.description.added_tokens),
+        predicts=trainer.state.fn not in (None, "fit"),
         **_shared_settings(task.settings, data.hparams),
     )
 
 
 def _shared_settings(model: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
-    names = ("optimizer", "activation_checkpointing", "weights_dtype", "loss", "trust_remote_code")
+    names: tuple[str, ...] = ("optimizer", "activation_checkpointing", "weights_dtype", "loss", "trust_remote_code")
+    names += ("beams", "save_frozen_weights")
     settings = {name: model[name] for name in names if name in model}
     settings |= {name: data[name] for name in ("batch_size", "seq_len") if name in data}
     if not isinstance(settings.get("optimizer", ""), str):
@@ -107,6 +124,13 @@ def _shared_settings(model: Mapping[str, Any], data: Mapping[str, Any]) -> dict[
         ).target_len
     settings["lora"] = Lora(**lora) if isinstance(lora := model.get("lora"), Mapping) else lora
     return settings
+
+
+def _checkpoint_files(trainer: Mapping[str, Any]) -> int:
+    for callback in trainer.get("callbacks") or ():
+        if isinstance(callback, Mapping) and callback["class_path"].endswith(".Checkpoints"):
+            return _CHECKPOINT_FILES + (callback.get("init_args") or {}).get("keep_last", _KEEP_LAST)
+    return 0 if trainer.get("enable_checkpointing") is False else _CHECKPOINT_FILES + _KEEP_LAST
 
 
 def _arguments(config: Mapping[str, Any], section: str) -> Mapping[str, Any]:

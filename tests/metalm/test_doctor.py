@@ -1,5 +1,6 @@
 """`metalm doctor`: the installation report, the estimate, and the advice. benchmarks/ compares it with real peaks."""
 
+import itertools
 import json
 import re
 from dataclasses import replace
@@ -12,8 +13,9 @@ import metalm
 from datamodules.errors import MetalmError
 from lightning_modules.network.fused import fuse_llama_layers
 from metalm.cli.doctor import doctor
+from metalm.cli.main import main
 from metalm.doctor import environment
-from metalm.doctor.advice import flags, is_out_of_memory, out_of_memory_advice, smaller_run
+from metalm.doctor.advice import Machine, flags, is_out_of_memory, out_of_memory_advice, smaller_run
 from metalm.doctor.environment import Device, find_problems, xla_mismatch
 from metalm.doctor.memory import Estimator
 from metalm.doctor.workload import Workload, from_config
@@ -134,16 +136,59 @@ def test_flan_t5s_own_head_is_counted():
     assert sum(map(torch.numel, untied)) - sum(map(torch.numel, tied)) == 800
 
 
+@pytest.mark.slow
 def test_t5_3b_fits_a_16_gb_device_with_adapters():
     run, estimator = t5(T5_3B), Estimator()
     assert sum(weight.numel() for weight in estimator.skeleton(run).weights) == pytest.approx(2.85e9, rel=0.01)
-    assert "--model.lora.rank=8" in flags(run, smaller_run(run, 16 * GIB, estimator))
+    assert "--model.lora.rank=8" in flags(run, smaller_run(run, Machine(16 * GIB), estimator))
 
 
-def test_t5_11b_fits_no_single_16_gb_device():
-    # Its weights alone are 21 GB in bfloat16.
+def test_quantised_weights_are_counted_as_a_loaded_model_has_them(gpt2):
+    pytest.importorskip("bitsandbytes")
+    for dtype in ("int8", "nf4"):
+        loaded = metalm.CausalLM(gpt2, weights_dtype=dtype).model
+        run = Workload(model_config=loaded.config, weights_dtype=dtype, predicts=True, seq_len=64)
+        assert Estimator()(run).weights == sum(weight.nbytes for weight in loaded.parameters())
+
+
+def test_prediction_needs_what_a_real_pass_holds_at_once():
+    import transformers
+
+    run = workload("llama", predicts=True, batch_size=7)
+    model = transformers.AutoModel.from_config(run.model_config).eval()
+    with torch.profiler.profile(profile_memory=True) as profile, torch.no_grad():
+        model(input_ids=torch.ones(7, 64).long(), attention_mask=torch.zeros(7, 1, 64, 64), use_cache=True)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    estimate = Estimator()(run)
+    assert estimate.activations == pytest.approx(peak, rel=0.25)
+    assert estimate.gradients == estimate.optimizer == 0
+
+
+@pytest.mark.slow
+def test_t5_11b_predicts_in_a_free_colab_in_4_bits():
+    # In 8 bits its 11.3B weights would fill the host when Lightning brings them back.
+    run = replace(t5(T5_11B), predicts=True, target_len=64)
+    colab = Machine(15 * GIB, host_memory=12 * GIB, has_bf16=False)
+    assert "--model.weights_dtype=nf4" in flags(run, smaller_run(run, colab, Estimator()))
+
+
+def test_it_says_which_of_device_host_and_disk_is_too_small(tmp_path, capsys):
+    shape = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 2, "num_attention_heads": 32}
+    AutoConfig.for_model("llama", **shape).save_pretrained(tmp_path / "model")
+    path = write_config(tmp_path / "run.yaml", {"name_or_path": "model"}, trainer={"accelerator": "gpu", "devices": 1})
+    sizes = ["--device_memory_gb=80", "--host_memory_gb=4", "--disk_gb=1", "--bf16=false"]
+    main(["doctor", "--config", path, *sizes, "--model.lora.rank", "8", "--trainer.precision=bf16-mixed"])
+    report = capsys.readouterr().out
+    assert "not fit in the host's 4.0 GB" in report
+    assert "not fit in 80.0 GB" not in report
+    assert "has no bfloat16" in report
+    assert "GB of disk, and there are 1.0" in report
+    assert "--model.save_frozen_weights=false" in report
+
+
+def test_more_devices_are_spread_over_nodes():
     run = t5(T5_11B)
-    assert smaller_run(run, 16 * GIB, Estimator()) is None
     wide = replace(run, devices=32, sharded=True)
     assert flags(run, wide) == "--trainer.strategy=fsdp --trainer.devices=8 --trainer.num_nodes=4"
 
@@ -151,7 +196,7 @@ def test_t5_11b_fits_no_single_16_gb_device():
 def test_the_mildest_change_is_named_first():
     estimator, run = Estimator(), workload(batch_size=6, accumulate_grad_batches=2)
     room_for_four_rows = estimator(replace(run, batch_size=4)).total / 0.9
-    advised = flags(run, smaller_run(run, room_for_four_rows, estimator))
+    advised = flags(run, smaller_run(run, Machine(room_for_four_rows), estimator))
     assert advised == "--data.batch_size=3 --trainer.accumulate_grad_batches=4"
 
 

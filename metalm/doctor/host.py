@@ -1,0 +1,66 @@
+"""What a run needs beside its device: the host's memory, and disk."""
+
+from pathlib import Path
+
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+
+from lightning_modules.network.quantized import QUANTIZATIONS
+from lightning_modules.training.quantized_export import SHARD_BYTES
+from metalm.doctor.memory import GIB, Estimator, state_bytes
+from metalm.doctor.workload import Workload
+
+DEVICES_PER_NODE = 8
+# An allowance for Python, torch and a device's libraries. It was not measured with a device.
+_RUNTIME = 2 * GIB
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
+
+
+def host_memory_needed(workload: Workload, estimator: Estimator) -> dict[str, float]:
+    """Bytes on one node, to run and, after training, to export."""
+    skeleton = estimator.skeleton(workload)
+    processes = 1 if workload.device_type == "xla" else min(workload.devices, DEVICES_PER_NODE)
+    # A tensor is read whole, and may be copied to change its type and to transpose it.
+    in_passing = 3 * 4 * max(weight.numel() for weight in skeleton.weights)
+    is_quantized = workload.weights_dtype in QUANTIZATIONS
+    if workload.device_type == "cpu":
+        each = estimator(workload).total
+    elif is_quantized:
+        # It is loaded straight to the device, but Lightning brings it to the host when the run ends.
+        each = _RUNTIME + in_passing + sum(state_bytes(workload, skeleton))
+    else:
+        # Each process loads the whole model here, and Lightning brings its state back when the run ends.
+        each = _RUNTIME + max(skeleton.weight_bytes, sum(state_bytes(workload, skeleton)))
+    if workload.predicts:
+        return {"running": processes * each}
+    if is_quantized:
+        copies = SHARD_BYTES + in_passing
+    elif workload.lora:
+        copies = 4 * skeleton.weight_count  # Adapters are merged into a float32 copy.
+    else:
+        copies = 0
+    return {"running": processes * each, "exporting": processes * each + copies}
+
+
+def disk_needed(workload: Workload, estimator: Estimator) -> dict[str, float]:
+    """Bytes, without the token store, which depends on the data."""
+    skeleton = estimator.skeleton(workload)
+    stored_dtype = getattr(workload.model_config, "dtype", None)
+    download = skeleton.weight_count * getattr(stored_dtype, "itemsize", 4)
+    needed: dict[str, float] = {"download": download if _must_download(workload.weights_from) else 0}
+    if workload.predicts:
+        return needed
+    _, trained, optimizer = (size * workload.shards for size in state_bytes(workload, skeleton))
+    whole = workload.save_frozen_weights and workload.weights_dtype not in QUANTIZATIONS
+    checkpoint = (skeleton.weight_bytes if whole else trained) + optimizer
+    export = 4 * skeleton.weight_count if workload.lora else skeleton.weight_bytes
+    return needed | {"checkpoints": workload.checkpoint_files * checkpoint, "export": export}
+
+
+def _must_download(name: str | None) -> bool:
+    if name is None or Path(name).exists():
+        return False
+    try:
+        return not any(isinstance(try_to_load_from_cache(name, file), str) for file in _WEIGHT_FILES)
+    except HFValidationError:
+        return True
