@@ -7,7 +7,9 @@ overflows, and also rounds that input, so that no plain model would compute the 
 
 import contextlib
 import copy
+import ctypes
 import os
+import platform
 import re
 from collections.abc import Iterator
 from typing import Any, Literal, get_args
@@ -15,6 +17,7 @@ from typing import Any, Literal, get_args
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from datamodules.errors import MetalmError
 from lightning_modules.network.loading import blocks, load_model, load_pretrained
@@ -158,6 +161,7 @@ def _quantizing(plain: Any, quantization: str) -> Iterator[dict[str, Any]]:
             if vars(kind).get("_keep_in_fp32_modules"):
                 changes.enter_context(_changed(kind, "_keep_in_fp32_modules", None))
         changes.enter_context(_changed(modeling_utils, "safe_open", _open_unmapped))
+        changes.enter_context(register_module_parameter_registration_hook(_return_freed_memory))
         yield {"quantization_config": config, "device_map": {"": _own_device()}}
 
 
@@ -174,6 +178,12 @@ def _changed(owner: Any, name: str, value: Any) -> Iterator[None]:
 def _open_unmapped(file: str, **options: Any) -> Any:
     """Linux refuses to map a file that is larger than the host's memory, and mapped pages stay until it is closed."""
     return safe_open(file, **options | {"backend": "pread"})
+
+
+def _return_freed_memory(layer: nn.Module, name: str, weight: Tensor) -> None:
+    """Each freed float weight leaves a gap between two small quantised ones, and glibc would keep all the gaps."""
+    if platform.libc_ver()[0] == "glibc" and not weight.is_meta:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _adopt_quantized_layers(model: Any, quantization: str) -> None:

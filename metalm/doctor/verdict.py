@@ -56,7 +56,7 @@ def _disk_verdict(workload: Workload, machine: Machine, estimator: Estimator) ->
     needed = disk_needed(workload, estimator)
     if sum(needed.values()) <= machine.disk:
         return
-    yield f"It needs {sum(needed.values()) / GIB:.1f} GB of disk, and there are {machine.disk / GIB:.1f}."
+    yield f"As configured it needs {sum(needed.values()) / GIB:.1f} GB of disk, and there are {machine.disk / GIB:.1f}."
     if workload.lora and workload.save_frozen_weights and workload.weights_dtype not in QUANTIZATIONS:
         yield "--model.save_frozen_weights=false would leave only the adapters in each checkpoint."
 

@@ -105,7 +105,7 @@ def should_move(case, exported, start, new, lora):
     return learning & (linear | experts | new)
 
 
-@pytest.mark.parametrize("case", cases())
+@pytest.mark.parametrize("case", list(cases()))
 def test_what_is_trained_is_what_is_saved(case, tmp_path):
     task = case.architecture.task
     kind = getattr(metalm, TASKS[task][0])
@@ -179,3 +179,28 @@ def assert_adapters_alone_do_the_same(module, batch, trained):
 def test_the_manual_lists_these_architectures():
     assert len({architecture.model_type for architecture in ARCHITECTURES}) >= 20
     assert table() in (Path(__file__).parents[2] / "docs/models.md").read_text()
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize("architecture", ARCHITECTURES, ids=str)
+def test_a_quantised_model_is_saved_as_it_was_trained(architecture, tmp_path):
+    case = Case(architecture, tied=True, adds_tokens=True, lora="lora")
+    kind = getattr(metalm, TASKS[architecture.task][0])
+    base = publish(architecture, tmp_path / "base", case.tied)
+    data = data_module(case, base)
+    settings = {"lora": {"rank": 2}, "learning_rate": 2e-2, "weights_dtype": "nf4"}
+    if architecture.model_type == "mamba":
+        with pytest.raises(metalm.MetalmError, match="no layers that can be quantised"):
+            kind(base, **settings)
+        return
+    module = kind(base, **settings)
+    run = trainer(max_steps=3)
+    run.fit(module, data)
+    run.save_checkpoint("trained.ckpt")
+    module.export("export")
+    batch = next(iter(data.train_dataloader()))
+    trained = our_loss(module, batch)
+    exported, loading = getattr(transformers, kind.auto_class).from_pretrained("export", output_loading_info=True)
+    assert not any(loading.values())
+    assert references.summed_loss(exported, architecture.task, batch).item() == pytest.approx(trained, rel=1e-4)
+    assert our_loss(kind.load_from_checkpoint("trained.ckpt"), batch) == pytest.approx(trained, rel=1e-6)
