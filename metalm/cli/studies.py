@@ -11,24 +11,35 @@ from lightning.pytorch.utilities import rank_zero_only
 from rich.console import Console
 
 from metalm.models import open_model, stored_description
+from metalm.reports import provenance
 from metalm.run_config.parser import RunConfig, add_checkpoint_option
 from metalm.studies import comparison
 from metalm.studies.experiment import run_experiment
 
+_DATA_MODULES = {
+    "masked_lm": "metalm.MaskedLMDataModule",
+    "chat": "metalm.ChatDataModule",
+    "span_corruption": "metalm.SpanCorruptionDataModule",
+}
+
 
 def compare(arguments: Sequence[str]) -> None:
     """A model named first brings the settings that it was trained with. The options after it override them."""
-    module, defaults = None, []
+    module = source = None
+    defaults = []
     if arguments and not arguments[0].startswith("-"):
-        module, arguments = open_model(arguments[0]), arguments[1:]
+        source, *arguments = arguments
+        module = open_model(source)
         if stored := stored_description(module):
-            defaults = ["--data=metalm.MaskedLMDataModule"] if stored["task"] == "masked_lm" else []
+            kind = stored.get("objective") or stored["task"]
+            defaults = [f"--data={_DATA_MODULES[kind]}"] if kind in _DATA_MODULES else []
             defaults += [f"--data.seq_len={stored['seq_len']}", f"--data.metadata={json.dumps(stored['metadata'])}"]
             defaults += [] if stored["packed"] else ["--data.rows=buckets"]
     config = RunConfig("compare [MODEL]", [*defaults, *arguments], _compare_options)
     options = config.config
     if module is None:
-        module = open_model(options.ckpt_path) if options.ckpt_path else config.build("model")
+        source = options.ckpt_path
+        module = open_model(source) if source else config.build("model")
     if options.data.init_args.tokenizer is None:
         options.model.init_args.name_or_path = None  # So that the tokenizer is that of the model being scored.
     for name, value in {"run_name": None, "callbacks": None, "enable_checkpointing": False, "logger": False}.items():
@@ -44,6 +55,7 @@ def compare(arguments: Sequence[str]) -> None:
         trainer=(trainer := config.build("trainer")),
     )
     if trainer.is_global_zero:
+        result.data["setup"]["model"] = provenance.model_text(module, source)
         Console().print(result)
         result.save(folder := options.output or _new_folder(f"{options.trainer.default_root_dir}/compare"))
         print(f"The report is {folder}/report.html")

@@ -23,7 +23,7 @@ _ITEMS_ENCODED_AT_ONCE = 1024
 class Answers:
     """One value for each item, in order."""
 
-    ids: list[str]
+    ids: list[str | int]
     groups: list[str]
     correct: np.ndarray  # The right choice is the likeliest. For a cloze, each of its tokens is.
     correct_norm: np.ndarray  # The same, by the loss for each character of a choice.
@@ -68,7 +68,7 @@ def answer_with(
 ) -> Answers:
     """The shots are drawn from `examples`, or else from the task's other items."""
     items = task.items
-    contexts = _contexts(task, examples or task, shots, seed)
+    contexts = few_shot_contexts(task, examples or task, shots, seed)
     openings = [_opening(scorer, item, metadata) for item in items]
     requests: list[Request] = []
     cut = np.zeros(len(items), bool)
@@ -76,7 +76,9 @@ def answer_with(
         try:
             requests.append(scorer.request(openings[number], text, targets))
         except RecordError as error:
-            raise MetalmError(f"{items[number].place}: {error}\nRaise seq_len, or remove the item.") from None
+            raise MetalmError(
+                f"{items[number].place}: {error}\nRaise seq_len, or remove this item of the task {task.name!r}."
+            ) from None
         cut[number] |= len(requests[-1].tokens) < len(openings[number]) + len(text)
     found = scorer.likelihoods(requests)
 
@@ -111,7 +113,7 @@ def _opening(scorer: Scorer, item: Item, metadata: Mapping[str, Any] | None) -> 
         raise MetalmError(f"{item.place}: {error}") from None
 
 
-def _contexts(task: Task, examples: Task, shots: int, seed: int) -> list[str]:
+def few_shot_contexts(task: Task, examples: Task, shots: int, seed: int = 0) -> list[str]:
     """Every item gets the same shots, so that they are computed once for many. None is shown its own answer."""
     require_at_least("shots", shots, 0)
     if not shots:

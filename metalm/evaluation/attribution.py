@@ -11,13 +11,15 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from datamodules.errors import MetalmError, RecordError, require_at_least, suggestion
-from datamodules.metadata.document import as_text, read_text
+from datamodules.metadata.document import read_text
 from datamodules.metadata.formats import format_of
 from datamodules.sources import BadRecord, Source, read_records
 from lightning_modules.causal_lm import CausalLM
+from metalm.evaluation.items import record_id
 from metalm.evaluation.scorer import BATCH_TOKENS, Scorer
 from metalm.evaluation.tasks import share_interval
 from metalm.evaluation.trees import Request
+from metalm.reports import provenance
 from metalm.reports.report import Report
 from metalm.reports.tables import Cell, Number, Table
 
@@ -28,7 +30,7 @@ _MOST_TABLE_COLUMNS = 12
 
 
 class _Text(NamedTuple):
-    id: str
+    id: str | int
     tokens: np.ndarray
     values: dict[str, Any]
 
@@ -71,8 +73,10 @@ def attribute(
     values = _candidates(scorer, key, candidates, texts)
     shown = [text.values if keep_other_keys else {} for text in texts]
     nats = _nats(scorer, texts, [[others | {key: value} for value in values.values()] for others in shown])
-    losses = pd.DataFrame(nats, index=pd.Index([text.id for text in texts], name="id"), columns=list(values))
-    return Attribution(key, losses, truths, np.array([len(text.tokens) for text in texts]))
+    ids = pd.Index([text.id for text in texts], name="id")
+    losses = pd.DataFrame(nats, index=ids.map(str) if ids.dtype == object else ids, columns=list(values))
+    setup = {"model": provenance.model_text(scorer.module, model), "versions": provenance.versions()}
+    return Attribution(key, losses, truths, np.array([len(text.tokens) for text in texts]), setup)
 
 
 def _read_texts(scorer: Scorer, records: Source, text_field: str, max_tokens: int | None) -> Iterator[_Text]:
@@ -84,8 +88,7 @@ def _read_texts(scorer: Scorer, records: Source, text_field: str, max_tokens: in
         except RecordError as error:
             raise MetalmError(f"{record.place}: {error}\nFix the record, or set text_field.") from None
         tokens = scorer.encode([text])[0][:max_tokens].copy()
-        identifier = as_text(number if record.fields.get("id") is None else record.fields["id"])
-        yield _Text(identifier, tokens, scorer.own_values(record.fields, record.place, text))
+        yield _Text(record_id(record.fields, number), tokens, scorer.own_values(record.fields, record.place, text))
 
 
 def _written(scorer: Scorer, key: str, value: Any) -> str | None:
@@ -151,7 +154,9 @@ class Attribution(Report):
 
     _title: ClassVar[str] = "Which value makes a text likeliest?"
 
-    def __init__(self, key: str, losses: pd.DataFrame, truths: list[str | None], tokens: np.ndarray) -> None:
+    def __init__(
+        self, key: str, losses: pd.DataFrame, truths: list[str | None], tokens: np.ndarray, setup: dict[str, str]
+    ) -> None:
         names = list(losses.columns)
         nats = losses.to_numpy()
         likeliest = nats.argmin(axis=1)
@@ -182,7 +187,10 @@ class Attribution(Report):
             }
         figures = {"texts": len(nats), "judged": int(judged.sum())} | _accuracy(ranks[judged], true[judged])
         data = {"kind": "attribution", "key": key, "candidates": names, **figures, "by_true_value": by_truth}
-        super().__init__(data | _sentences(data))
+        super().__init__(data | _sentences(data) | {"setup": setup})
+
+    def _setup(self) -> list[tuple[str, str]]:
+        return [(label.capitalize(), text) for label, text in self.data["setup"].items()]
 
     def _tables(self) -> list[Table]:
         names = self.data["candidates"]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.errors import MetalmError, RecordError, require_at_least
 from datamodules.metadata.document import as_text
@@ -14,6 +15,7 @@ from datamodules.sources import BadRecord, Source, read_records
 
 _FIELDS = ("query", "choices", "gold", "answer", "sentence_good", "sentence_bad")
 _LAYOUTS = "`query`, `choices` and `gold`; `query` and `answer`; or `sentence_good` and `sentence_bad`"
+_OTHER_CHOICES = ("options", "endings", "choice", "candidates")  # As other benchmarks name them.
 _GROUP_FIELDS = ("group", "UID")
 
 
@@ -21,7 +23,7 @@ _GROUP_FIELDS = ("group", "UID")
 class Item:
     """A cloze has one choice. A minimal pair has two, and an empty query."""
 
-    id: str
+    id: str | int
     group: str
     query: str
     choices: tuple[str, ...]
@@ -58,6 +60,12 @@ def read_task(name: str, source: Source, max_items: int | None = None) -> Task:
             raise MetalmError(f"{record.place}: {error}\nFix or remove this item of the task {name!r}.") from None
     if not items:
         raise MetalmError(f"The task {name!r} has no items. Check its source.")
+    spaced = [item for item in items if item.query.endswith(" ") or any(text[0] == " " for text in item.choices)]
+    if spaced:
+        rank_zero_warn(
+            f"{spaced[0].place}: a query ends with a space, or a choice begins with one, as in {len(spaced):,} items "
+            f"of the task {name!r}. They are joined with one more, which makes every answer less likely. Strip them."
+        )
     if max_items is not None:
         require_at_least("max_items", max_items, 1)
         count = min(max_items, len(items))
@@ -73,6 +81,9 @@ def _item(record: Mapping[str, Any], number: int, place: str) -> Item:
         choices = [record["sentence_good"], record["sentence_bad"]]
         gold = 0
     elif "answer" in record and "query" in record:
+        for name in _OTHER_CHOICES:
+            if record.get(name) is not None:
+                raise RecordError(f"it has `{name}`. Name the list `choices`, and the right one's index `gold`.")
         choices = [record["answer"]]
         gold = 0
     else:
@@ -81,9 +92,14 @@ def _item(record: Mapping[str, Any], number: int, place: str) -> Item:
     texts = tuple(_text("choice", choice) for choice in choices)
     if not all(text.strip() for text in texts):
         raise RecordError("one of its choices is empty.")
-    identifier = number if record.get("id") is None else record["id"]
     group = next((record[name] for name in _GROUP_FIELDS if record.get(name) is not None), "")
-    return Item(as_text(identifier), as_text(group), query, texts, gold, place, record)
+    return Item(record_id(record, number), as_text(group), query, texts, gold, place, record)
+
+
+def record_id(record: Mapping[str, Any], number: int) -> str | int:
+    """Its `id`, or else its place from 0. Numbers stay numbers, or a join would find nothing."""
+    given = number if record.get("id") is None else record["id"]
+    return given if type(given) is int and abs(given) < 2**63 else as_text(given)
 
 
 def _text(role: str, value: Any) -> str:

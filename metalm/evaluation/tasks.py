@@ -15,9 +15,10 @@ from lightning_modules.causal_lm import CausalLM
 from metalm.evaluation.answers import Answers, answer_with
 from metalm.evaluation.items import read_task
 from metalm.evaluation.scorer import BATCH_TOKENS, Scorer
+from metalm.reports import provenance
 from metalm.reports.report import Report
 from metalm.reports.statistics import Interval
-from metalm.reports.tables import Cell, Number, Table
+from metalm.reports.tables import Cell, Number, Table, joined_by_id
 
 _COLUMNS = ["items", "accuracy [95%]", "accuracy_norm", "chance", "bits per byte"]
 
@@ -66,6 +67,13 @@ def evaluate(
     settings = {
         "kind": "evaluation",
         "model": str(model) if isinstance(model, str | Path) else None,
+        "setup": {
+            "model": provenance.model_text(scorer.module, model),
+            "tasks": "; ".join(
+                f"{task.name}: {len(task.items):,} items from {task.items[0].place} on" for task in read
+            ),
+            "versions": provenance.versions(),
+        },
         "shots": shots,
         "seed": seed,
         "seq_len": scorer.seq_len,
@@ -88,8 +96,13 @@ class Evaluation(Report):
         tasks = {name: _figures(found) for name, found in answers.items()}
         notes = [note for name, found in answers.items() for note in _notes(name, found, settings["seq_len"])]
         conclusions = [_conditions(settings, answers), *notes]
-        super().__init__(settings | {"tasks": tasks, "conclusions": conclusions})
-        self.items = pd.concat([_frame(name, found) for name, found in answers.items()], ignore_index=True)
+        accuracies = ", ".join(f"{figures['accuracy']:.1%} on {name}" for name, figures in tasks.items())
+        answer = f"The accuracy is {accuracies}."
+        super().__init__(settings | {"tasks": tasks, "answer": answer, "conclusions": conclusions})
+        self.items = joined_by_id([_frame(name, found) for name, found in answers.items()])
+
+    def _setup(self) -> list[tuple[str, str]]:
+        return [(label.capitalize(), text) for label, text in self.data["setup"].items()]
 
     def _tables(self) -> list[Table]:
         tasks = self.data["tasks"]

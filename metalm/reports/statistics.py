@@ -124,6 +124,20 @@ def over_seeds(values: Sequence[float] | np.ndarray, level: float = 0.95) -> Int
     return Interval(mean, mean - margin, mean + margin)
 
 
+def allowing_for_rare_items(interval: Interval, items: int, level: float = 0.95) -> Interval:
+    """A difference in accuracy may lie in items so rare that a sample has few or none, and then shows no spread.
+
+    >>> f"{allowing_for_rare_items(Interval(0, 0, 0), 100):+.3f}"
+    '+0.000 [-0.037, +0.037]'
+    """
+    if interval.low is None or interval.high is None:
+        return interval
+    unseen = -math.log((1 - level) / 2) / items  # The largest share that so many items may all miss.
+    low = min(interval.low, interval.mean - unseen)
+    high = max(interval.high, interval.mean + unseen)
+    return Interval(interval.mean, low, high)
+
+
 def lasting_error(differences: np.ndarray, tokens: np.ndarray) -> float:
     """The standard error over documents that remains with any number of seeds. `differences` is [seeds, documents].
 

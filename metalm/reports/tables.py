@@ -91,6 +91,14 @@ def csv_text(frame: pd.DataFrame) -> str:
     return guarded.to_csv(index=False, lineterminator="\r\n")
 
 
+def joined_by_id(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """One frame after another. If one's ids are numbers and another's text, all become text, as a column must."""
+    table = pd.concat(frames, ignore_index=True)
+    if "id" in table and table["id"].dtype == object:
+        table["id"] = table["id"].map(str, na_action="ignore")
+    return table
+
+
 def file_stem(text: str) -> str:
     """Text as part of a file's name.
 

@@ -8,7 +8,15 @@ import numpy as np
 import pandas as pd
 
 from metalm.evaluation.answers import Answers
-from metalm.reports.statistics import level_for, over_both, over_documents, over_seeds, why_no_interval
+from metalm.reports.statistics import (
+    allowing_for_rare_items,
+    level_for,
+    over_both,
+    over_documents,
+    over_seeds,
+    why_no_interval,
+)
+from metalm.reports.tables import joined_by_id
 from metalm.studies import verdicts
 from metalm.studies.curves import tokens_to_reach
 from metalm.studies.outcomes import Outcomes, SplitLosses
@@ -23,7 +31,7 @@ def analyse(outcomes: Outcomes, effect: float) -> dict[str, Any]:
     validation = outcomes.splits["validation"]
     level = level_for(len(outcomes.intended) - 1)
     arms = _losses(validation, outcomes.intended, baseline, level)
-    flags = outlying_runs(np.array([arm["loss"] for arm in arms.values()]))
+    flags = outlying_runs(np.array([arm["loss"] for arm in arms.values()]), list(arms).index(baseline))
     for (name, arm), flagged in zip(arms.items(), flags, strict=True):
         arm["outlying_seeds"] = np.array(outcomes.seeds)[flagged].tolist()
         arm |= _progress(outcomes, name)
@@ -51,15 +59,19 @@ def analyse(outcomes: Outcomes, effect: float) -> dict[str, Any]:
 
 
 def paired(
-    sums: np.ndarray, baseline: np.ndarray, weights: np.ndarray, level: float, higher_is_better: bool = False
+    sums: np.ndarray, baseline: np.ndarray, weights: np.ndarray, level: float, is_accuracy: bool = False
 ) -> dict[str, Any]:
     """An arm against the baseline. Both are [seeds, items], and a figure is a seed's sum over that of `weights`."""
     differences = sums - baseline
     overall = over_both(differences, weights, level)
-    gain = overall.sign if higher_is_better else -overall.sign
+    documents = over_documents(differences.mean(axis=0), weights)
+    if is_accuracy:
+        overall = allowing_for_rare_items(overall, len(weights), level)
+        documents = allowing_for_rare_items(documents, len(weights))
+    gain = overall.sign if is_accuracy else -overall.sign
     return {
         "difference": over_seeds(differences.sum(axis=1) / weights.sum())._asdict(),
-        "difference_over_documents": over_documents(differences.mean(axis=0), weights)._asdict(),
+        "difference_over_documents": documents._asdict(),
         "difference_overall": overall._asdict(),
         "verdict": {1: "better", 0: "inconclusive", -1: "worse"}[gain],
         "bound": overall.bound,
@@ -74,10 +86,7 @@ def document_table(outcomes: Outcomes) -> pd.DataFrame:
             for seed, own in zip(outcomes.seeds, nats, strict=True):
                 run = {"split": name, "arm": arm, "seed": seed, "scored_under": condition}
                 frames.append(split.documents.assign(**run, nll=own, tokens=split.tokens, bytes=split.text_bytes))
-    table = pd.concat(frames, ignore_index=True)
-    if "id" in table and table["id"].dtype == object:  # One split's may be numbers, and another's text.
-        table["id"] = table["id"].map(str, na_action="ignore")
-    return table
+    return joined_by_id(frames)
 
 
 def item_table(outcomes: Outcomes) -> pd.DataFrame:
@@ -89,7 +98,7 @@ def item_table(outcomes: Outcomes) -> pd.DataFrame:
                 columns = {"task": task, "id": found.ids, "group": found.groups, "arm": arm, "seed": seed}
                 columns |= {"correct": found.correct, "correct_norm": found.correct_norm}
                 frames.append(pd.DataFrame(columns | {"nll": found.nats, "bytes": found.bytes}))
-    return pd.concat(frames, ignore_index=True)
+    return joined_by_id(frames)
 
 
 def _split(split: SplitLosses, outcomes: Outcomes, level: float) -> dict[str, Any]:
@@ -172,7 +181,7 @@ def _task(arms: Mapping[str, Sequence[Answers]], baseline: str, level: float) ->
         if column == "nats":
             own /= _NATS_PER_BIT
             other /= _NATS_PER_BIT
-        result = paired(own, other, weights, level, higher_is_better=column != "nats")
+        result = paired(own, other, weights, level, is_accuracy=column != "nats" and arm != baseline)
         result["difference_over_items"] = result.pop("difference_over_documents")
         if arm == baseline:
             result["verdict"] = "baseline"

@@ -1,11 +1,14 @@
 """Read an experiment's YAML: its own options, and one run's configuration for each arm."""
 
+import datetime
+import functools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules.errors import MetalmError, require_at_least, require_choice
@@ -15,6 +18,7 @@ from metalm.run_config.parser import RunConfig
 # A mapping under one of these keys is one value, and replaces the file's.
 _WHOLE = ("train", "validation", "test", "source")
 _WHOLE_OPTIONS = ("tasks", "task_metadata", "arms", "evaluation")
+_OF_ONE_ARM = ("model", "data", "trainer", "branch_from")
 _FILES = ("report.html", "report.json")
 
 
@@ -42,7 +46,7 @@ def _options(parser: LightningArgumentParser) -> None:
     add("tasks", dict[str, Any], {}, "The source of each downstream task, by name.")
     add("task_items", int | None, None, "Score only this many items of each task, spaced evenly.")
     add("shots", int, 0, "Solved examples before each item of a task.")
-    add("task_metadata", dict[str, Any], {}, "Values for a prefix to each item, in the arms that are scored with one.")
+    add("task_metadata", dict[str, Any], {}, "Values for a prefix to each item, in the arms that trained with one.")
     add("effect", float, 0.01, "The report says how many seeds this difference in loss needs.")
 
     add("workers", int, 1, "Runs at a time on this machine, which share its cores or devices.")
@@ -65,6 +69,7 @@ class Arms:
         self._check()
         self.overrides = {str(name): flat_settings(f"arms.{name}", arm) for name, arm in arms.items()}
         self.configs = {name: self._parse(as_arguments(own)) for name, own in self.overrides.items()}
+        self._check_overrides()
         self.evaluation = flat_settings("evaluation", self.settings.evaluation)
         self.scoring_configs = self.configs
         if self.evaluation:
@@ -72,10 +77,8 @@ class Arms:
                 name: self._parse(as_arguments(own) + as_arguments(self.evaluation))
                 for name, own in self.overrides.items()
             }
-        if any(config.config.trainer.max_time for config in self.configs.values()):
-            raise MetalmError(
-                "trainer.max_time would end the arms on different text. Use max_steps; a stopped experiment carries on."
-            )
+        for config in self.configs.values():
+            _check_trainer(config.config.trainer)
 
     @property
     def names_a_condition(self) -> bool:
@@ -106,6 +109,33 @@ class Arms:
                     "and not a name of the report's files."
                 )
 
+    def _check_overrides(self) -> None:
+        """Arms that only seem to differ would be reported as having no effect."""
+        for name, own in self.overrides.items():
+            for key in own:
+                if key.partition(".")[0] not in _OF_ONE_ARM:
+                    raise MetalmError(
+                        f"arms.{name} sets {key}, which all arms share. Move it out of the arm, which may set "
+                        f"{', '.join(_OF_ONE_ARM)}."
+                    )
+        changed = {key for own in self.overrides.values() for key in own}
+        metadata = self.settings.data.init_args.get("metadata") or {}
+        if changed == {"data.metadata.condition"} and not (metadata.get("keys") or metadata.get("prefix_start")):
+            raise MetalmError(
+                "The arms differ in their condition alone, and there is no metadata. Set data.metadata.keys."
+            )
+
+
+def _check_trainer(trainer: Namespace) -> None:
+    if trainer.max_time:
+        raise MetalmError(
+            "trainer.max_time would end the arms on different text. Use max_steps; a stopped experiment carries on."
+        )
+    if trainer.fast_dev_run:
+        raise MetalmError("trainer.fast_dev_run saves nothing to score. For a trial, set a small trainer.max_steps.")
+    if trainer.limit_val_batches == 0:
+        raise MetalmError("trainer.limit_val_batches=0 leaves nothing to score. For quicker curves, set curve_batches.")
+
 
 def flat_settings(place: str, settings: Any) -> dict[str, Any]:
     """A condition, or nested settings, as dotted keys. Those merge with the file, where a mapping would replace."""
@@ -116,7 +146,7 @@ def flat_settings(place: str, settings: Any) -> dict[str, Any]:
         raise MetalmError(
             f"{place} is {settings!r}. Give a condition, or settings such as {{model.learning_rate: 1e-4}}."
         )
-    return dict(_flat(settings or {}))
+    return dict(_flat(_without_namespaces(settings or {})))
 
 
 def as_arguments(settings: Mapping[str, Any]) -> list[str]:
@@ -124,9 +154,29 @@ def as_arguments(settings: Mapping[str, Any]) -> list[str]:
     for key, value in settings.items():
         if key == "by" and isinstance(value, list | tuple):  # It takes words, as in `compare`.
             arguments += ["--by", *value]
+        elif isinstance(value, str | Path):
+            arguments.append(f"--{key}={value}")
         else:
-            arguments.append(f"--{key}={value if isinstance(value, str | Path) else json.dumps(value, default=str)}")
+            arguments.append(f"--{key}={json.dumps(value, default=functools.partial(_plain_value, key))}")
     return arguments
+
+
+def _plain_value(key: str, value: Any) -> Any:
+    if isinstance(value, Path | datetime.date):
+        return str(value)
+    raise MetalmError(f"{key} is a {type(value).__name__}. An experiment takes plain values: write data to a file.")
+
+
+def _without_namespaces(value: Any) -> Any:
+    """jsonargparse makes one of each mapping that has a `class_path`."""
+    if isinstance(value, Namespace):
+        value = value.as_dict()
+        # It adds the class's defaults, and None for a required argument such as an optimizer's `params`.
+        given = {name: each for name, each in value.get("init_args", {}).items() if each is not None}
+        value = value | {"init_args": given} if "init_args" in value else value
+    if isinstance(value, Mapping):
+        return {key: _without_namespaces(each) for key, each in value.items()}
+    return [_without_namespaces(each) for each in value] if isinstance(value, list) else value
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

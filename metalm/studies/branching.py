@@ -89,7 +89,9 @@ def adopt_users_checkpoint(run: Run, path: str) -> None:
     identity = run.data.identity()
     in_order = all(state["identity"].get(key) == identity.get(key) for key in (*_ORDER, _TEXT, _CHUNKS))
     if not in_order or state.get("order", 1) != run.data.spec.order:
-        state = {"position": [0, 0], "cursor": {"steps": checkpoint["global_step"]}, "order": run.data.spec.order}
+        # The count of tokens carries on, so that every seed's curve has the same axis.
+        cursor = {"steps": checkpoint["global_step"], "text_tokens": state.get("cursor", {}).get("text_tokens", 0)}
+        state = {"position": [0, 0], "cursor": cursor, "order": run.data.spec.order}
     checkpoint[_data_key(run)] = state | {"identity": identity}
     checkpoint["callbacks"] = {}  # Such as how long early stopping has waited.
     _save_as_first(checkpoint, run)
@@ -121,10 +123,13 @@ def users_first_step(run: Run, path: str, scored_share: float) -> int:
                 f"branch_from: {path} has model.{name} = {was!r}, and the arm {run.arm} has {now!r}. "
                 "The weights and the optimizer's state go with the first, so use that."
             )
-    if state["identity"][_TEXT] == identity[_TEXT] and own["description"]["held_out"] < scored_share:
+    # A checkpoint has only a digest of all its text, which cannot show that none of this is in it.
+    held_out = own["description"]["held_out"]
+    if held_out < scored_share:
+        lower = f", or lower data.validation_fraction to {held_out}" if held_out else ""
         raise MetalmError(
-            f"branch_from: {path} has trained on documents that this experiment holds out. Set data.validation, "
-            f"or lower data.validation_fraction to {own['description']['held_out']}."
+            f"branch_from: {path} may have trained on documents that this experiment holds out. "
+            f"Set data.validation{lower}."
         )
     return step
 

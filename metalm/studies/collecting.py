@@ -147,7 +147,7 @@ def _setup(study: Study, results: Mapping[str, list[Any]]) -> dict[str, Any]:
     settings = arms.settings
     baseline = results[arms.baseline]
     prefix = ", ".join(f"{key}: {value}" for key, value in settings.task_metadata.items())
-    prefix = f"with {prefix} in the arms that are scored under real" if prefix else "without metadata"
+    prefix = f"with {prefix} in the arms that trained with it" if prefix else "without metadata"
     versions = {result.get("versions", "an earlier metalm") for own in results.values() for result in own}
     sources = {"train": study.data.training[arms.baseline]} | dict.fromkeys(study.data.splits, study.data.common)
     return {

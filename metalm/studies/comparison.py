@@ -16,6 +16,7 @@ from datamodules.modules.causal_lm import MetadataDataModule
 from lightning_modules.base import TaskModule
 from metalm.evaluation.losses import POSITION_BANDS, Scores, score_split
 from metalm.models import open_model, stored_description
+from metalm.reports import provenance
 from metalm.reports.statistics import Interval, over_documents, why_no_interval
 from metalm.studies import summary
 from metalm.studies.comparison_report import Comparison, answer
@@ -82,11 +83,10 @@ def compare(
     ]
     if trained and format_settings(trained) != format_settings(config):
         result["conclusions"].append("The model was trained with another metadata format than the one scored here.")
-    source = f"{model}, " if isinstance(model, str | Path) and str(model) != module.settings["name_or_path"] else ""
     setup = {
-        "model": source + summary.model_text(module),
+        "model": provenance.model_text(module, model),
         "data": summary.data_text({split: data}),
-        "versions": summary.versions(),
+        "versions": provenance.versions(),
     }
     settings = {"kind": "comparison", "split": split, "exclude_markers": exclude_markers, "metadata": config.to_dict()}
     coloured = passages(data, split, [scores["real"]], [scores["absent"]])

@@ -2,15 +2,19 @@
 
 import hashlib
 import json
+import pydoc
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import fsspec
 from jsonargparse import Namespace
+from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, GradientAccumulationScheduler, Timer
 
 from datamodules.errors import MetalmError
+from lightning_modules.training.stock_callbacks import REPLACE_WEIGHTS
 
+_CHANGE_TRAINING = (*REPLACE_WEIGHTS, BaseFinetuning, EarlyStopping, GradientAccumulationScheduler, Timer)
 _TRAINER_SETTINGS = (
     "max_steps",
     "max_epochs",
@@ -54,6 +58,7 @@ def run_identity(config: Namespace, model: Mapping[str, Any], data: Mapping[str,
     identity = {
         **model,
         **{f"trainer.{name}": config.trainer.get(name) for name in _TRAINER_SETTINGS},
+        "trainer.callbacks": _training_callbacks(config.trainer.get("callbacks")),
         "data.class_path": _class_name(config.data.class_path),
         **{key.removeprefix("the "): value for key, value in data.items()},
     }
@@ -70,6 +75,17 @@ def require_same_run(stored: Mapping[str, Any], current: Mapping[str, Any], url:
         raise MetalmError(
             f"{url} is from a run with another {key}. Undo the change, or give the experiment a new name."
         )
+
+
+def _training_callbacks(callbacks: Namespace | list[Namespace] | None) -> list[dict[str, Any]]:
+    """Those that are known to change the weights. The others may come and go."""
+    listed = callbacks if isinstance(callbacks, list) else [callbacks] if callbacks else []
+    kinds: list[Any] = [pydoc.locate(callback.class_path) for callback in listed]
+    return [
+        callback.as_dict()
+        for callback, kind in zip(listed, kinds, strict=True)
+        if isinstance(kind, type) and issubclass(kind, _CHANGE_TRAINING)
+    ]
 
 
 def _checkpoint_digest(url: str) -> str:

@@ -43,27 +43,28 @@ class Noise:
         return next(seeds for seeds in range(2, MOST_SEEDS + 1) if self.smallest_effect(seeds) <= effect)
 
 
-def outlying_runs(losses: np.ndarray) -> np.ndarray:
+def outlying_runs(losses: np.ndarray, baseline: int = 0) -> np.ndarray:
     """Which runs of [arms, seeds] lie further from the rest than chance allows, in 95% of experiments.
 
-    A run is held against what its arm and its seed predict. A whole seed is held against the other seeds.
+    Each arm's losses are tested, and so are its differences from the baseline, each against its own spread. An odd
+    difference is put down to the run that is further from its arm's median.
     """
-    arms, seeds = losses.shape
-    seed_effects = losses.mean(axis=0) - losses.mean()
-    residuals = losses - losses.mean(axis=1, keepdims=True) - seed_effects
-    runs = _stands_apart(residuals, (arms - 1) * (seeds - 1))
-    # One outlying run pulls its seed's mean along, which is no fault of the other arms.
-    whole_seeds = _stands_apart(seed_effects, seeds - 1) & ~runs.any(axis=0)
-    return runs | whole_seeds
+    tests = 2 * len(losses) - 1
+    flags = np.array([_stands_apart(own, tests) for own in losses])
+    distances = np.abs(losses - np.median(losses, axis=1, keepdims=True))
+    for arm, own in enumerate(losses):
+        for seed in np.flatnonzero(_stands_apart(own - losses[baseline], tests)):
+            flags[arm if distances[arm, seed] >= distances[baseline, seed] else baseline, seed] = True
+    return flags
 
 
-def _stands_apart(residuals: np.ndarray, freedom: int) -> np.ndarray:
-    """Grubbs's test, for the residuals of a balanced design with this many degrees of freedom."""
-    total = float((residuals**2).sum())
-    if freedom < 2 or total < 1e-18:
-        return np.zeros(residuals.shape, bool)
-    own = residuals**2 * residuals.size / freedom
-    rest = np.maximum(total - own, 0) / (freedom - 1)
-    # Two tests share the 5%, and each has two tails.
-    limit = stats.t.ppf(1 - 0.05 / 4 / residuals.size, freedom - 1)
+def _stands_apart(values: np.ndarray, tests: int) -> np.ndarray:
+    """Grubbs's test, as one of several that share the 5%."""
+    count = len(values)
+    squares = (values - values.mean()) ** 2
+    if count < 3 or squares.sum() < 1e-18:
+        return np.zeros(count, bool)
+    own = squares * count / (count - 1)
+    rest = np.maximum(squares.sum() - own, 0) / (count - 2)
+    limit = stats.t.ppf(1 - 0.05 / 2 / tests / count, count - 2)
     return own > limit**2 * rest

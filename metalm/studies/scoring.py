@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules.errors import MetalmError
 from lightning_modules.lightning_internals import start_method
-from metalm.evaluation.answers import Answers, answer_with
+from metalm.evaluation.answers import Answers, answer_with, few_shot_contexts
 from metalm.evaluation.items import read_task
 from metalm.evaluation.losses import Scores, score_split
 from metalm.evaluation.scorer import Scorer
@@ -37,6 +37,8 @@ class Scoring:
             raise MetalmError("Downstream tasks need a causal language model. Remove tasks.")
         for arm in arms.names:
             self._task_metadata(arm)
+        for task in self.tasks.values():
+            few_shot_contexts(task, task, settings.shots)  # Too many shots are refused before any training.
 
     def conditions(self, arm: str) -> list[str]:
         return [condition for name, condition in self._data.scoring if name == arm]
@@ -106,6 +108,7 @@ class Scoring:
         return [
             _trained(run),
             data.pipeline.required_split(split).digests(),
+            data.pipeline.required_split(split).source_names,  # Documents are numbered by these.
             data.spec.fixed_settings(),
             batches,
             trainer.precision,
@@ -117,13 +120,13 @@ class Scoring:
         return [_trained(run), self._task_digests[task], settings]
 
     def _task_metadata(self, arm: str) -> dict[str, Any]:
-        """Of the values given, those that this arm has a place for. An arm without real metadata gets none."""
+        """Of the values given, those that this arm has a place for. One that never saw real metadata gets none."""
         given = self._arms.settings.task_metadata
         known = {key for data in self._data.training.values() for key in data.metadata.keys}
         for key in given:
             if key not in known:
                 raise MetalmError(f"task_metadata names {key!r}, and the arms' keys are {sorted(known)}.")
-        config = self._data.as_intended(arm).metadata
+        config = self._data.training[arm].metadata
         shown = set(config.keys) - {*config.leave_out, *config.suffix_keys} if config.condition == "real" else set()
         return {key: value for key, value in given.items() if key in shown}
 

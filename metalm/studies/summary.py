@@ -1,35 +1,15 @@
 """What was run, in words, for the head of a report."""
 
-import importlib.metadata
 import json
-import platform
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import metalm
 from datamodules.modules.base import DataModule
 from datamodules.modules.display import overview
 from datamodules.sources.files import without_secrets
-from lightning_modules.base import TaskModule
 
 _LONGEST_SETTING = 400
-_LIBRARIES = ("torch", "lightning", "transformers", "tokenizers")
-
-
-def versions() -> str:
-    libraries = [f"{name} {importlib.metadata.version(name)}" for name in _LIBRARIES]
-    return ", ".join([f"metalm {metalm.__version__}", *libraries, f"Python {platform.python_version()}"])
-
-
-def model_text(module: TaskModule) -> str:
-    config = module.model.config.get_text_config()
-    weights = sum(weight.numel() for weight in module.parameters())
-    shape = f"{config.model_type}, {weights:,} weights"
-    if hasattr(config, "num_hidden_layers") and hasattr(config, "hidden_size"):
-        shape += f", depth {config.num_hidden_layers}, width {config.hidden_size}"
-    name = module.settings["name_or_path"]
-    return f"{name}: {shape}" if name else shape
 
 
 def data_text(by_role: Mapping[str, DataModule]) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_modules.training.checkpoint import read_checkpoint
+from metalm.reports import provenance
 from metalm.studies import summary
 from metalm.studies.branching import Forks
 from metalm.studies.curves import CURVE_STATE, CurveRecorder
@@ -41,9 +42,9 @@ def train(run: Run, root: str, validation: Any, record: Mapping[str, Any], forks
         "steps": steps,
         "text_tokens": curve[-1][0],
         "curve": curve,
-        "model": summary.model_text(module),
+        "model": provenance.model_text(module),
         "devices": summary.devices_text(trainer),
-        "versions": summary.versions(),
+        "versions": provenance.versions(),
     }
     run.folder.write(FINISHED, result)
 

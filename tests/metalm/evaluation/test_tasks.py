@@ -201,3 +201,19 @@ def test_the_command_writes_the_report_and_each_item(gpt2, tmp_path, capsys):
     assert list(json.loads((tmp_path / "out/report.json").read_text())["tasks"]) == ["quiz", "again"]
     first = pd.read_csv(tmp_path / "out/report_tables/items.csv").iloc[0]
     assert first["nll"] == pytest.approx(nats(gpt2, ITEMS[0]["query"], " dawn", "source: log |||"), rel=1e-6)
+
+
+def test_ids_stay_numbers_and_the_report_says_what_was_run(gpt2):
+    items = [{"id": number, "query": "the ferry", "choices": ["left", "salt"], "gold": 0} for number in (7, 3)]
+    report = metalm.evaluate(gpt2, {"quiz": items})
+    assert report.items["id"].tolist() == [7, 3]
+    assert report.data["answer"].startswith("The accuracy is")
+    assert gpt2 in report.data["setup"]["model"]
+    assert f"metalm {metalm.__version__}" in report._repr_html_()
+
+
+def test_other_benchmarks_layouts_are_not_scored_as_something_else():
+    with pytest.raises(metalm.MetalmError, match="Name the list `choices`"):
+        read_task("quiz", [{"query": "the ferry", "options": ["left", "salt"], "answer": 0}])
+    with pytest.warns(UserWarning, match="joined with one more"):
+        read_task("quiz", [{"query": "the ferry", "choices": [" left", " salt"], "gold": 0}])

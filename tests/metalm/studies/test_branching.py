@@ -80,7 +80,9 @@ def users_run(tmp_path, gpt2):
 @pytest.mark.slow
 def test_runs_carry_on_from_a_users_checkpoint_with_its_optimizer_state(users_run, watch):
     arms = {"same": "real", "absent": "absent", "still": {"model.learning_rate": 0}}
-    experiment(users_run, {"arms": arms, "seeds": [0, 1], "trainer.callbacks": [watch]})
+    report = experiment(users_run, {"arms": arms, "seeds": [0, 1], "trainer.callbacks": [watch]})
+    in_order, reordered = (curve[-1][0] for curve in report.data["arms"]["same"]["curves"])
+    assert reordered == pytest.approx(in_order, rel=0.15)
     assert Watch.steps() == [4] * 6
     assert_same_weights("runs/experiment/same/seed-0", "runs/own")
     assert Watch.runs[0]["text"] == Watch.runs[1]["text"] != Watch.runs[3]["text"] == Watch.runs[4]["text"]
@@ -92,7 +94,7 @@ def test_runs_carry_on_from_a_users_checkpoint_with_its_optimizer_state(users_ru
         ({"branch_from": last, "name": "late"}, "is at step 8"),
         ({"branch_from": last, "arms": arms}, "another branch_from"),
         ({"model.optimizer": "muon", "name": "muon"}, r"model\.optimizer = 'adamw'"),
-        ({"data.validation": None, "name": "leak"}, "has trained on documents that this experiment holds out"),
+        ({"data.validation": None, "name": "leak"}, "may have trained on documents that this experiment holds out"),
     ):
         with pytest.raises(MetalmError, match=message):
             experiment(users_run, change)

@@ -6,6 +6,7 @@ from scipy import stats
 
 from metalm.reports import statistics
 from metalm.reports.statistics import Interval, level_for, over_both, over_documents, over_seeds, why_no_interval
+from metalm.studies.analysis import paired
 from metalm.studies.curves import mean_curve, relative_to, tokens_to_reach
 from metalm.studies.power import Noise, outlying_runs
 
@@ -122,8 +123,20 @@ def test_outlying_runs_and_seeds_are_flagged_and_ordinary_ones_seldom():
     one_run = ordinary[0].copy()
     one_run[2, 1] += 30
     assert np.argwhere(outlying_runs(one_run)).tolist() == [[2, 1]]
+    assert np.argwhere(outlying_runs(one_run[1:3])).tolist() == [[1, 1]]
+    assert np.argwhere(outlying_runs(one_run, baseline=2)).tolist() == [[2, 1]]
+    unequal = rng.normal(size=(500, 4, 5)) * np.array([1, 1, 1, 5])[:, None]
+    assert np.mean([outlying_runs(losses).any() for losses in unequal]) <= 0.07
     one_seed = ordinary[0] + [0, 0, 0, 300, 0]
     assert np.argwhere(outlying_runs(one_seed)).tolist() == [[arm, 3] for arm in range(4)]
+
+
+@pytest.mark.parametrize(("items", "effect"), [(20, 0.05), (100, 0.01), (100, 0.02)])
+def test_a_bound_on_accuracy_allows_for_items_that_seldom_differ(items, effect):
+    gains = np.random.default_rng(0).random((40, 1, items)) < effect
+    nothing = np.zeros((3, items))
+    bounds = [paired(nothing + gain, nothing, np.ones(items), 0.95, is_accuracy=True)["bound"] for gain in gains]
+    assert np.mean(np.array(bounds) < effect) <= 0.05
 
 
 def test_tokens_to_reach_interpolates():
