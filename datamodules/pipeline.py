@@ -168,6 +168,8 @@ class Pipeline:
         if role == "train" and len(found) < 2:
             raise MetalmError(f"Every label in data.train is {found[0]!r}. Check data.label_field and max_documents.")
         labels.warn_of_unlabelled(found)
+        if getattr(self.spec, "multi_label", False):
+            labels.warn_of_misread_sets(found)
         return found
 
     def _classes(self, split: Split, strict: bool) -> dict[str, int]:

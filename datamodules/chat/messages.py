@@ -1,6 +1,7 @@
 """Find the conversation in a record: `messages`, ShareGPT's `conversations`, or `prompt` with `completion`."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from datamodules.metadata.document import as_text, follow
 Message = dict[str, Any]
 
 FIELDS = ("messages", "conversations", "prompt", "completion", "system", "tools")
+_MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{(?=.*"(role|from)"\s*:)(?=.*"(content|value)"\s*:)', re.DOTALL)
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
@@ -56,7 +58,11 @@ def _turns(record: Mapping[str, Any], field: str | None) -> list[Any]:
         if value not in (None, ""):
             return _as_list(value, name)
     if not field and record.get("prompt") is not None and record.get("completion") is not None:
-        return _side(record["prompt"], "user") + _side(record["completion"], "assistant")
+        if isinstance(record["completion"], str) and not record["completion"].strip():
+            raise RecordError("the `completion` is empty.")
+        prompt = checked_messages(_side(record["prompt"], "user"))
+        context = [turn | {"weight": 0} if is_trained(turn) else turn for turn in prompt]
+        return context + _side(record["completion"], "assistant")
     names = [str(name) for name, value in record.items() if value not in (None, "")]
     if field:
         raise RecordError(f"there is no field {field!r}, only {names[:20]}.{suggestion(field, names)}")
@@ -67,6 +73,8 @@ def _turns(record: Mapping[str, Any], field: str | None) -> list[Any]:
 
 
 def _side(value: Any, role: str) -> list[Any]:
+    if isinstance(value, str) and _MESSAGES_AS_JSON.match(value):
+        return _as_list(value, "prompt" if role == "user" else "completion")
     return value if isinstance(value, list) else [{"role": role, "content": value}]
 
 

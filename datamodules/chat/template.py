@@ -31,11 +31,15 @@ TRIAL = [
 ]
 _PLACEHOLDER = "\ue000placeholder\ue001"
 _FIRST_WORD = re.compile(r"\s*\S*")
+_WORD = re.compile(r"\w+")
+_TAG = re.compile(r"</?\w+>")
+_WRITTEN_FIELDS = ("content", "reasoning_content", "reasoning", "thinking")
 
 
 class Rendered(NamedTuple):
     text: str  # With stand-ins for the control tokens.
     spans: list[tuple[int, int]]  # The characters of each turn that is trained on.
+    lacks_words: bool = False  # The template left out a part of such a turn, as many do with reasoning.
 
 
 class Encoded(NamedTuple):
@@ -71,7 +75,15 @@ class ChatTemplate:
         text = self._apply(messages, tools)
         trained = [index for index, message in enumerate(messages) if is_trained(message)]
         spans = self._verbatim_spans(text, messages, tools, trained)
-        return Rendered(text, spans or [self._differing_span(text, messages, tools, index) for index in trained])
+        if spans:
+            return Rendered(text, spans)
+        spans = [self._differing_span(text, messages, tools, index) for index in trained]
+        lacks_words = False
+        for index, (start, stop) in zip(trained, spans, strict=True):
+            if messages[index].get("tool_calls"):
+                self._check_tool_calls(text, messages, tools, index, stop)
+            lacks_words |= _lacks_words(self.controls.readable(text[start:stop]), conversation.messages[index])
+        return Rendered(text, spans, lacks_words)
 
     def render_prompt(self, messages: list[Message]) -> Rendered:
         """Up to where the assistant's next turn starts."""
@@ -131,6 +143,22 @@ class ChatTemplate:
         shared_end = _shared_start(text[start:][::-1], after[::-1])
         return start, len(text) - shared_end
 
+    def _check_tool_calls(self, text: str, messages: list[Message], tools: Any, index: int, stop: int) -> None:
+        """The turn's span, which ends at `stop`, must hold the calls and not their results."""
+        earlier = messages[:index]
+        turn, *later = messages[index:]
+        without_calls = {name: value for name, value in turn.items() if name != "tool_calls"}
+        if self._apply([*earlier, without_calls, *later], tools) == text:
+            raise RecordError(
+                f"the chat template leaves out the tool calls of turn {index + 1}. See data.chat_template."
+            )
+        if later and later[0]["role"] != "assistant":
+            marked = self._apply([*earlier, turn, later[0] | {"content": _PLACEHOLDER}, *later[1:]], tools)
+            if 0 <= marked.find(_PLACEHOLDER) < stop:
+                raise RecordError(
+                    f"the chat template writes the tool's result inside turn {index + 1}, to be trained on."
+                )
+
     def _with_turns(self, rendered: Rendered, ids: np.ndarray, ranges: np.ndarray) -> Encoded:
         turns = np.zeros(len(rendered.spans), TURN)
         done = 1  # Nothing predicts the first token.
@@ -165,6 +193,15 @@ class ChatTemplate:
         while count < limit and ranges[count, 0] < word.end() and ids[count] not in self.controls.stand_ins:
             count += 1
         return count, text[ranges[first, 0] : ranges[count - 1, 1]]
+
+
+def _lacks_words(written: str, message: Message) -> bool:
+    """
+    >>> _lacks_words("North.", {"content": "<think>The sun is behind us.</think>North."})
+    True
+    """
+    given = " ".join(str(message.get(field, "")) for field in _WRITTEN_FIELDS)
+    return not set(_WORD.findall(_TAG.sub(" ", given))) <= set(_WORD.findall(_TAG.sub(" ", written)))
 
 
 def _shared_start(first: Any, second: Any) -> int:

@@ -45,6 +45,8 @@ class TurnPolicy:
         budgets = (self.seq_len - prefix_budget).tolist()
         for row, document, budget in zip(rows, block.in_text_store.tolist(), budgets, strict=True):
             turns = stored_turns(block.text, document)
+            if block.text["lacks_words"][document]:
+                _report(tally, "shortened_by_template", block.text, document)
             if row["stop"] > budget:
                 whole = _targets(turns)
                 turns = turns[(turns["cut"] <= budget) & (self.long_examples == "cut")]

@@ -53,6 +53,12 @@ class ChatSpec(DataSpec):
                 "to stop. Give another in data.chat_template, or list its end marker in data.metadata.special_tokens.",
                 stacklevel=1,
             )
+        if "strftime_now" in template.source:
+            warnings.warn(
+                "The chat template writes today's date, so conversations that are prepared on another day have other "
+                "tokens. To resume exactly, keep data.cache_dir, or give a data.chat_template with a fixed date.",
+                stacklevel=1,
+            )
         # Only the tokens that the template can write, so that adding a marker tokenises nothing again.
         written = template.source + "".join(template.variables.values())
         controls = {index: text for index, text in template.controls.texts.items() if text in written}

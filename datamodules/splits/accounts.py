@@ -43,6 +43,8 @@ _OF_CONVERSATIONS = {
     "cut_examples": "{:,} conversations were too long, and were cut at a turn: {places}.",
     "long_examples": "{:,} conversations were too long, and were skipped: {places}.",
     "dropped_tokens": "{:,} of the assistant's tokens were dropped with those.",
+    "shortened_by_template": "In {:,} conversations the chat template leaves out a part of the assistant's turns, such "
+    "as reasoning: {places}. To train on it, give another in data.chat_template.",
     **_OF_RECORDS,
     "unreadable_dates": "{:,} dates could not be read, so their conversations have none.",
     "capped_prefixes": "{:,} conversations had their metadata capped at half of data.seq_len.",

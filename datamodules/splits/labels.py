@@ -29,6 +29,19 @@ def warn_of_unlabelled(found: Sequence[str]) -> None:
         )
 
 
+def warn_of_misread_sets(found: Sequence[str]) -> None:
+    """For several labels to an example: two ways to write them that would be read as something else."""
+    joined = [label for label in found if ";" in label or "|" in label]
+    if joined:
+        warnings.warn(f"{joined[0]!r} becomes one class. Separate an example's labels with commas.", stacklevel=1)
+    if list(found) == ["0", "1"]:
+        warnings.warn(
+            "The classes are 0 and 1, so [0, 1] means that both apply. If it is a flag for each class, list the "
+            "classes that apply instead.",
+            stacklevel=1,
+        )
+
+
 def classes_of(sources: Sources, names: Sequence[str], are_declared: bool, strict: bool) -> dict[str, int]:
     """Each label's index among `names`. If `strict`, one that is none of them is an error."""
     classes = {name: index for index, name in enumerate(names)}

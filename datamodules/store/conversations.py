@@ -4,6 +4,7 @@ Arrays, for D conversations:
 
     turns (D items)       the assistant's turns, as rows of `TURN`
     lead_tokens           [D], and first_word (D items) in UTF-8: what is tokenised again after a prefix
+    lacks_words           [D]: whether the template left out a part of an assistant's turn
     place (D items)       where the record is, in UTF-8, for messages
 """
 
@@ -85,6 +86,7 @@ def _tokenise(
     encoded = template.encode(rendered)
     writer.append_items("turns", [each.turns.view(np.int32) for each in encoded], np.int32)
     writer.append("lead_tokens", [each.lead_tokens for each in encoded], np.int32)
+    writer.append("lacks_words", [each.lacks_words for each in rendered], np.uint8)
     writer.append_items("first_word", [utf8(each.first_word) for each in encoded], np.uint8)
     writer.append_items("place", [utf8(shard.stored_place(each.record.place)) for each in documents], np.uint8)
     return [(document, each.ids) for document, each in zip(documents, encoded, strict=True)]

@@ -16,6 +16,7 @@ from tests.tiny_chat import TEMPLATES, examples_of, reference
 
 USER = {"role": "user", "content": "the ferry"}
 ANSWER = {"role": "assistant", "content": "left Oban"}
+CALL = {"role": "assistant", "tool_calls": [{"name": "tide"}]}
 
 
 def chat(records, template="chatml", kind="bytes", **settings):
@@ -119,6 +120,28 @@ def test_reasoning_and_tool_calls_are_trained_on_as_the_template_writes_them():
     assert targets_text(data, example) == 'salt<|im_end|>{"name": "tide"}<|im_end|><think>dawn</think>marsh<|im_end|>'
     assert data.vocabulary.decode(example[0]).startswith('[{"name": "tide"}]<|im_start|>')
     assert example[0].count(data.vocabulary.tokenizer.convert_tokens_to_ids("</think>")) == 1
+    assert data.preview(rows=0).summary["shortened_by_template"] == 1
+
+
+def test_a_template_that_would_train_on_a_tools_result_is_refused():
+    inline = (
+        "{% for m in messages %}{% if m.role == 'tool' %}{% continue %}{% endif %}{{ '<|im_start|>' + m.content }}"
+        "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{{ messages[loop.index].content }}{% endif %}"
+        "{{ '<|im_end|>' }}{% endfor %}"
+    )
+    with pytest.raises(MetalmError, match="result inside turn 2"):
+        examples(chat([{"messages": [USER, CALL, {"role": "tool", "content": "high"}, ANSWER]}], inline))
+
+
+def test_only_the_completion_is_trained_on_also_in_a_table():
+    shots = [USER, {"role": "assistant", "content": "salt"}, USER]
+    data = chat([{"prompt": json.dumps(shots), "completion": json.dumps([ANSWER])}])
+    assert targets_text(data, examples(data)[0]) == "left Oban<|im_end|>"
+
+
+def test_a_template_that_writes_the_date_is_pointed_out():
+    with pytest.warns(UserWarning, match="today's date"):
+        examples(chat([{"messages": [USER, ANSWER]}], "{{ strftime_now('%Y') }}" + TEMPLATES["chatml"][0]))
 
 
 def test_a_turn_of_weight_zero_is_context():
@@ -159,6 +182,8 @@ def test_a_long_conversation_is_cut_after_a_turn_or_skipped_and_is_counted(tmp_p
         ({"messages": [USER, {"role": "assistant", "content": None}]}, "turn 2 has no `content`"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}, ANSWER]}, "a part that is not text"),
         ({"messages": [USER, ANSWER | {"weight": 0.5}]}, "weight is 0 or 1"),
+        ({"messages": [USER, CALL]}, "leaves out the tool calls of turn 2"),
+        ({"prompt": "the ferry", "completion": " "}, "`completion` is empty"),
         ({"messages": [ANSWER]}, "the chat template fails: The user starts"),
     ],
 )

@@ -127,3 +127,15 @@ def test_an_experiment_scores_classifiers_by_example(tmp_path, folder, labels):
     assert "12 validation examples" in page and "nats per example" in page and "nats per token" not in page
     with pytest.raises(MetalmError, match="a regression has none"):
         metalm.experiment("study.yaml", {"data.regression": True, "data.multi_label": False})
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"), [(["log;sea", "log"], "becomes one class"), ([[0, 1], [1, 0]], "a flag")]
+)
+def test_labels_that_may_be_misread_are_pointed_out(labels, message):
+    records = [{"text": "the ferry", "label": label} for label in labels]
+    data = metalm.ClassificationDataModule(
+        records, tokenizer=tiny_tasks.tokenizer("bert"), multi_label=True, validation_fraction=0
+    )
+    with pytest.warns(UserWarning, match=message):
+        data.describe()
