@@ -24,13 +24,28 @@ def test_a_notebook_is_committed_without_outputs(path):
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in nbformat.read(path, 4).cells)
 
 
+def run_install_cell(path, folder, source=""):
+    """In a Python that has no packages, as far as the cell can see."""
+    (cell,) = (cell for cell in nbformat.read(path, 4).cells if 'SOURCE = ""' in cell.source)
+    code = cell.source.replace('SOURCE = ""', f"SOURCE = {source!r}")
+    return subprocess.run([sys.executable, "-S", "-E", "-c", code], cwd=folder, capture_output=True, text=True)
+
+
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
-def test_a_clone_beside_the_notebook_is_not_taken_for_an_installed_package(path, tmp_path):
-    """As in Colab, where the clone is /content/metalm and the notebook runs in /content."""
-    (tmp_path / "metalm/metalm").mkdir(parents=True)
-    (cell,) = (cell for cell in nbformat.read(path, 4).cells if 'find_spec("metalm")' in cell.source)
-    ending = subprocess.run([sys.executable, "-S", "-E", "-c", cell.source], capture_output=True, text=True)
-    assert "Set SOURCE" in ending.stderr
+def test_a_clone_is_not_taken_for_an_installed_package(path, tmp_path):
+    """As in Colab, where the clone is /content/metalm, and the notebook runs in /content or in the clone."""
+    (tmp_path / "metalm").symlink_to(FOLDER.parent)
+    for folder in (tmp_path, tmp_path / "metalm"):
+        assert "Set SOURCE" in run_install_cell(path, folder).stderr
+
+
+@pytest.mark.notebook
+def test_the_install_cell_installs_from_a_clone_beside_it(tmp_path, monkeypatch):
+    (tmp_path / "metalm").symlink_to(FOLDER.parent)
+    monkeypatch.setenv("PIP_TARGET", str(tmp_path / "packages"))
+    monkeypatch.setenv("PIP_NO_DEPS", "1")
+    ending = run_install_cell(FOLDER / "t5_on_your_tsv.ipynb", tmp_path, str(tmp_path / "metalm"))
+    assert (tmp_path / "packages/metalm/configs/text_to_text.yaml").exists(), ending.stderr
 
 
 @pytest.fixture
