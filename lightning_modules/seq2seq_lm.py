@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torchmetrics import Metric
 
@@ -20,6 +21,7 @@ from lightning_modules.network.bypass import VocabularyLoss
 from lightning_modules.network.decoding import causal_mask, greedy, require_plain_greedy
 from lightning_modules.network.generation import in_step, target_settings
 from lightning_modules.network.lora import Lora
+from lightning_modules.network.opening import read_description
 from lightning_modules.network.packed import additive_mask
 from lightning_modules.training.hooks import always_runs
 from lightning_modules.training.optimization import OptimizerName, ScheduleName
@@ -83,7 +85,8 @@ class Seq2SeqLM(TaskModule):
         """The `TokenLosses` of the targets or, with `generate`, each example's output as text."""
         batch = self._trimmed(batch)
         if generate:
-            return self._decoded(self._generate(batch).cpu()[: len(batch.references)].tolist())
+            outputs = [output for part in self._parts(batch) for output in self._generate(part).cpu().tolist()]
+            return self._decoded(outputs[: len(batch.references)])
         inputs = self._inputs(batch)
         return self._loss(self.model, lambda: self.model(**inputs).logits, batch.labels, self._smoothing, excluded)
 
@@ -143,6 +146,24 @@ class Seq2SeqLM(TaskModule):
         targets = {name: getattr(batch, name)[:rows, : max(target_length, 1)] for name in ("target_ids", "labels")}
         return batch._replace(**inputs, **targets)
 
+    def _parts(self, batch: Seq2SeqBatch) -> list[Seq2SeqBatch]:
+        """To generate from. A bucket has room for its references, and an output may grow to the whole `target_len`."""
+        trainer = attached_trainer(self)
+        batch_size = getattr(getattr(trainer, "datamodule", None), "batch_size", None)
+        data = self.description
+        if batch_size is None or data is None or devices.needs_fixed_shapes(self.device) or self._is_sharded:
+            return [batch]
+        rows, length = batch.input_ids.shape
+        target_len = data.target_len or 0
+        most = max(batch_size * (data.seq_len + target_len) // (length + target_len), 1)
+        parts = (slice(first, first + most) for first in range(0, rows, most))
+        return [batch._replace(input_ids=batch.input_ids[part], kinds=batch.kinds[part]) for part in parts]
+
+    @property
+    def _is_sharded(self) -> bool:
+        strategy = getattr(attached_trainer(self), "strategy", None)
+        return getattr(strategy, "shard_weights", False) or "FSDP" in type(strategy).__name__
+
     def _input_mask(self, batch: Seq2SeqBatch) -> Tensor:
         kind = self.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.model.dtype
@@ -157,13 +178,12 @@ class Seq2SeqLM(TaskModule):
         if devices.needs_fixed_shapes(self.device):
             mask, fillers = self._input_mask(batch), batch.kinds[:, 0] == Kind.PADDING.value
             return greedy(self.model, batch.input_ids, mask, fillers)
-        strategy = getattr(attached_trainer(self), "strategy", None)
         return self.model.generate(
             input_ids=batch.input_ids,
             attention_mask=self._visible(batch).long(),
             use_cache=True,
             # Sharded layers are gathered for each token, so no rank may stop before the others.
-            synced_gpus=getattr(strategy, "shard_weights", False) or "FSDP" in type(strategy).__name__,
+            synced_gpus=self._is_sharded,
         )
 
     def _metric(self, stage: str) -> Metric:
@@ -204,8 +224,23 @@ class Seq2SeqLM(TaskModule):
         ids = torch.arange(5, 10, device=model.device)[None]
         self._loss = VocabularyLoss(model, lambda: model(input_ids=ids, decoder_input_ids=ids, use_cache=False).logits)
 
+    def _special_in_training(self) -> Sequence[str]:
+        """Of a model that was trained on text to text. After span corruption, plain text is the usual next step."""
+        name = self.hparams["name_or_path"]
+        if self.trained_on is not None:
+            stored = vars(self.trained_on)
+        else:
+            stored = (read_description(name) if name and Path(name).is_dir() else None) or {}
+        return () if stored.get("objective") else stored.get("allowed_special", ())
+
     def _check(self, data: DataDescription) -> None:
         super()._check(data)
+        forgotten = sorted(set(self._special_in_training()) - set(data.allowed_special))
+        if forgotten:
+            rank_zero_warn(
+                f"The model was trained with {forgotten[0]!r} as one token, and this data splits it. "
+                "Give the data.allowed_special of training."
+            )
         positions = getattr(self.model.config, "max_position_embeddings", None)
         if positions and data.target_len and data.target_len > positions:
             raise MetalmError(

@@ -96,6 +96,11 @@ def _open_quantized(auto_class: str, name: str, arguments: Mapping[str, Any]) ->
     trust = arguments["trust_remote_code"]
     config = load_config(name, arguments["config"] or {}, trust)
     quantization = arguments["weights_dtype"]
+    if (read_description(name) or {}).get("adapters_trained_on"):
+        raise MetalmError(
+            f"{name} holds quantised weights with adapters merged in, and quantising it again would round their "
+            "training away. Use the run's checkpoint, as ckpt_path, or leave out model.weights_dtype."
+        )
     model, missing = load_quantized(auto_class, config, name, quantization, trust, arguments["allow_pickle"])
     report_new_weights(name, missing, model.base_model_prefix)
     return Opened(model, new_weights=missing, tokenizer=name)

@@ -108,6 +108,8 @@ def _write(trained: Trained, folder: Path, base: str | None, card_name: str) -> 
     from safetensors import SafetensorError
 
     description = {name: value for name, value in trained.data.to_dict().items() if name != "tokenizer_files"}
+    if trained.adapters is not None and trained.settings["weights_dtype"] in QUANTIZATIONS:
+        description["adapters_trained_on"] = trained.settings["weights_dtype"]
     description["generation"] = dict(trained.chosen_generation)
     try:
         with quiet_transformers():

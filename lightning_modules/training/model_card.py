@@ -28,7 +28,8 @@ _TAGS = (
 )
 _QUANTIZED = (
     "The base model was quantised. These are its quantised weights restored to float32, with any adapters merged in. "
-    "They compute what the quantised model did, and so differ a little from the base model's."
+    "They compute what the quantised model did, and so differ a little from the base model's. "
+    "Quantising them again would round away what the adapters learnt."
 )
 _CHAT_TOKENS = (
     "The model was trained on the assistant's turns of conversations. Its chat template takes `metadata`, a dict with "

@@ -69,7 +69,10 @@ def doctor(
     from metalm.run_config.parser import load_config
 
     visible = Counter(device.device_type for device in devices)
-    workload = from_config(load_config(config, overrides).as_dict(), visible, predict)
+    settings = load_config(config, overrides).as_dict()
+    if device_memory_gb and host_memory_gb and settings["trainer"]["accelerator"] == "auto" and set(visible) == {"cpu"}:
+        settings["trainer"]["accelerator"] = "gpu"  # Two memories describe another machine than this.
+    workload = from_config(settings, visible, predict)
     estimator = Estimator()
     print("", *needs(workload, estimator), sep="\n")
     known = {} if device_memory_gb else _this_machine(devices, workload.device_type, workload.devices)

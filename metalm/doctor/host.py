@@ -31,6 +31,8 @@ def host_memory_needed(workload: Workload, estimator: Estimator) -> dict[str, fl
     else:
         # Each process loads the whole model here, and Lightning brings its state back when the run ends.
         each = _RUNTIME + max(skeleton.weight_bytes, sum(state_bytes(workload, skeleton)))
+    if may_be_pickled(workload):
+        each = max(each, _RUNTIME + _stored_bytes(workload, estimator))
     if workload.predicts:
         return {"running": processes * each}
     if is_quantized:
@@ -45,8 +47,7 @@ def host_memory_needed(workload: Workload, estimator: Estimator) -> dict[str, fl
 def disk_needed(workload: Workload, estimator: Estimator) -> dict[str, float]:
     """Bytes, without the token store, which depends on the data."""
     skeleton = estimator.skeleton(workload)
-    stored_dtype = getattr(workload.model_config, "dtype", None)
-    download = skeleton.weight_count * getattr(stored_dtype, "itemsize", 4)
+    download = _stored_bytes(workload, estimator)
     needed: dict[str, float] = {"download": download if _must_download(workload.weights_from) else 0}
     if workload.predicts:
         return needed
@@ -55,6 +56,17 @@ def disk_needed(workload: Workload, estimator: Estimator) -> dict[str, float]:
     checkpoint = (skeleton.weight_bytes if whole else trained) + optimizer
     export = 4 * skeleton.weight_count if workload.lora else skeleton.weight_bytes
     return needed | {"checkpoints": workload.checkpoint_files * checkpoint, "export": export}
+
+
+def may_be_pickled(workload: Workload) -> bool:
+    """Only safetensors can be read one weight at a time."""
+    name = workload.weights_from
+    return name is not None and workload.allow_pickle and not any(Path(name, file).exists() for file in _WEIGHT_FILES)
+
+
+def _stored_bytes(workload: Workload, estimator: Estimator) -> int:
+    stored_dtype = getattr(workload.model_config, "dtype", None)
+    return estimator.skeleton(workload).weight_count * getattr(stored_dtype, "itemsize", 4)
 
 
 def _must_download(name: str | None) -> bool:

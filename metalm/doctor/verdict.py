@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 
 from lightning_modules.network.quantized import QUANTIZATIONS
-from metalm.doctor.advice import USABLE, Machine, advice, fits
+from metalm.doctor.advice import USABLE, Machine, advice, fits, smaller_run
 from metalm.doctor.environment import LABELS
-from metalm.doctor.host import disk_needed, host_memory_needed
+from metalm.doctor.host import disk_needed, host_memory_needed, may_be_pickled
 from metalm.doctor.memory import GIB, Estimator
 from metalm.doctor.workload import Workload
 
@@ -31,15 +31,17 @@ def verdict(workload: Workload, machine: Machine, estimator: Estimator) -> Itera
     yield from _refusals(workload, machine)
     if fits(workload, machine, estimator):
         yield f"It should fit in {machine.device_memory / GIB:.1f} GB."
-        host = host_memory_needed(workload, estimator)
-        if host.get("exporting", 0) > USABLE * machine.host_memory:
-            yield f"Exporting will not fit in the host's {machine.host_memory / GIB:.1f} GB. Do that elsewhere."
     else:
         if estimator(workload).total > USABLE * machine.device_memory:
             yield f"It will not fit in {machine.device_memory / GIB:.1f} GB, of which {USABLE:.0%} can be counted on."
         if workload.device_type != "cpu" and not machine.hosts(workload, estimator):
             yield f"It will not fit in the host's {machine.host_memory / GIB:.1f} GB."
+            if may_be_pickled(workload):
+                yield "Pickled weights are read whole. Name a copy in safetensors, and leave out model.allow_pickle."
         yield advice(workload, machine, estimator)
+        workload = smaller_run(workload, machine, estimator) or workload  # What follows is of the advised run.
+    if host_memory_needed(workload, estimator).get("exporting", 0) > USABLE * machine.host_memory:
+        yield f"Exporting will not fit in the host's {machine.host_memory / GIB:.1f} GB. Do that elsewhere."
     yield from _disk_verdict(workload, machine, estimator)
 
 
@@ -56,7 +58,7 @@ def _disk_verdict(workload: Workload, machine: Machine, estimator: Estimator) ->
     needed = disk_needed(workload, estimator)
     if sum(needed.values()) <= machine.disk:
         return
-    yield f"As configured it needs {sum(needed.values()) / GIB:.1f} GB of disk, and there are {machine.disk / GIB:.1f}."
+    yield f"The run needs {sum(needed.values()) / GIB:.1f} GB of disk, and there are {machine.disk / GIB:.1f}."
     if workload.lora and workload.save_frozen_weights and workload.weights_dtype not in QUANTIZATIONS:
         yield "--model.save_frozen_weights=false would leave only the adapters in each checkpoint."
 

@@ -47,6 +47,7 @@ class Workload:
     weights_dtype: str = "float32"
     loss: str = "chunked"
     trust_remote_code: bool = False
+    allow_pickle: bool = False
     predicts: bool = False  # Nothing is trained.
     beams: int = 1
     weights_from: str | None = None
@@ -111,7 +112,7 @@ def from_trainer(trainer: Trainer, module: LightningModule) -> Workload:
 
 def _shared_settings(model: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
     names: tuple[str, ...] = ("optimizer", "activation_checkpointing", "weights_dtype", "loss", "trust_remote_code")
-    names += ("beams", "save_frozen_weights")
+    names += ("beams", "save_frozen_weights", "allow_pickle")
     settings = {name: model[name] for name in names if name in model}
     settings |= {name: data[name] for name in ("batch_size", "seq_len") if name in data}
     if not isinstance(settings.get("optimizer", ""), str):

@@ -102,6 +102,8 @@ def test_module_checkpoint_and_export_agree(tmp_path, gpt2, monkeypatch, task, d
     assert torch.equal(logits(reloaded.model), logits(module.model))
     torch.testing.assert_close(logits(exported), logits(module.model), atol=1e-4, rtol=1e-4)
     assert "quantised" in Path("export/README.md").read_text()
+    with pytest.raises(MetalmError, match="round their training away"):
+        type(module)("export", weights_dtype=dtype)
 
 
 @pytest.mark.parametrize("settings", LEFT_OUT)

@@ -185,6 +185,10 @@ def test_it_says_which_of_device_host_and_disk_is_too_small(tmp_path, capsys):
     assert "has no bfloat16" in report
     assert "GB of disk, and there are 1.0" in report
     assert "--model.save_frozen_weights=false" in report
+    main(
+        ["doctor", "--config", path, *sizes, "--predict=true", "--model.weights_dtype=nf4", "--model.allow_pickle=true"]
+    )
+    assert "Pickled weights are read whole" in capsys.readouterr().out
 
 
 def test_more_devices_are_spread_over_nodes():

@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
+import metalm
 from lightning_modules import devices
 from lightning_modules.training.text_metrics import TargetMetrics
 from metalm import MetadataConfig, MetalmError, Seq2SeqLM, TextToTextDataModule
@@ -201,3 +202,30 @@ def test_characters_that_the_tokenizer_lacks_are_named_before_training():
 def test_fp16_is_refused_for_t5(t5):
     with pytest.raises(MetalmError, match="bf16"):
         trainer(precision="16-true").fit(Seq2SeqLM(t5), data_module(train=ROWS))
+
+
+def test_generation_holds_no_more_tokens_than_a_full_batch(tmp_path, monkeypatch):
+    module = metalm.Seq2SeqLM(tiny_tasks.save_model(tmp_path / "t5", "text_to_text"))
+    inputs = [{"text": word} for word in tiny_tasks.WORDS]
+    sizes = {"seq_len": 128, "target_len": 32, "batch_size": 1}
+    alone = metalm.predict(module, metalm.TextToTextDataModule(test=inputs, rows="longest", **sizes), trainer())
+    generate = module.model.generate
+    shapes = []
+    monkeypatch.setattr(
+        module.model, "generate", lambda **given: shapes.append(given["input_ids"].shape) or generate(**given)
+    )
+    assert metalm.predict(module, metalm.TextToTextDataModule(test=inputs, **sizes), trainer()) == alone
+    assert 128 < max(rows * (length + 32) for rows, length in shapes) <= 128 + 32
+
+
+def test_an_export_points_out_data_that_splits_its_special_tokens(tmp_path):
+    records = [{"text": "the <sep> ferry", "target": "left"}]
+    settings = {"target_template": "{target}", "validation_fraction": 0}
+    module = metalm.Seq2SeqLM(tiny_tasks.save_model(tmp_path / "t5", "text_to_text"))
+    data = metalm.TextToTextDataModule(records, allowed_special=["<sep>"], **settings)
+    trainer(max_steps=1).fit(module, data)
+    module.export("export")
+    with pytest.warns(UserWarning, match="trained with '<sep>' as one token"):
+        metalm.Seq2SeqLM("export").prepare(
+            metalm.TextToTextDataModule(records, tokenizer="export", **settings).describe()
+        )
