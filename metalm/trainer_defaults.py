@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import ProgressBar
 
 from callbacks.checkpointing.checkpoints import Checkpoints
 from callbacks.progress import FinalValidation, Progress
+from callbacks.progress_lines import ProgressLines, can_redraw
 from callbacks.run_record import RunRecord
 from callbacks.throughput import Throughput
 from callbacks.token_budget import TokenBudget
@@ -45,7 +46,7 @@ def _callbacks(options: Mapping[str, Any]) -> list[L.Callback]:
     if options["enable_checkpointing"]:
         ours.append(Checkpoints())
     if options["enable_progress_bar"] and not any(isinstance(callback, ProgressBar) for callback in given):
-        ours.append(Progress())
+        ours.append(Progress() if can_redraw() else ProgressLines())
     # First, since the others must know a run's last step when it begins.
     return [TokenBudget(), *given] + [
         own for own in ours if not any(isinstance(callback, type(own)) for callback in given)

@@ -90,7 +90,7 @@ class HarnessAdapter(TemplateLM):
         module.to("cpu" if needs_fixed_shapes(device) else device).eval()
         results = []
         try:
-            for request in tqdm(requests, desc="Generating", disable=disable_tqdm, delay=1):
+            for request in tqdm(requests, desc="Generating", disable=disable_tqdm or None, delay=1):
                 results.append(self._generate(*request.args))
                 self.cache_hook.add_partial("generate_until", request.args, results[-1])
         finally:

@@ -69,7 +69,7 @@ def compare(
 
     variants = _variants(data, each_key)
     scores = {}
-    with tqdm(desc="Scoring", unit="batch", leave=False, delay=1, disable=not trainer.is_global_zero) as bar:
+    with tqdm(desc="Scoring", unit="batch", leave=False, delay=1, disable=not trainer.is_global_zero or None) as bar:
         for name, variant in variants.items():
             bar.set_postfix_str(printable(name), refresh=False)
             scores[name] = score_split(trainer, module, variant, split, excluded, [_Advance(bar, len(variants))])

@@ -60,7 +60,9 @@ def train_tokenizer(texts: Iterable[str], size: int, folder: Path) -> None:
         trainer = trainers.BpeTrainer(
             vocab_size=size, special_tokens=[_END], initial_alphabet=alphabet, show_progress=False
         )
-        backend.train_from_iterator(tqdm(texts, "Training a tokenizer", unit=" documents", delay=1), trainer)
+        backend.train_from_iterator(
+            tqdm(texts, "Training a tokenizer", unit=" documents", delay=1, disable=None), trainer
+        )
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=_END, eos_token=_END, pad_token=_END)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             tokenizer.save_pretrained(f"{scratch}/whole")

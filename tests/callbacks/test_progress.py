@@ -1,5 +1,7 @@
 import pytest
 
+from callbacks import progress_lines
+from callbacks.progress import Progress
 from metalm import CausalLM
 from tests import tiny
 from tests.batches import data_module
@@ -24,12 +26,14 @@ def test_a_run_that_ends_between_validations_still_has_final_figures(gpt2, limit
     assert final == pytest.approx(trainer().validate(module, data, verbose=False)[0]["val/loss"])
 
 
-def test_the_bar_of_a_resumed_run_ends_at_its_last_batch(gpt2, capsys):
+@pytest.mark.parametrize("kind", [Progress, progress_lines.ProgressLines])
+def test_the_bar_of_a_resumed_run_ends_at_its_last_batch(gpt2, capsys, kind):
     for steps in (2, 3):
         run = trainer(
             max_steps=steps,
             accumulate_grad_batches=2,
             run_name="a",
+            callbacks=[kind()],
             enable_checkpointing=True,
             enable_progress_bar=True,
         )
@@ -41,3 +45,19 @@ def test_the_bar_of_a_last_short_epoch_is_as_long_as_that_epoch(gpt2, capsys):
     data = data_module(tiny.records(), rows="max_length")
     trainer(max_steps=len(data.train_dataloader()) + 3, enable_progress_bar=True).fit(CausalLM(gpt2), data)
     assert "| 3/3 [" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("seconds", "lines"), [(60, 1), (0, 6)])
+def test_a_log_gets_a_line_now_and_then_and_no_bars(gpt2, capsys, monkeypatch, seconds, lines):
+    monkeypatch.setattr(progress_lines, "SECONDS_BETWEEN_LINES", seconds)
+    data = data_module(tiny.records(40), validation_fraction=0.2)
+    trainer(max_steps=5, enable_progress_bar=True).fit(CausalLM(gpt2), data)
+    printed = capsys.readouterr().out
+    assert printed.count("Epoch 0") == lines
+    assert "\r" not in printed
+    assert ("Validation: 1 batches" in printed) == (seconds == 0)
+
+
+def test_a_terminal_gets_a_bar(monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert type(trainer(enable_progress_bar=True).progress_bar_callback) is Progress
