@@ -54,11 +54,17 @@ def run_demo(model: str = "distilbert/distilgpt2", steps: int = 100, accelerator
     comparison.save(str(trainer.log_dir))
     after = comparison.data["conditions"]["real"]["perplexity"]
     print(f"\nValidation perplexity: {before:.1f} before, {after:.1f} after {steps} steps.")
-    tensorboard = Path(sys.executable).with_name("tensorboard")
-    command = [str(tensorboard) if tensorboard.exists() else "tensorboard", "--logdir", str(trainer.log_dir)]
-    print(f"See the curves with: {shlex.join(command)}")
+    print(f"See the curves with: {_command('tensorboard')} --logdir {shlex.quote(str(trainer.log_dir))}")
     print(f"The report below is also a page, with sample passages: {trainer.log_dir}/report.html\n")
     Console().print(comparison)
+    print("\nTo learn whether metadata helps on your own file, with the fields text, url, title and timestamp:")
+    print(f"  {_command('metalm')} experiment --config metadata_study --data.train YOUR_FILE.jsonl")
+
+
+def _command(name: str) -> str:
+    """By its full path, since `make demo` leaves its environment inactive."""
+    path = Path(sys.executable).with_name(name)
+    return shlex.quote(str(path)) if path.exists() else name
 
 
 def demo_records() -> list[dict[str, str]]:
