@@ -2,14 +2,33 @@
 
 import difflib
 import logging
+import re
 from collections.abc import Iterable, Sequence
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Show control characters, so that a terminal does not obey them."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def _made_printable(record: logging.LogRecord) -> bool:
+    record.msg = printable(record.getMessage())
+    record.args = None
+    return True
+
 
 # Under Lightning's, so that it prints, and is silenced, with it.
 log = logging.getLogger("lightning.pytorch.metalm")
+log.addFilter(_made_printable)
 
 
 class MetalmError(ValueError):
     """A mistake in the data, the settings or the environment. The message names the place and the remedy."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class RecordError(MetalmError):

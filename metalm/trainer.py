@@ -1,9 +1,8 @@
 """Lightning's Trainer, with our device selection and defaults."""
 
 import contextlib
-import errno
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
@@ -30,9 +29,12 @@ from lightning_modules.lightning_internals import HookedTrainer, attached_traine
 from metalm.accelerators.launchers import launched_nodes
 from metalm.accelerators.selection import device_arguments
 from metalm.dead_processes import ending_with_the_first_rank, explaining_deaths, interruptible
+from metalm.locks import InUse
 from metalm.quiet import quieten
 from metalm.resuming import Start, find_start
 from metalm.run_logs import carry_on_logs, keep_csv_rows
+from metalm.run_names import claiming, require_folder_name
+from metalm.storage import explaining_disks, resolve_url
 from metalm.trainer_defaults import with_our_defaults
 
 _PLACEMENT = ("accelerator", "devices", "strategy", "precision", "num_nodes")
@@ -117,8 +119,10 @@ class Trainer(HookedTrainer):
         if max_tokens is not None:
             require_at_least("trainer.max_tokens", max_tokens, 1)
         self.max_tokens = max_tokens
-        if run_name is not None and (not str(run_name).strip() or Path(str(run_name)).is_absolute()):
-            raise MetalmError(f"trainer.run_name is {run_name!r}. Give a folder's name, and set default_root_dir.")
+        if run_name is not None:
+            require_folder_name("trainer.run_name", str(run_name))
+        resolve_url(str(default_root_dir))
+        self._refusal: str | None = None  # Why the first rank may not have the run's folder.
         self._run_name = None if run_name is None else str(run_name)
         self.configured_seed: int | None = None  # A config's `seed_everything`, which resuming may not change.
         self._unnamed_folder: str | None = None
@@ -161,17 +165,26 @@ class Trainer(HookedTrainer):
         weights_only: bool | None = None,
     ) -> None:
         """As Lightning's, but a named or interrupted run carries on, and Ctrl-C raises KeyboardInterrupt."""
-        self._prepare_before_forking(model, datamodule or train_dataloaders)
-        try:
+        with explaining_disks(self.default_root_dir, " Earlier checkpoints are intact."), self._claiming_the_name():
+            self._prepare_before_forking(model, datamodule or train_dataloaders)
             with interruptible(), ending_with_the_first_rank(self.strategy), explaining_deaths():
                 super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, weights_only)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise
-            raise MetalmError(
-                f"Cannot write to {error.filename or self.default_root_dir}: {error.strerror}. "
-                "Earlier checkpoints are intact.\nFree some space, then resume the run."
-            ) from error
+
+    @contextlib.contextmanager
+    def _claiming_the_name(self) -> Iterator[None]:
+        """The first rank holds the folder for all, from before it starts any other."""
+        self._refusal = None
+        with contextlib.ExitStack() as stack:
+            if self._run_name is not None and self.is_global_zero and not self.fast_dev_run:  # type: ignore[attr-defined]
+                try:
+                    stack.enter_context(claiming(str(self.log_dir)))
+                except InUse as error:
+                    cluster = getattr(self.strategy, "cluster_environment", None)
+                    if self.world_size == 1 or not (cluster and cluster.creates_processes_externally):
+                        raise
+                    # A launcher's other ranks are waiting for this one, and can be told only once they have met.
+                    self._refusal = str(error)
+            yield
 
     validate = interruptible()(L.Trainer.validate)
     test = interruptible()(L.Trainer.test)
@@ -205,7 +218,7 @@ class Trainer(HookedTrainer):
         self._start = self._find_start(model, ckpt_path and str(ckpt_path))
         if fits:
             self._require_unused(model)
-        if self._start.finished:
+        if self._start.finished or (fits and self._refusal):
             self.loggers = []  # Opening one would add a file to the run.
         elif self._start.step is not None:
             carry_on_logs(loggers, self._start.step)
@@ -223,7 +236,7 @@ class Trainer(HookedTrainer):
             raise MetalmError(out_of_memory_advice(self, model)) from error
         finally:
             self.loggers = loggers
-        if self.received_sigterm and not fits:  # Lightning's prediction loop does not look.
+        if self.received_sigterm:  # Lightning does not look after the last batch.
             leave(self, signal.SIGTERM)
         if fits:
             self._fitted = model
@@ -255,7 +268,10 @@ class Trainer(HookedTrainer):
         if self.state.fn != "fit" or (self._checkpoints is None and self._run_name is None):
             return loop()
         folder = CheckpointFolder(str(self.log_dir))
-        if self.strategy.broadcast(self.global_step) != self.global_step:
+        refusal, first_ranks_step = self.strategy.broadcast((self._refusal, self.global_step))
+        if refusal:
+            raise InUse(refusal)
+        if first_ranks_step != self.global_step:
             raise MetalmError(f"The ranks found different checkpoints in {folder.url}. Use a folder that all share.")
         if self.is_global_zero:
             for step, damage in self._start.damaged.items():

@@ -7,6 +7,7 @@ import lightning as L
 from lightning.pytorch.callbacks import ProgressBar
 
 from callbacks.checkpointing.checkpoints import Checkpoints
+from callbacks.checkpointing.stop_signals import StopPredicting
 from callbacks.progress import FinalValidation, Progress
 from callbacks.progress_lines import ProgressLines, can_redraw
 from callbacks.run_record import RunRecord
@@ -40,7 +41,7 @@ def _callbacks(options: Mapping[str, Any]) -> list[L.Callback]:
     """The user's, and those of ours that they do not replace."""
     given = options["callbacks"]
     given = [given] if isinstance(given, L.Callback) else list(given or ())
-    ours: list[L.Callback] = [Throughput(), RunRecord(), FinalValidation()]
+    ours: list[L.Callback] = [Throughput(), RunRecord(), FinalValidation(), StopPredicting()]
     if getattr(options["accelerator"], "device_type", None) == "xla":
         ours.append(XLAReport())
     if options["enable_checkpointing"]:

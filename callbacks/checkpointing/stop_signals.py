@@ -42,6 +42,14 @@ class StopSignals:
         self.received = self.received or number
 
 
+class StopPredicting(L.Callback):
+    """Lightning notes a SIGTERM, but its prediction loop would go on to the end."""
+
+    def on_predict_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        if trainer.received_sigterm:
+            leave(trainer, signal.SIGTERM)
+
+
 def leave(trainer: L.Trainer, number: int) -> NoReturn:
     """End as the signal would have, but through Lightning's clean-up."""
     if trainer.local_rank > 0:

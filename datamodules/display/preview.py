@@ -2,7 +2,6 @@
 
 import html
 import itertools
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from datamodules.encoder import Encoder
+from datamodules.errors import printable
 from datamodules.kinds import Kind
 
 Row = list[tuple[str, Kind]]
@@ -35,7 +35,6 @@ LOOKS = {
     Kind.PADDING: Look("padding", "bright_black", "#dddddd"),
 }
 _LEGEND: Row = [(look.name, kind) for kind, look in LOOKS.items() if kind != Kind.EOS]
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,7 +52,7 @@ class Preview:
                 lines += [(f"{name} of {key}", f"{share:.1%}") for key, share in value.items()]
             elif value:
                 lines.append((name.replace("_", " "), f"{value:,}" if isinstance(value, int) else str(value)))
-        return lines
+        return [(printable(name), printable(value)) for name, value in lines]
 
     def __repr__(self) -> str:
         rows = ["".join(printable(text) for text, _ in row) for row in self.rows]
@@ -63,7 +62,7 @@ class Preview:
         table = Table(self.split, "")
         table.columns[1].justify = "right"
         for name, value in self._lines():
-            table.add_row(Text(printable(name)), Text(printable(value)))
+            table.add_row(Text(name), Text(value))
         legend = Text("  ").join(Text(name, LOOKS[kind].terminal) for name, kind in _LEGEND)
         rows = [
             Text.assemble("\n", *((printable(text), LOOKS[kind].terminal) for text, kind in row)) for row in self.rows
@@ -97,11 +96,6 @@ def batch_rows(batch: Any, vocabulary: Encoder) -> list[Row]:
     return rows
 
 
-def printable(text: str) -> str:
-    """Show control characters, so that a terminal does not obey them."""
-    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
-
-
 def sequences(batch: Any) -> list[tuple[np.ndarray, np.ndarray]]:
     pairs = [("input_ids", "kinds"), ("target_ids", "target_kinds")]
     return [(getattr(batch, a).cpu().numpy(), getattr(batch, b).cpu().numpy()) for a, b in pairs if hasattr(batch, b)]
@@ -116,6 +110,6 @@ def _span(text: str, kind: Kind) -> str:
 
 
 def table_html(title: str, rows: Mapping[str, Any]) -> str:
-    cells = ((html.escape(name), html.escape(printable(str(value)))) for name, value in rows.items())
+    cells = ((html.escape(printable(name)), html.escape(printable(str(value)))) for name, value in rows.items())
     body = "".join(f"<tr><td>{name}</td><td>{value}</td></tr>" for name, value in cells)
     return f"<table><tr><th>{html.escape(title)}</th><th></th></tr>{body}</table>"

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from datamodules.description import DataDescription
 from datamodules.display.preview import Preview, batch_preview
-from datamodules.errors import MetalmError, require_at_least, require_choice
+from datamodules.errors import MetalmError, printable, require_at_least, require_choice
 from datamodules.inspection import preview
 from datamodules.loader import EpochLoader, Loader, Placement
 from datamodules.metadata.config import MetadataConfig
@@ -311,7 +311,7 @@ class DataModule(SpecModule):
         for note in (f"{name}: {note}" for note in (split.notes() if split is not None else ())):
             if note not in self._reported:
                 self._reported.add(note)
-                rank_zero_info(note)
+                rank_zero_info(printable(note))
         return split
 
     def _warn_of_empty_stages(self) -> None:

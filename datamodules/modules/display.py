@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping, Sized
 from typing import Any
 
-from datamodules.display.preview import printable, table_html
+from datamodules.display.preview import table_html
+from datamodules.errors import printable
 from datamodules.metadata.config import MetadataConfig
 from datamodules.sources import HubDataset
 from datamodules.sources.files import without_secrets

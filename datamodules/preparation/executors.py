@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import multiprocessing
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -79,6 +80,7 @@ def run_all(executor: Executor, jobs: Sequence[Callable[[], None]], activity: st
 
 def _end_with_parent(parent: int) -> None:
     """A killed parent cannot end its workers, which would go on holding their locks."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches them too, and the parent answers it for all.
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 
 from datamodules.description import match_label
-from datamodules.errors import MetalmError, suggestion
+from datamodules.errors import MetalmError, printable, suggestion
 from datamodules.preparation.preparer import PreparedShard
 from datamodules.splits.accounts import Sources
 from datamodules.splits.checks import first_place
@@ -22,8 +22,9 @@ def warn_of_unlabelled(found: Sequence[str]) -> None:
     """A file cannot say whether -1, beside 0, 1 and so on, is a class."""
     others = [str(number) for number in range(len(found) - 1)]
     if len(others) > 1 and list(found) == [UNLABELLED, *others]:
+        listed = printable(",".join(others))
         warnings.warn(
-            f"The label -1 becomes a class. If it means no label, set data.labels=[{','.join(others)}], and those "
+            f"The label -1 becomes a class. If it means no label, set data.labels=[{listed}], and those "
             "examples are left out. If it is a class, list it there too.",
             stacklevel=1,
         )

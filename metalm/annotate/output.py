@@ -3,14 +3,13 @@
 import datetime
 import gzip
 import json
-import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import orjson
 
-from datamodules.errors import MetalmError
+from metalm.whole_files import whole_file
 
 _OPTIONS = orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
 
@@ -18,32 +17,15 @@ _OPTIONS = orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_N
 @contextmanager
 def json_lines(path: str) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     """Give a function that writes one record. A failure leaves what was at `path` as it was."""
-    from fsspec.core import url_to_fs
+    with ExitStack() as stack:
+        stream: Any = stack.enter_context(whole_file(path))
+        if path.lower().endswith(".gz"):
+            stream = stack.enter_context(gzip.GzipFile("", "wb", compresslevel=3, fileobj=stream, mtime=0))
+        elif path.lower().endswith(".zst"):
+            import zstandard
 
-    try:
-        fs, target = url_to_fs(path)
-    except (ImportError, ValueError) as error:
-        raise MetalmError(f"{path}: fsspec cannot write to this kind of URL: {error}") from error
-    folder, _, name = target.rpartition("/")
-    # Hidden, so that what a killed run leaves behind is not read as part of the folder's corpus.
-    partial = f"{folder}/.{name}.{uuid.uuid4().hex[:8]}.partial"
-    try:
-        fs.makedirs(folder or "/", exist_ok=True)
-        with ExitStack() as stack:
-            stream = stack.enter_context(fs.open(partial, "wb"))
-            if name.lower().endswith(".gz"):
-                stream = stack.enter_context(gzip.GzipFile("", "wb", compresslevel=3, fileobj=stream, mtime=0))
-            elif name.lower().endswith(".zst"):
-                import zstandard
-
-                stream = stack.enter_context(zstandard.ZstdCompressor().stream_writer(stream, closefd=False))
-            yield lambda record: stream.write(_line(record))
-        fs.mv(partial, target)
-    except OSError as error:
-        raise MetalmError(f"{path}: cannot be written: {error}. Free some space, or choose another output.") from error
-    finally:
-        with suppress(OSError):
-            fs.rm_file(partial)
+            stream = stack.enter_context(zstandard.ZstdCompressor().stream_writer(stream, closefd=False))
+        yield lambda record: stream.write(_line(record))
 
 
 def _line(record: Mapping[str, Any]) -> bytes:

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
 from typing import Any
@@ -12,12 +13,13 @@ import fsspec
 from jsonargparse import ArgumentError, ArgumentParser
 from rich.console import Console
 
-from datamodules.errors import MetalmError, suggestion
+from datamodules.errors import MetalmError, printable, suggestion
 from metalm.accelerators.launchers import launched_nodes
 from metalm.evaluation import attribution, documents, tasks
 from metalm.evaluation.harness import harness_model
 from metalm.reports.tables import csv_text
 from metalm.trainer import Trainer
+from metalm.whole_files import whole_file
 
 _NAMED_SOURCE = re.compile(r"([\w.-]+)=(.+)")
 _REPORT_HELP = "The report's folder. Default: a new one in runs/."
@@ -37,7 +39,8 @@ def score(arguments: Sequence[str]) -> None:
     if not options["trainer"].is_global_zero:
         return
     if output is None:
-        print(csv_text(frame), end="")
+        text = csv_text(frame)
+        print(printable(text.replace("\r\n", "\n")) if sys.stdout.isatty() else text, end="")
         return
     is_csv = output.endswith(".csv")
     _write(output, csv_text(frame) if is_csv else frame.to_json(orient="records", lines=True, force_ascii=False))
@@ -151,11 +154,8 @@ def _place(url: str) -> str:
 
 
 def _write(path: str, text: str) -> None:
-    try:
-        with fsspec.open(path, "w", encoding="utf-8", newline="") as file:
-            file.write(text)
-    except OSError as error:
-        raise MetalmError(f"Cannot write {path}: {error}. Free space, or choose another --output.") from error
+    with whole_file(path) as file:
+        file.write(text.encode())
 
 
 def _new_folder(stem: str) -> str:

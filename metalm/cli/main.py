@@ -1,12 +1,12 @@
 """Pick the command. Nothing heavy is imported until one is chosen."""
 
 import importlib
-import signal
 import sys
 from collections.abc import Sequence
 
 from datamodules.errors import MetalmError, suggestion
 from metalm import __version__
+from metalm.endings import as_a_command
 from metalm.run_config.recipes import recipe_names
 
 # The module, the function that takes the remaining arguments, and the line of help.
@@ -37,16 +37,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if name in ("-h", "--help", "--version"):
         print(__version__ if name == "--version" else _help())
         return
-    try:
+    with as_a_command():
         if name not in _COMMANDS:
             raise MetalmError(f"There is no command {name!r}.{suggestion(name, _COMMANDS)} See metalm --help.")
         module, function, _ = _COMMANDS[name]
         getattr(importlib.import_module(f"metalm.cli.{module}"), function)(rest)
-    except MetalmError as error:
-        print(f"metalm: {error}", file=sys.stderr)
-        sys.exit(2)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
 
 
 def _help() -> str:

@@ -1,11 +1,10 @@
 """The `metalm predict` command."""
 
+import contextlib
 import json
 import os
 from collections.abc import Sequence
-from typing import Any
 
-import fsspec
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -14,6 +13,7 @@ from lightning_modules.network.quantized import QUANTIZATIONS
 from metalm import predictions
 from metalm.models import load_checkpoint
 from metalm.run_config.parser import RunConfig, add_checkpoint_option
+from metalm.whole_files import whole_file
 
 # They say how to predict and not what was learnt, so the command's values replace a checkpoint's.
 _FROM_THE_COMMAND = ("trust_remote_code", "beams", "generation")
@@ -45,20 +45,13 @@ def predict(arguments: Sequence[str]) -> None:
         data.tokenizer = model.default_tokenizer()
     else:
         model = config.build("model")
-    if trainer.is_global_zero:
-        _write(settings.output, [], "a")  # A path that cannot be written should not cost the whole run.
-    try:
-        outputs = predictions.predict(model, data, trainer)
-    except MisconfigurationException as error:
-        raise MetalmError(f"trainer: {error}") from error
-    if trainer.is_global_zero:
-        _write(settings.output, outputs, "w")
-        print(f"Wrote {len(outputs):,} predictions to {settings.output}")
-
-
-def _write(path: str, outputs: list[dict[str, Any]], mode: str) -> None:
-    try:
-        with fsspec.open(path, mode, encoding="utf-8") as file:
-            file.writelines(json.dumps(output, ensure_ascii=False) + "\n" for output in outputs)
-    except OSError as error:
-        raise MetalmError(f"Cannot write {path}: {error}. Free space, or choose another --output.") from error
+    # Opened first, because a path that cannot be written should not cost the whole run.
+    with whole_file(settings.output) if trainer.is_global_zero else contextlib.nullcontext() as file:
+        try:
+            outputs = predictions.predict(model, data, trainer)
+        except MisconfigurationException as error:
+            raise MetalmError(f"trainer: {error}") from error
+        if file is None:
+            return
+        file.writelines(f"{json.dumps(output, ensure_ascii=False)}\n".encode() for output in outputs)
+    print(f"Wrote {len(outputs):,} predictions to {settings.output}")

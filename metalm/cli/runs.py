@@ -9,8 +9,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from rich.console import Console
 
 from callbacks.run_record import RunRecord
-from datamodules.display.preview import printable
-from datamodules.errors import MetalmError
+from datamodules.errors import MetalmError, printable
 from datamodules.inspection import preview
 from datamodules.planning.run import RunSettings
 from metalm.run_config.parser import RunConfig, add_checkpoint_option

@@ -13,8 +13,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from datamodules.display.preview import printable
-from datamodules.errors import MetalmError
+from datamodules.errors import MetalmError, printable
 from datamodules.preparation.cache import Entry, cache_folder, list_entries, remove_unused
 
 

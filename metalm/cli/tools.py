@@ -6,7 +6,7 @@ from typing import Any
 
 from jsonargparse import ArgumentError, ArgumentParser
 
-from datamodules.errors import MetalmError
+from datamodules.errors import MetalmError, printable
 
 
 def call(command: str, function: Callable[..., Any], arguments: Sequence[str]) -> Any:
@@ -33,7 +33,6 @@ def export(arguments: Sequence[str]) -> None:
 
 
 def generate(arguments: Sequence[str]) -> None:
-    from datamodules.display.preview import printable
     from metalm.generation import generate
 
     print(printable(call("generate", generate, arguments)))

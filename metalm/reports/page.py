@@ -8,7 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from datamodules.display.preview import printable
+from datamodules.errors import printable
 from metalm.reports.tables import Table
 
 _FULL_COLOUR = 2.0  # nats

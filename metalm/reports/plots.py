@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from datamodules.display.preview import printable
+from datamodules.errors import printable
 from metalm.reports.statistics import Interval
 
 # Inches: about one column of a paper, and still legible on a phone.

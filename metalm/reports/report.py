@@ -16,8 +16,7 @@ from rich.console import Console, Group
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from datamodules.display.preview import printable
-from datamodules.errors import MetalmError
+from datamodules.errors import MetalmError, printable
 from metalm.reports import page
 from metalm.reports.tables import Table, csv_text, file_stem
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from datamodules.display.preview import printable
+from datamodules.errors import printable
 from metalm.reports.statistics import Interval
 
 # A spreadsheet would run a cell that starts with one of these as a formula.

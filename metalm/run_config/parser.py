@@ -18,9 +18,11 @@ from datamodules.modules.base import DataModule
 from lightning_modules.base import TaskModule
 from lightning_modules.lightning_internals import UnseededCLI
 from metalm.run_config import nested_flags
-from metalm.run_config.mistakes import explain
+from metalm.run_config.mistakes import explain, require_yaml
 from metalm.run_config.recipes import find_config
 from metalm.trainer import Trainer
+
+_CONFIG_FLAGS = ("--config", "-c")
 
 
 class _Parser(LightningArgumentParser):
@@ -43,6 +45,7 @@ class RunConfig(UnseededCLI):
         self, command: str, arguments: Sequence[str], more: Callable[[LightningArgumentParser], Any] | None = None
     ) -> None:
         self._more = more
+        arguments = _with_recipes(arguments)
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "LightningCLI's args parameter")
@@ -61,13 +64,16 @@ class RunConfig(UnseededCLI):
                     parser_class=_Parser,
                     subclass_mode_model=True,
                     subclass_mode_data=True,
-                    args=nested_flags.without_deep_dots(_with_recipes(arguments)),
+                    args=nested_flags.without_deep_dots(arguments),
                     run=False,
                     auto_configure_optimizers=False,
                     load_from_checkpoint_support=False,
                 )
-        except ArgumentError as error:
-            raise MetalmError(explain(str(error), command)) from error
+        except (ArgumentError, UnicodeDecodeError) as error:
+            files = [word for before, word in itertools.pairwise(arguments) if before in _CONFIG_FLAGS]
+            for path in files:
+                require_yaml(path)
+            raise MetalmError(explain(str(error), command, files, arguments)) from error
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(Trainer, "trainer")
@@ -134,6 +140,4 @@ def _own_error(error: BaseException | None) -> MetalmError | None:
 
 def _with_recipes(arguments: Sequence[str]) -> list[str]:
     split = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
-    return [
-        find_config(word) if before in ("--config", "-c") else word for before, word in itertools.pairwise(["", *split])
-    ]
+    return [find_config(word) if before in _CONFIG_FLAGS else word for before, word in itertools.pairwise(["", *split])]

@@ -14,6 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from datamodules.errors import MetalmError, require_at_least, require_choice
 from datamodules.metadata.config import CONDITIONS, Condition
 from metalm.run_config.parser import RunConfig
+from metalm.run_names import require_folder_name
 
 # A mapping under one of these keys is one value, and replaces the file's.
 _WHOLE = ("train", "validation", "test", "source")
@@ -90,6 +91,7 @@ class Arms:
 
     def _check(self) -> None:
         settings = self.settings
+        require_folder_name("name", settings.name)
         if len(self.names) < 2 or not self.seeds or len(set(self.seeds)) < len(self.seeds):
             raise MetalmError("An experiment needs two arms or more, and one seed or more, each named once.")
         require_choice("baseline", self.baseline, self.names)

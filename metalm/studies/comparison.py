@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
-from datamodules.display.preview import printable
-from datamodules.errors import MetalmError, require_choice
+from datamodules.errors import MetalmError, printable, require_choice
 from datamodules.metadata.config import CONDITIONS, MetadataConfig, format_settings
 from datamodules.modules.causal_lm import MetadataDataModule
 from lightning_modules.base import TaskModule

@@ -1,20 +1,24 @@
 """What an experiment keeps of one arm and seed, beside its checkpoints."""
 
+import contextlib
 import hashlib
 import io
 import json
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import fsspec
 import numpy as np
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 
 from callbacks.checkpointing.folder import CheckpointFolder
 from datamodules.errors import MetalmError
 from lightning_modules.training.checkpoint import own_part, read_checkpoint
+from metalm.accelerators.launchers import launched_nodes
+from metalm.run_names import claiming
 
 FORMAT_VERSION = 2
 BEGUN = "run.json"
@@ -30,6 +34,20 @@ class RunFolder:
         self.url = f"{root}/{arm}/seed-{seed}"
         self.checkpoints = CheckpointFolder(self.url)
         self._filesystem, self._path = fsspec.core.url_to_fs(self.url)
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other experiments out, and clear what a killed one left. Every rank calls this."""
+        if rank_zero_only.rank != 0:  # type: ignore[attr-defined]
+            yield
+            return
+        with claiming(self.url):
+            # Until a launcher's ranks have met, a partial file may be that of another rank.
+            if torch.distributed.is_initialized() or not launched_nodes():
+                for path in self._filesystem.find(self._path):
+                    if path.endswith(".partial"):
+                        self._filesystem.rm_file(path)
+            yield
 
     def has(self, name: str) -> bool:
         self._filesystem.invalidate_cache()  # Another process may have written it.

@@ -49,7 +49,9 @@ class Study:
         return run.folder.has(FINISHED) and not self.scoring.has_work(run)
 
     def complete(self, run: Run) -> None:
-        with _threads(self.arms.settings.threads):
+        if self.is_complete(run):
+            return
+        with run.folder.claimed(), _threads(self.arms.settings.threads):
             if not run.folder.has(FINISHED):
                 self._train(run)
             self.scoring.complete(run)

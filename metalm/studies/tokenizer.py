@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -20,6 +20,7 @@ from datamodules.preparation.preparer import Origin
 from datamodules.sources import Record, read_records
 from datamodules.sources.shards import digest_of, list_shards
 from datamodules.specs.base import DataSpec
+from metalm.storage import explaining_disks
 
 _END = "<|endoftext|>"
 _MAX_CHARACTERS = 200_000_000  # The trainer keeps its counts in memory, and more text changes little.
@@ -64,9 +65,13 @@ def train_tokenizer(texts: Iterable[str], size: int, folder: Path) -> None:
             tqdm(texts, "Training a tokenizer", unit=" documents", delay=1, disable=None), trainer
         )
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=_END, eos_token=_END, pad_token=_END)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            tokenizer.save_pretrained(f"{scratch}/whole")
-            os.rename(f"{scratch}/whole", folder)
+        partial = folder.with_name(f".{folder.name}.partial")  # The next attempt writes over a killed one's.
+        try:
+            with explaining_disks(str(folder)):
+                tokenizer.save_pretrained(partial)
+                partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
 
 
 def _texts(spec: DataSpec) -> Iterator[str]:

@@ -8,15 +8,16 @@ import threading
 from pathlib import Path
 
 from datamodules.errors import MetalmError
+from metalm.endings import as_a_command
 from metalm.studies.arms import Arms
 from metalm.studies.run_folder import digest
 from metalm.studies.study import Study
 
 
 def main() -> None:
-    threading.Thread(target=_stop_with_the_sender, daemon=True).start()
-    task = json.loads(Path(sys.argv[1]).read_text())
-    try:
+    with as_a_command():
+        threading.Thread(target=_stop_with_the_sender, daemon=True).start()
+        task = json.loads(Path(sys.argv[1]).read_text())
         study = Study(Arms(task["arguments"]))
         run = study.runs[task["arm"], task["seed"]]
         if digest(run.identity) != task["identity"]:
@@ -25,10 +26,6 @@ def main() -> None:
                 "Leave the config and the data as they are while it runs."
             )
         study.complete(run)
-    except MetalmError as error:
-        sys.exit(f"metalm: {error}")
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
 
 
 def _stop_with_the_sender() -> None:

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 import metalm
 from callbacks.generation import Writer
 from datamodules.chat.choosing import chat_template
-from datamodules.display.preview import printable
+from datamodules.errors import printable
 from metalm.cli.main import main
 from metalm.studies.findings import Findings
 from tests import tiny, tiny_chat, tiny_tasks

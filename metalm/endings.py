@@ -1,0 +1,66 @@
+"""How a command's process ends: with a status that a scheduler understands, and one message for a mistake."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+from datamodules.errors import MetalmError
+from metalm.storage import disk_fault, explaining_disks
+
+
+@contextlib.contextmanager
+def as_a_command() -> Iterator[None]:
+    """Exit with 2 for a mistake, 130 for Ctrl-C and 143 for SIGTERM, after clearing up."""
+    try:
+        with _exiting_at_sigterm(), _quiet_threads(), explaining_disks("the disk"):
+            yield
+    except MetalmError as error:
+        print(f"metalm: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+@contextlib.contextmanager
+def _exiting_at_sigterm() -> Iterator[None]:
+    """By default the signal would end the process on the spot, leaving its partial files and its workers."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    command = os.getpid()
+
+    def exit_now(number: int, frame: FrameType | None) -> None:
+        # Within its loops Lightning calls this from a handler of its own, and they stop between batches.
+        if signal.getsignal(number) is not exit_now:
+            return
+        signal.signal(number, signal.SIG_DFL)
+        if os.getpid() != command:  # A forked process has nothing of its own to clear up.
+            signal.raise_signal(number)
+        raise SystemExit(128 + number)
+
+    signal.signal(signal.SIGTERM, exit_now)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def _quiet_threads() -> Iterator[None]:
+    """TensorBoard's writer prints a traceback for a full disk, besides handing the error to the main thread."""
+    usual = threading.excepthook
+
+    def report(failure: threading.ExceptHookArgs) -> None:
+        if disk_fault(failure.exc_value) is None:
+            usual(failure)
+
+    threading.excepthook = report
+    try:
+        yield
+    finally:
+        threading.excepthook = usual

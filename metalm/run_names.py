@@ -1,0 +1,33 @@
+"""A run's name is a folder, which one process at a time may use."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from datamodules.errors import MetalmError, printable
+from metalm.locks import locked
+
+_LONGEST_NAME = 249  # In bytes. The usual file systems allow 255, and the lock's name is longer by six.
+
+
+def require_folder_name(setting: str, name: str) -> None:
+    """Slashes make folders within folders. fsspec would read `::` or `://` as part of a URL."""
+    parts = name.split("/")
+    if not name.strip() or name.startswith("/") or ".." in parts or "://" in name:
+        raise MetalmError(f"{setting} is {name!r}. Give a folder's name, and set trainer.default_root_dir.")
+    if printable(name) != name or "\n" in name or "::" in name:
+        raise MetalmError(f"{setting} is {name!r}. Give a name without control characters or '::'.")
+    if any(len(os.fsencode(part)) > _LONGEST_NAME for part in parts):
+        raise MetalmError(f"{setting} is too long for a folder's name. Give one of up to {_LONGEST_NAME} bytes.")
+
+
+@contextlib.contextmanager
+def claiming(folder: str) -> Iterator[None]:
+    """Keep other processes out of a run's folder."""
+    refusal = f"The run {folder} is in use by another process.\nWait for that one or stop it, or choose another name."
+    with locked(folder, refusal):
+        for scratch in Path(folder).glob(".export-*") if os.path.isdir(folder) else ():  # Of a killed export.
+            shutil.rmtree(scratch, ignore_errors=True)
+        yield
