@@ -8,8 +8,10 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from datamodules.errors import MetalmError
+from datamodules.errors import MetalmError, printable
 from metalm.storage import disk_fault, explaining_disks
+
+_BUCKET_CLIENTS = ("aiobotocore", "aiohttp", "azure", "botocore", "gcsfs")
 
 
 @contextlib.contextmanager
@@ -23,6 +25,11 @@ def as_a_command() -> Iterator[None]:
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    except Exception as error:
+        if type(error).__module__.partition(".")[0] not in _BUCKET_CLIENTS:
+            raise
+        print(printable(f"metalm: {error}\nCheck the network and your credentials."), file=sys.stderr)
+        sys.exit(2)
 
 
 @contextlib.contextmanager

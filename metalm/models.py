@@ -6,9 +6,11 @@ from typing import Any
 import metalm
 from datamodules.errors import MetalmError
 from datamodules.metadata.formats import is_custom
+from datamodules.preparation.local_copies import local_folder
 from lightning_modules.base import TaskModule
 from lightning_modules.network.opening import read_description
 from lightning_modules.training.checkpoint import own_part, read_checkpoint
+from metalm.storage import reaching, resolve_url
 
 MODULES = {
     "causal_lm": "CausalLM",
@@ -28,14 +30,23 @@ def open_model(model: TaskModule | str | Path, task: str | None = None) -> TaskM
     """A module as it is, or from a checkpoint, an export, a folder or the Hub. It must be for `task`, if given."""
     if isinstance(model, TaskModule):
         module = model
-    elif str(model).endswith(".ckpt") or Path(model).is_file():
+    elif str(model).endswith(".ckpt") or _is_file(str(model)):
         module = load_checkpoint(model)
     else:
+        model = local_folder(model)
         stored = read_description(str(model)) or {"task": task or "causal_lm"}
         module = getattr(metalm, MODULES[stored["task"]])(model)
     if task and module.task != task:
         raise MetalmError(f"The model is a {MODULES[module.task]}, and this needs a {MODULES[task]}.")
     return module
+
+
+def _is_file(name: str) -> bool:
+    if "://" not in name:
+        return Path(name).is_file()
+    filesystem, path = resolve_url(name)
+    with reaching(name):
+        return filesystem.isfile(path)
 
 
 def stored_description(module: TaskModule) -> dict[str, Any] | None:

@@ -1,13 +1,23 @@
 """The default logger."""
 
+import shutil
+import tempfile
+import time
+import uuid
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import lightning as L
 from lightning.pytorch.core.saving import save_hparams_to_yaml
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
+from datamodules.errors import log
+from metalm.storage import resolve_url
+
 _COMPARED = ("train/loss", "val/loss")
+_UPLOAD_SECONDS = 120
 
 
 class RunLogger(TensorBoardLogger):
@@ -25,6 +35,86 @@ class RunLogger(TensorBoardLogger):
             self.experiment._get_file_writer().add_summary(summary)  # `file_writer` is None after a run.
         # Lightning keeps a file that is there, and `Tuner` leaves an empty one.
         save_hparams_to_yaml(f"{self.log_dir}/{self.NAME_HPARAMS_FILE}", values)
+
+
+class BucketLogger(RunLogger):
+    """Writes events to a local file, and copies that whole. TensorBoard would append each one, which buckets cannot."""
+
+    def __init__(self, save_dir: str, **options: Any) -> None:
+        super().__init__(save_dir, **options)
+        self._staging = Path(tempfile.gettempdir(), f"metalm-events-{uuid.uuid4().hex}")
+        self._opening = False
+        self._uploaded: dict[Path, int] = {}  # The size that the bucket has of each file.
+
+    @property
+    def log_dir(self) -> str:
+        return str(self._staging) if self._opening else super().log_dir
+
+    @property
+    def experiment(self) -> Any:
+        self._opening = True
+        try:
+            return super().experiment
+        finally:
+            self._opening = False
+
+    @rank_zero_only
+    def log_hyperparams(self, params: Any, metrics: dict[str, Any] | None = None, step: int | None = None) -> None:
+        filesystem, path = resolve_url(self.log_dir)
+        filesystem.makedirs(path, exist_ok=True)
+        super().log_hyperparams(params, metrics, step)
+
+    @rank_zero_only
+    def save(self) -> None:
+        """Lightning calls this after each of its logged steps, and would ask the bucket for hparams.yaml."""
+
+    @rank_zero_only
+    def upload(self) -> None:
+        if self._staging.exists():
+            self.experiment.flush()
+        self._copy_files()
+
+    @rank_zero_only
+    def finalize(self, status: str) -> None:
+        super().finalize(status)
+        if self._copy_files():
+            shutil.rmtree(self._staging, ignore_errors=True)
+
+    def _copy_files(self) -> bool:
+        """Whether the bucket now has them all. A failure does not end the run, and the next upload makes it good."""
+        filesystem, folder = resolve_url(self.log_dir)
+        for file in filter(Path.is_file, self._staging.rglob("*")):
+            size = file.stat().st_size
+            if size == self._uploaded.get(file):
+                continue
+            try:
+                filesystem.pipe_file(f"{folder}/{file.relative_to(self._staging)}", file.read_bytes())
+            except Exception as error:  # Each bucket's client has exceptions of its own.
+                log.warning("Cannot copy TensorBoard's events from %s to %s: %s", self._staging, self.log_dir, error)
+                return False
+            self._uploaded[file] = size
+        return True
+
+
+class Uploading(L.Callback):
+    """Have a `BucketLogger` copy its events at intervals, and with each checkpoint."""
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._due = time.monotonic() + _UPLOAD_SECONDS
+
+    def on_save_checkpoint(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        self._upload(trainer)
+        self._due = 0  # The checkpoint's own step is logged after it is saved.
+
+    def on_train_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        if time.monotonic() >= self._due:
+            self._upload(trainer)
+
+    def _upload(self, trainer: L.Trainer) -> None:
+        for logger in trainer.loggers:
+            if isinstance(logger, BucketLogger):
+                logger.upload()
+        self._due = time.monotonic() + _UPLOAD_SECONDS
 
 
 def _columns(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

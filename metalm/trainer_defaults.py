@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import lightning as L
+from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_warn
 
 from callbacks.checkpointing.checkpoints import Checkpoints
 from callbacks.checkpointing.stop_signals import StopPredicting
@@ -14,7 +17,8 @@ from callbacks.run_record import RunRecord
 from callbacks.throughput import Throughput
 from callbacks.token_budget import TokenBudget
 from callbacks.xla_report import XLAReport
-from metalm.run_logger import RunLogger
+from metalm.run_logger import BucketLogger, RunLogger, Uploading
+from metalm.storage import resolve_url
 
 # These are on by default here, and Lightning refuses `barebones` beside them.
 _BAREBONES = {"enable_checkpointing": False, "enable_progress_bar": False, "log_every_n_steps": 0}
@@ -27,7 +31,10 @@ def with_our_defaults(given: Mapping[str, Any], run_name: str | None) -> dict[st
         options |= _BAREBONES
     elif options["logger"] is None or options["logger"] is True:
         root = options["default_root_dir"]
-        options["logger"] = RunLogger(root, name="", version=run_name, default_hp_metric=False)
+        kind = BucketLogger if _is_bucket(root) else RunLogger
+        options["logger"] = kind(root, name="", version=run_name, default_hp_metric=False)
+    elif type(options["logger"]) is TensorBoardLogger and _is_bucket(options["logger"].save_dir):
+        rank_zero_warn("A TensorBoardLogger can lose points in a bucket. Leave trainer.logger out, and ours is used.")
     if options["check_val_every_n_epoch"] is None and not isinstance(options["val_check_interval"], int):
         options["check_val_every_n_epoch"] = 1
     has_token_budget = options.pop("max_tokens") is not None
@@ -37,6 +44,10 @@ def with_our_defaults(given: Mapping[str, Any], run_name: str | None) -> dict[st
     return options
 
 
+def _is_bucket(root: Any) -> bool:
+    return not isinstance(resolve_url(str(root))[0], LocalFileSystem)
+
+
 def _callbacks(options: Mapping[str, Any]) -> list[L.Callback]:
     """The user's, and those of ours that they do not replace."""
     given = options["callbacks"]
@@ -44,6 +55,8 @@ def _callbacks(options: Mapping[str, Any]) -> list[L.Callback]:
     ours: list[L.Callback] = [Throughput(), RunRecord(), FinalValidation(), StopPredicting()]
     if getattr(options["accelerator"], "device_type", None) == "xla":
         ours.append(XLAReport())
+    if isinstance(options["logger"], BucketLogger):
+        ours.append(Uploading())
     if options["enable_checkpointing"]:
         ours.append(Checkpoints())
     if options["enable_progress_bar"] and not any(isinstance(callback, ProgressBar) for callback in given):

@@ -7,6 +7,7 @@ os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v4-8")
 # Tiny models gain nothing from threads, and the suite runs in parallel.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 import pytest
 from hypothesis import HealthCheck, settings

@@ -19,6 +19,7 @@ from datamodules.modules.settings import SpecModule
 from datamodules.pipeline import Pipeline
 from datamodules.planning.run import RunSettings
 from datamodules.planning.steps import Cursor
+from datamodules.preparation.local_copies import local_folder
 from datamodules.specs.base import SPLITS
 from datamodules.splits.split import Split
 from datamodules.vocabulary import Vocabulary
@@ -102,7 +103,7 @@ class DataModule(SpecModule):
             raise MetalmError("There is no tokenizer. Set data.tokenizer to a Hub name or a folder.")
         arguments = (tokenizer, self.spec.metadata.special_tokens, self.spec.languages)
         if self._vocabulary is None or self._vocabulary[0] != arguments:
-            self._vocabulary = (arguments, Vocabulary(*arguments))
+            self._vocabulary = (arguments, Vocabulary(local_folder(tokenizer), *arguments[1:]))
         return self._vocabulary[1]
 
     @property

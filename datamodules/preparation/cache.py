@@ -20,7 +20,7 @@ from datamodules.store.arrays import FORMAT_VERSION, MANIFEST
 
 _SILENT_SECONDS = 10
 # A store's name begins with the key of its shard, or of its tokenizer.
-_STORE = re.compile(r"(?P<key>[0-9a-f]{24})-(text|metadata|examples|index|tokenizer)(-[0-9a-f]{24})?(\.partial)?")
+_STORE = re.compile(r"(?P<key>[0-9a-f]{24})-(text|metadata|examples|index|tokenizer|model)(-[0-9a-f]{24})?(\.partial)?")
 _FORMAT_1_STORE = re.compile(r"(tokens|chunks|examples)-[0-9a-f]{24}(\.partial)?")
 
 

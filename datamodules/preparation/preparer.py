@@ -19,9 +19,10 @@ from datamodules.metadata.formats import custom_formats, format_of, is_custom
 from datamodules.metadata.where import Where
 from datamodules.preparation import executors
 from datamodules.preparation.cache import Lease, has_format_1_stores, note_use, writing
+from datamodules.preparation.listings import list_or_recall
 from datamodules.preparation.tasks import IndexTask, MetadataPlan, ShardTask, save_encoder
 from datamodules.sources.records import Part
-from datamodules.sources.shards import Shard, digest_of, is_remote, join_shards, list_shards
+from datamodules.sources.shards import Shard, digest_of, is_remote, join_shards
 from datamodules.store.arrays import FORMAT_VERSION, Store, find_store
 from datamodules.store.corpus import Corpus, bad_record_error
 
@@ -122,11 +123,11 @@ class Preparer:
         corpus = origin.corpus
 
         def listing() -> list[Shard]:
-            shards = list_shards(corpus.source, corpus.options, corpus.role, downloads)
+            shards = list_or_recall(corpus.source, corpus.options, corpus.role, downloads, self.cache)
             if corpus.aligned is None:
                 return shards
             # Aligned files are read side by side, in this process, so they are one shard.
-            targets = list_shards(corpus.aligned, corpus.options, corpus.role, downloads)
+            targets = list_or_recall(corpus.aligned, corpus.options, corpus.role, downloads, self.cache)
             return [dataclasses.replace(join_shards([*shards, *targets]), rows=())]
 
         return self.share(listing) if self.share and is_remote(corpus.source) else listing()

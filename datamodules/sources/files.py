@@ -12,6 +12,7 @@ from typing import IO, Any, NamedTuple
 from datamodules.errors import MetalmError
 from datamodules.sources.folders import corpus_files
 from datamodules.sources.options import ReadOptions
+from datamodules.sources.web import WebFiles
 
 # What the fsspec file systems call the marks that change with a file's content.
 _VERSION_KEYS = {
@@ -29,13 +30,8 @@ class SourceFile:
     fs: Any = None
     info: Mapping[str, Any] | None = field(default=None, compare=False)  # What the listing of its folder said.
 
-    def open(self, *, seekable: bool = False) -> IO[bytes]:
-        if self.fs is None:
-            return open(self.path, "rb")
-        if _is_http(self.fs) and not seekable:
-            # One request for the whole body also works on servers that cannot serve ranges.
-            return self.fs.open(self.path, "rb", block_size=0)
-        return self.fs.open(self.path, "rb")
+    def open(self) -> IO[bytes]:
+        return open(self.path, "rb") if self.fs is None else self.fs.open(self.path, "rb")
 
     def stamp(self) -> "Stamp":
         with reading(self.name):
@@ -56,6 +52,10 @@ class Stamp(NamedTuple):
     marks: list[Any]
 
 
+class Unreachable(MetalmError):
+    """A server did not give a source, and did not say that it is gone."""
+
+
 @contextmanager
 def reading(name: str) -> Iterator[None]:
     """Name the file in any failure to get at it. Each file system and decompressor has exceptions of its own."""
@@ -64,9 +64,17 @@ def reading(name: str) -> Iterator[None]:
     except (MetalmError, MemoryError):
         raise
     except FileNotFoundError as error:
-        raise MetalmError(f"{name}: the file is missing or cannot be reached. Check the path.") from error
+        answer = f" ({error})" if name.startswith(("http://", "https://")) else ""
+        raise MetalmError(f"{name}: the file is missing{answer}. Check the path.") from error
     except Exception as error:
         cause = without_secrets(str(error)).rstrip(".") or type(error).__name__
+        # s3fs raises its own error from botocore's, which has the status.
+        response = getattr(error.__cause__, "response", None)
+        if isinstance(response, dict) and "ResponseMetadata" in response:
+            cause += f" (status {response['ResponseMetadata'].get('HTTPStatusCode')})"
+        if "://" in name:
+            remedy = "Check the network, your access to it, and that it is whole."
+            raise Unreachable(f"{name}: cannot be read: {cause}. {remedy}") from error
         raise MetalmError(
             f"{name}: cannot be read: {cause}. Check that it is whole and that you may read it."
         ) from error
@@ -105,17 +113,24 @@ def _local(location: str, options: ReadOptions, split: str) -> list[SourceFile]:
     raise MetalmError(f"{location or repr(location)}: no such file or folder. {remedy}")
 
 
-def _remote(url: str, options: ReadOptions, split: str) -> list[SourceFile]:
+def filesystem_of(url: str) -> tuple[Any, str]:
+    """The file system to read a URL through, and the path within it."""
     from fsspec.core import url_to_fs
 
-    name = without_secrets(url)
+    if url.startswith(("http://", "https://")):
+        return WebFiles(), url
     try:
-        fs, path = url_to_fs(url)
+        return url_to_fs(url)
     except (ImportError, ValueError) as error:
-        raise MetalmError(f"{name}: fsspec cannot open this kind of URL: {error}") from error
+        raise MetalmError(f"{without_secrets(url)}: fsspec cannot open this kind of URL: {error}") from error
+
+
+def _remote(url: str, options: ReadOptions, split: str) -> list[SourceFile]:
+    name = without_secrets(url)
+    fs, path = filesystem_of(url)
     if url.startswith("file://"):
         return _local(path, options, split)
-    if _is_http(fs):
+    if isinstance(fs, WebFiles):
         return [SourceFile(name, path, fs)]
 
     def named(listing: Mapping[str, Any]) -> list[SourceFile]:
@@ -123,9 +138,17 @@ def _remote(url: str, options: ReadOptions, split: str) -> list[SourceFile]:
         return [SourceFile(without_secrets(fs.unstrip_protocol(each)), each, fs, listing[each]) for each in paths]
 
     fs.invalidate_cache()
-    if fs.isfile(path):
-        return [SourceFile(name, path, fs)]
-    if fs.isdir(path):
+    try:
+        info = fs.info(path)  # `isfile` and `isdir` would take a refusal or a dead network for a wrong path.
+    except FileNotFoundError:
+        info = {"type": None}
+    except OSError:
+        if not glob.has_magic(path):
+            raise
+        info = {"type": None}
+    if info["type"] == "file":
+        return [SourceFile(name, path, fs, info)]
+    if info["type"] == "directory":
         below = len(path.rstrip("/"))
         visible = {each: info for each, info in fs.find(path, detail=True).items() if "/." not in each[below:]}
         return _data_files(name, fs.unstrip_protocol(path), named(visible), options, split)
@@ -137,10 +160,6 @@ def _remote(url: str, options: ReadOptions, split: str) -> list[SourceFile]:
 def _data_files(name: str, root: str, found: list[SourceFile], options: ReadOptions, split: str) -> list[SourceFile]:
     by_path = {file.name[len(root) :].lstrip("/"): file for file in found}
     return [by_path[path] for path in corpus_files(name, list(by_path), options, split)]
-
-
-def _is_http(fs: Any) -> bool:
-    return bool({"http", "https"} & set([fs.protocol] if isinstance(fs.protocol, str) else fs.protocol))
 
 
 def without_secrets(text: str) -> str:

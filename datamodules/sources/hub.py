@@ -1,14 +1,17 @@
 """Data sets streamed by `datasets.load_dataset`."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import quote
 
 from datamodules.errors import MetalmError
+from datamodules.sources import web
 from datamodules.sources.extensions import format_of
-from datamodules.sources.files import files_under
+from datamodules.sources.files import Unreachable, files_under
 from datamodules.sources.in_memory import read_rows
 from datamodules.sources.options import HubDataset
 from datamodules.sources.records import BadRecord, Part, Record
@@ -60,16 +63,32 @@ def _stream(source: HubDataset, role: str) -> Any:
     return splits[split].decode(False) if splits[split].features else splits[split]
 
 
+def pinned(source: HubDataset) -> HubDataset:
+    """At the commit that its branch has now, so that every shard is read from what was fingerprinted."""
+    from huggingface_hub import constants
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+
+    if os.path.isdir(os.path.expanduser(source.name)) or _COMMIT.fullmatch(source.revision or ""):
+        return source
+    # `HfApi.dataset_info` asks the same, but only once.
+    revision = f"/revision/{quote(source.revision, safe='')}" if source.revision else ""
+    with _loading(source):
+        response = http_backoff(
+            "GET",
+            f"{constants.ENDPOINT}/api/datasets/{source.name}{revision}",
+            headers=build_hf_headers(),
+            timeout=30,
+            max_retries=web.RETRIES,
+            base_wait_time=web.BACKOFF_SECONDS,
+            retry_on_status_codes=web.RETRIED_STATUSES,
+        )
+        hf_raise_for_status(response)
+        return dataclasses.replace(source, revision=response.json()["sha"])
+
+
 def hub_stamp(source: HubDataset, role: str) -> list[Any]:
     folder = os.path.expanduser(source.name)
-    version: Any = source.revision
-    if os.path.isdir(folder):
-        version = [file.stamp() for file in files_under(folder)]
-    elif not _COMMIT.fullmatch(source.revision or ""):
-        from huggingface_hub import HfApi
-
-        with _loading(source):
-            version = HfApi().dataset_info(source.name, revision=source.revision, timeout=30).sha
+    version = [file.stamp() for file in files_under(folder)] if os.path.isdir(folder) else pinned(source).revision
     return [source.name, source.config, source.split or role, version]
 
 
@@ -84,7 +103,12 @@ def _loading(source: HubDataset) -> Iterator[None]:
         cause = str(error).strip().rstrip(".") or type(error).__name__
         if os.path.isdir(os.path.expanduser(source.name)):
             raise MetalmError(f"{source.name}: datasets cannot load it: {cause}. Try naming its files.") from error
-        raise MetalmError(
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status not in (None, 401, 404):
+            raise Unreachable(
+                f"{source.name}: the Hub answered {status}. Try again, or run `hf auth login` for a gated data set."
+            ) from error
+        raise (MetalmError if status == 404 else Unreachable)(
             f"{source.name}: no such file or folder, and it did not load from the Hub: {cause}. "
             "Check the name, its config, the connection, and `hf auth login` for a gated data set."
         ) from error

@@ -146,7 +146,7 @@ def read_file(
             else:
                 yield from read_text(text, options.documents or "file")
             return
-    with file.open(seekable=True) as raw:
+    with file.open() as raw:
         if claimed == "xlsx":
             yield from read_workbook(file.name, raw, options, expected)
         elif claimed == "arrow":

@@ -20,7 +20,7 @@ from datamodules.errors import MetalmError
 from datamodules.sources import splitting
 from datamodules.sources.extensions import format_of
 from datamodules.sources.files import SourceFile, reading
-from datamodules.sources.hub import hub_file_count, hub_name, hub_stamp, is_hub_name, read_hub
+from datamodules.sources.hub import hub_file_count, hub_name, hub_stamp, is_hub_name, pinned, read_hub
 from datamodules.sources.in_memory import read_rows, rows_stamp
 from datamodules.sources.options import HubDataset, ReadOptions, Source
 from datamodules.sources.reader import Files, read_file, resolve
@@ -102,6 +102,7 @@ def list_shards(source: Source, options: ReadOptions, role: str, downloads: Path
     if isinstance(found, HubDataset):
         if os.path.isdir(found.name):
             found = dataclasses.replace(found, name=os.path.abspath(found.name))
+        found = pinned(found)
         return [Shard(role=role, digest=digest_of(hub_stamp(found, role)), hub=found)]
     if not isinstance(found, Files):
         return [Shard(role=role, digest=digest_of(rows_stamp(found)), rows=found)]

@@ -39,7 +39,7 @@ class _LineFormat(NamedTuple):
 def parquet_parts(file: SourceFile, digest: str) -> list[Division]:
     import pyarrow.parquet
 
-    with file.open(seekable=True) as raw:
+    with file.open() as raw:
         footer = pyarrow.parquet.read_metadata(raw)
     divisions = []
     start = stop = size = 0

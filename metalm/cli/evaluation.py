@@ -1,5 +1,6 @@
 """`metalm evaluate`, `score`, `attribute` and `harness`."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -35,7 +36,8 @@ def score(arguments: Sequence[str]) -> None:
         raise MetalmError(f"--output is {output}. Give a name that ends in .csv or .jsonl.")
     if output and _place(output) == _place(options["records"]):
         raise MetalmError(f"--output is {output}, which holds the records. Give another name.")
-    frame = documents.score(**options)
+    with contextlib.redirect_stdout(sys.stderr):  # The progress bar, which would land in the table.
+        frame = documents.score(**options)
     if not options["trainer"].is_global_zero:
         return
     if output is None:

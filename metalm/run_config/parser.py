@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 import metalm
 from datamodules.errors import MetalmError
 from datamodules.modules.base import DataModule
+from datamodules.preparation.local_copies import local_folder
 from lightning_modules.base import TaskModule
 from lightning_modules.lightning_internals import UnseededCLI
 from metalm.run_config import nested_flags
@@ -108,6 +109,8 @@ class RunConfig(UnseededCLI):
         config = self.config[part].clone()
         if part == "data" and config.init_args.tokenizer is None:
             config.init_args.tokenizer = self.config.model.init_args.name_or_path
+        if part == "model" and config.init_args.get("name_or_path"):
+            config.init_args.name_or_path = local_folder(config.init_args.name_or_path)
         try:
             built = self.parser.instantiate(Namespace({part: config}))[part]
             if part != "trainer":

@@ -1,8 +1,12 @@
 """Find the packaged YAML recipes."""
 
+import atexit
+import shutil
+import tempfile
 from pathlib import Path
 
 from datamodules.errors import MetalmError, suggestion
+from metalm.storage import reaching, resolve_url
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package in a wheel, and beside it in a checkout.
@@ -15,6 +19,8 @@ def recipe_names() -> list[str]:
 
 def find_config(name: str) -> str:
     """A file of that name wins over a recipe."""
+    if "://" in name and not name.startswith(("http://", "https://")):
+        return _local_copy(name)
     if Path(name).is_file():
         return name
     if (stem := name.removesuffix(".yaml")) in recipe_names():
@@ -23,3 +29,15 @@ def find_config(name: str) -> str:
         f"{name!r} is neither a file nor a recipe.{suggestion(name, recipe_names())} "
         f"The recipes are: {', '.join(recipe_names())}."
     )
+
+
+def _local_copy(url: str) -> str:
+    """Of a config in a bucket, such as a run's own. It lasts as long as this process."""
+    filesystem, path = resolve_url(url)
+    with reaching(url):
+        content = filesystem.cat_file(path)
+    folder = tempfile.mkdtemp(prefix="metalm-config-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    copy = Path(folder, Path(path).name)
+    copy.write_bytes(content)
+    return str(copy)

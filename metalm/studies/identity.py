@@ -12,6 +12,7 @@ from jsonargparse import Namespace
 from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, GradientAccumulationScheduler, Timer
 
 from datamodules.errors import MetalmError
+from datamodules.preparation.local_copies import local_folder
 from lightning_modules.training.stock_callbacks import REPLACE_WEIGHTS
 
 _CHANGE_TRAINING = (*REPLACE_WEIGHTS, BaseFinetuning, EarlyStopping, GradientAccumulationScheduler, Timer)
@@ -41,7 +42,7 @@ def model_identity(config: Namespace, known: dict[Any, str]) -> dict[str, Any]:
     model = config.model
     identity = {f"model.{name}": value for name, value in model.init_args.as_dict().items()}
     identity |= {f"model.{name}": value for name, value in (model.get("dict_kwargs") or {}).items()}
-    name = model.init_args.get("name_or_path")
+    name = local_folder(model.init_args.get("name_or_path"))
     if name and Path(name).is_dir():
         key = (str(name), model.init_args.get("pretrained", True))
         if key not in known:

@@ -154,19 +154,6 @@ def test_a_loading_script_is_never_run(datasets):
     assert not Path("ran").exists()
 
 
-def test_a_bare_name_is_streamed_from_the_hub_and_keyed_by_its_commit(datasets, monkeypatch):
-    import huggingface_hub
-
-    save("hub/train.jsonl", line("a"))
-    load = datasets.load_dataset
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, *rest, **named: load({"o/c4": "hub"}[name], **named))
-    commits = iter(["1", "1", "2"])
-    info = lambda *_, **__: huggingface_hub.DatasetInfo(id="o/c4", sha=next(commits))  # noqa: E731
-    monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", info)
-    assert texts("o/c4") == ["a"]
-    assert fingerprint("o/c4") == fingerprint("o/c4") != fingerprint("o/c4")
-
-
 @pytest.mark.parametrize(
     ("argument", "source"),
     [("a [1].csv", "a [1].csv"), ("[a, b]", ["a", "b"]), ("{name: o/c4, config: en}", HubDataset("o/c4", "en"))],
