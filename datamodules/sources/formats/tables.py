@@ -15,6 +15,9 @@ from datamodules.sources.records import MAX_RECORD_CHARACTERS, MAX_RECORD_VALUES
 _Row = tuple[int, list[str] | str, str]
 
 _SPREADSHEET_QUOTED = re.compile(r'(?:^|\t)"[^"\t]*+(?:""[^"\t]*+)++"(?:\t|$)')
+_FIGURES = r"[^\w\n]*+\d[\W\d]*+"
+_TOTAL = re.compile(rf"\W*+(?:(?:grand |sub)?total(?:s|e|es)?|sum|summe|gesamt|totaal|合计|合計){_FIGURES}", re.I)
+_WORD_AND_FIGURES = re.compile(rf"\W*+[^\W\d]++{_FIGURES}")
 
 
 def read_table(
@@ -35,16 +38,32 @@ def read_table(
         rows = _quoted_rows(file.name, lines, layout.dialect)
     else:
         rows = _literal_rows(file.name, lines, layout.dialect, warn=options.quoting is None)
-    for number, cells, raw in rows:
+    width = len(layout.names)
+    rows = (row for row in rows if isinstance(row[1], str) or _holds_data(row[1], layout))
+    for number, cells, raw in _without_totals(file.name, rows):
         place = f"{file.name}, line {number}"
         if isinstance(cells, str):
             yield BadRecord(place, cells, raw)
-        elif _holds_data(cells, layout):
-            width = len(layout.names)
-            if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-                yield BadRecord(place, _wrong_width(len(cells), layout), raw)
-            else:
-                yield Record(place, dict(zip(layout.names, cells, strict=False)))
+        elif len(cells) < width or any(cell.strip() for cell in cells[width:]):
+            yield BadRecord(place, _wrong_width(len(cells), layout), raw)
+        else:
+            yield Record(place, dict(zip(layout.names, cells, strict=False)))
+
+
+def _without_totals(name: str, rows: Iterator[_Row]) -> Iterator[_Row]:
+    """A last row of the word Total and figures. Where other rows are like it, as in a word list, it is data."""
+    held = None
+    previous = ""
+    for row in rows:
+        if held is not None:
+            yield held
+        is_total = previous and _TOTAL.fullmatch(row[2]) and not _WORD_AND_FIGURES.fullmatch(previous)
+        held = row if is_total and len(row[1]) > 1 else None
+        previous = row[2]
+        if held is None:
+            yield row
+    if held is not None:
+        log.warning("%s: left out the last row, %r, as a row of totals.", name, held[2][:60])
 
 
 def _holds_data(cells: list[str], layout: Layout) -> bool:

@@ -107,3 +107,23 @@ def test_what_the_csv_module_writes_is_read_back(cells, delimiter):
     writer.writeheader()
     writer.writerows(expected)
     assert rows("a.csv", content.getvalue()) == expected
+
+
+@pytest.mark.parametrize("last", ["Total,7,", '"Grand total:","1,204.50",', ",Summe,7\n,,"])
+def test_a_last_row_of_totals_is_no_document(last, caplog):
+    found = rows("a.csv", f"text,words,id\nTotal,1,2\nthe ferry left,3,a\nTotal,4,5\nat dawn,2,b\n{last}\n")
+    assert [row["text"] for row in found] == ["Total", "the ferry left", "Total", "at dawn"]
+    assert "row of totals" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "text,label\nferry,0\ntotal,1",
+        "text,label\nthe ferry,0\nTotal eclipse,1",
+        "text,label\nthe ferry,a\nTotal,b",
+        "text\nthe ferry\nTotal 7",
+    ],
+)
+def test_a_last_row_that_only_says_total_is_kept(table):
+    assert len(rows("a.csv", table)) == 2
