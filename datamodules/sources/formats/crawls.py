@@ -12,16 +12,21 @@ def read_crawl(name: str, stream: IO[bytes]) -> Iterator[Record | BadRecord]:
     """Each record has `url` and `timestamp`, with `text` or, for a page, `html`."""
     from warcio.archiveiterator import ArchiveIterator
 
-    for number, record in enumerate(ArchiveIterator(stream), 1):
-        field, encoding = _content_of(record)
-        if field is None:
-            continue
+    archive = ArchiveIterator(stream)
+    for number, record in enumerate(archive, 1):
         place = f"{name}, record {number}"
-        content = record.content_stream().read(MAX_RECORD_CHARACTERS + 1)
+        field, encoding = _content_of(record)
+        content = record.content_stream().read(MAX_RECORD_CHARACTERS + 1) if field else b""
         if len(content) > MAX_RECORD_CHARACTERS:
             raise too_large(place)
-        if field == "text" and len(content) < record.length:
+        archive.read_to_end()
+        # warcio passes over both of these.
+        if not record.rec_headers.get_header("Content-Length") or record.raw_stream.limit:
             raise MetalmError(f"{place}: the file ends within this record. Fetch it again.")
+        if archive.err_count:
+            raise MetalmError(f"{place}: the record is longer than its Content-Length. Fetch the file again.")
+        if field is None:
+            continue
         header = record.rec_headers.get_header
         try:
             fields = {

@@ -125,3 +125,16 @@ def test_a_workbook_gives_what_its_csv_gives(caplog):
     expected = rows("a.csv", 'Letters,,\n,,\nText,when,n\n"a, ""b""\nc",2021-04-03,7\nCafé,,\n')
     assert rows("a.xlsx", Path("a.xlsx").read_bytes()) == expected
     assert len(expected) == 2 and "only the first sheet" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        (b"WARC-Ty", "ends within"),
+        (b"WARC-Type: metadata\r\nContent-Length: 9\r\n\r\nthe", "ends within"),
+        (b"WARC-Type: conversion\r\nContent-Length: 3\r\n\r\nthe ferry\r\n\r\n", "longer than"),
+    ],
+)
+def test_a_web_archive_that_is_cut_or_edited_is_refused(rest, message):
+    with pytest.raises(MetalmError, match=f"a.wet, record 1: .*{message}"):
+        texts(save("a.wet", b"WARC/1.0\r\n" + rest))
