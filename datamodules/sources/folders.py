@@ -69,7 +69,7 @@ def _for_split(folder: str, paths: Sequence[str], split: str) -> list[str]:
         return list(paths)
     if split == "train":
         is_whole_split = "train" in roles and is_mostly_named and len(set(roles) - {None}) > 1
-        wanted = {"train"} if is_whole_split else {"train", None}
+        wanted: set[str | None] = {"train"} if is_whole_split else {"train", None}
     else:
         wanted = {split} if split in roles or "train" in roles else {None}
     chosen = [path for path, role in zip(paths, roles, strict=True) if role in wanted]
