@@ -19,12 +19,9 @@ _MARKS = [
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_ENCODED_SURROGATE = re.compile(rb"\xed[\xa0-\xbf][\x80-\xbf]")
 _MULTIBYTE = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# Any bytes decode as Windows-1252. Other encodings give themselves away by rare signs, symbols inside words,
-# capitals after small letters, and long runs without ASCII.
-_NOT_WESTERN = re.compile(
-    r"[\ufffdƒˆ˜‹›¤¦¨¬¯¸]|[A-Za-z][†‡‰¢£¥§©±¶¹³¼½¾¿¡÷][a-z]|[a-z][ŠŒŽŸÀ-ÖØ-Þ]|[À-ÿ]{4}|[^\x00-\x7f]{6}"
-)
+_WESTERN = "cp1252"
 
 
 class DamagedLine(str):
@@ -39,14 +36,18 @@ class TextFile:
     def __init__(self, name: str, head: bytes, stream: IO[bytes], encoding: str | None) -> None:
         self.name = name
         stated = next((marked for mark, marked in _MARKS if head.startswith(mark)), encoding)
-        self._encoding = codecs.lookup(stated or _unmarked_encoding(head)).name
+        found = codecs.lookup(stated or _unmarked_encoding(head)).name
+        if not stated and not found.startswith("utf"):
+            _warn(name, found)
+        # Windows-1252 is decoded line by line, since it is often joined to UTF-8, or follows pages of ASCII.
+        # None until the first byte beyond ASCII settles it.
+        self._is_western: bool | None = not stated and found == _WESTERN
+        if not stated and found == "utf-8" and head.isascii():
+            self._is_western = None
+        self._encoding = "utf-8" if self._is_western else found
         self._wide = self._encoding.startswith(("utf-16", "utf-32"))
         errors = "surrogatepass" if self._wide else "surrogateescape"
-        sample = codecs.getincrementaldecoder(self._encoding)(errors).decode(head)
-        # None until the first byte beyond ASCII settles it.
-        self._is_western: bool | None = False if stated or _is_mostly_utf8(sample) else None
-        if self._is_western is None and not self._wide and not is_unicode(sample):
-            sample = head.decode("cp1252", "replace")
+        sample = codecs.getincrementaldecoder(found)(errors).decode(head)
         # A lone CR ends lines only where it is the rule. Elsewhere it is text, like U+2028 and the form feed.
         old_mac = "\r\n" not in sample and sample.count("\r") > sample.count("\n")
         self.head = sample.replace("\r\n", "\n").replace("\r", "\n" if old_mac else "\r").lstrip("\ufeff")
@@ -93,28 +94,42 @@ class TextFile:
             damaged = DamagedLine(mend_surrogates(text))
             damaged.cause = cause
             return damaged
-        western = raw.decode("cp1252", "replace")
+        western = raw.decode(_WESTERN, "replace")
         place = f"{self.name}, line {line + _lines_before_damage(text)}"
-        if _NOT_WESTERN.search(western):
+        looks_western = self._is_western or western == raw.decode(_detect(raw) or "ascii", "replace")
+        if not looks_western or "\ufffd" in western:
             raise MetalmError(
                 f"{place}: {cause}, and the text does not look like Windows-1252. "
                 "Set data.read.encoding (cp1252, cp1251, shift_jis, ...), or save the file as UTF-8."
             )
         if self._is_western is None:
-            log.warning("%s: %s; reading it as Windows-1252. If that is wrong, set data.read.encoding.", place, cause)
+            _warn(place, _WESTERN)
             self._is_western = True
         return western
 
 
+def _warn(place: str, encoding: str) -> None:
+    shown = re.sub(r"^cp(?=125)", "Windows-", encoding)
+    log.warning("%s: not UTF-8; reading it as %s. If that is wrong, set data.read.encoding.", place, shown)
+
+
 def _unmarked_encoding(head: bytes) -> str:
-    """UTF-16 without a mark shows as NUL in every other byte."""
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    encoding = "utf-16-le" if odd > even else "utf-16-be"
-    # Text that merely holds a few NULs gives itself away by its newlines of one byte.
-    wide_newlines = 2 * head.count("\n".encode(encoding)) >= head.count(b"\n")
-    if wide_newlines and max(even, odd) > max(len(head) / 16, 2, 8 * min(even, odd)):
-        return encoding
-    return "utf-8"
+    """chardet would take UTF-8 with one stray byte for an older encoding, and ASCII for what HTML in it declares."""
+    sample = _ENCODED_SURROGATE.sub(b"", head).decode("utf-8", "surrogateescape")
+    # UTF-16 and ISO-2022 can be valid UTF-8 too.
+    has_other_signs = head.count(0) > max(2, len(head) / 16) or (head.isascii() and b"\x1b$" in head)
+    if not has_other_signs and (sample.isascii() or _is_mostly_utf8(sample)):
+        return "utf-8"
+    found = _detect(head) or "ascii"
+    # What passes for UTF-32 without a mark is an array of token ids.
+    return "utf-8" if found.startswith(("ascii", "utf-32")) else found
+
+
+def _detect(data: bytes) -> str | None:
+    import chardet
+
+    found = chardet.detect(data, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)["encoding"]
+    return found and codecs.lookup(found).name
 
 
 def _is_mostly_utf8(sample: str) -> bool:

@@ -44,8 +44,8 @@ class ReadOptions:
 
     Args:
         format: The files' format. By default it is taken from the extension, then from the content.
-        encoding: The text encoding of files without a byte-order mark. By default UTF-8; UTF-16 and
-            Windows-1252 are recognised.
+        encoding: The text encoding of files without a byte-order mark. By default UTF-8, or else what
+            chardet finds.
         delimiter: The character between a table's cells, or `tab`. By default it is found from the header.
         quoting: Whether double quotes enclose a table's cells. By default they do in CSV, and are text in TSV.
         columns: Names for the columns of a table that has no header.

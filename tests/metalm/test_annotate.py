@@ -65,10 +65,10 @@ def test_saved_pages_are_read_in_their_declared_encoding():
     assert (first["text"], second["text"], global_values(second)["url"]) == ("東京", "café", "http://b.org")
 
 
-def test_a_page_in_an_unknown_encoding_is_one_bad_record():
-    Path("a.html").write_bytes("<p>Привет".encode("cp1251"))
+def test_a_page_with_a_stray_byte_is_one_bad_record():
+    Path("a.html").write_bytes("<p>Привет".encode() + b"\xff")
     Path("b.html").write_text("<p>b")
-    with pytest.raises(MetalmError, match=r"a\.html: line 1: .* Set read\.encoding"):
+    with pytest.raises(MetalmError, match=r"a\.html: line 1: .* set read\.encoding"):
         annotate("*.html", "out.jsonl")
     assert [record["text"] for record in annotated("*.html", on_bad_record="skip")] == ["b"]
 

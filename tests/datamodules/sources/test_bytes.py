@@ -35,13 +35,35 @@ def test_windows_1252_is_recognised_in_a_header_and_far_into_a_file():
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"), [("Привет мир", "cp1251"), ("東京の港", "shift_jis"), ("un café", "mac_roman")]
+    ("text", "encoding", "named"),
+    [
+        ("Привет мир", "cp1251", "Windows-1251"),
+        ("Zażółć gęślą jaźń", "cp1250", "Windows-1250"),
+        ("東京の港", "shift_jis", "cp932"),
+        ("東京の港", "iso2022_jp", "iso2022_jp"),
+    ],
 )
-def test_other_encodings_are_refused_until_named(text, encoding):
-    content = f"text\nplain\n{text}\n".encode(encoding)
+def test_other_encodings_are_read_with_a_warning_that_names_them(text, encoding, named, caplog):
+    assert rows("a.csv", f"text\nplain\n{text}\n".encode(encoding))[1] == {"text": text}
+    assert named in caplog.text
+
+
+def test_another_encoding_far_into_a_file_is_refused_until_named():
+    content = f"text\n{'a' * 70_000}\nПривет мир\n".encode("cp1251")
     with pytest.raises(MetalmError, match=r"a.csv, line 3: .*data.read.encoding"):
         records("a.csv", content)
-    assert rows("a.csv", content, encoding=encoding)[1] == {"text": text}
+    assert rows("a.csv", content, encoding="cp1251")[1] == {"text": "Привет мир"}
+
+
+@pytest.mark.parametrize("start", ['<meta charset="windows-1251">', "\x1b[31mred\x1b[0m \x1b$", "a\0b"])
+def test_what_ascii_holds_does_not_change_the_encoding_of_the_rest(start):
+    text = f"{start} {'a' * 70_000} {TEXT}"
+    assert rows("a.txt", text, format="text") == [{"text": text}]
+
+
+def test_utf8_that_is_joined_to_windows_1252_stays_whole():
+    content = f"text\n{TEXT}\n".encode("cp1252") + "café".encode()
+    assert rows("a.csv", content) == [{"text": TEXT}, {"text": "café"}]
 
 
 def test_a_stray_byte_in_utf8_spoils_one_record():
@@ -75,6 +97,7 @@ def test_a_truncated_download_is_an_error(extension):
         (b"PK\x03\x04...", "ZIP"),
         (b"version https://git-lfs.github.com/spec/v1", "LFS"),
         (bytes(range(30)), "like text"),
+        pytest.param(b"".join(n.to_bytes(4, "little") for n in range(9000, 9900)), "like text", id="token ids"),
     ],
 )
 def test_what_is_not_text_is_not_trained_on(content, what):
