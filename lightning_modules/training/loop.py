@@ -101,7 +101,7 @@ class SummedLossModule(KeepsHooks, abc.ABC):
         if is_finding_learning_rate(self.trainer):
             self.scoreboard.start_training(0)  # The search is meant to diverge, and its weights are thrown away.
             self.trainer.fit_loop.max_epochs = self._max_epochs
-        self.scoreboard.require_finite()
+        self.scoreboard.end_training()
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         loaders = self.trainer.val_dataloaders

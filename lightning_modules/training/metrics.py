@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,23 +59,35 @@ def language_model_figures(loss: float, tokens: int, size: int) -> dict[str, flo
     return {"loss": mean, "perplexity": math.exp(min(mean, 80)), "bits_per_byte": bits_per_byte, "tokens": tokens}
 
 
+class StepCounts(NamedTuple):
+    healthy: bool  # Whether every loss and gradient has been finite, but for the gradients of skipped steps.
+    steps: int  # Up to the first that was not.
+    skipped: int  # The latest steps, in a row, that fp16's scaler left out.
+
+
 class FiniteSteps(Metric):
     """Counts optimizer steps up to the first with a non-finite loss or gradient, without reading from the device."""
 
     full_state_update = False
     healthy: Tensor
     steps: Tensor
+    skipped: Tensor
 
     def __init__(self) -> None:
         super().__init__()
         self.add_state("healthy", torch.ones(1, dtype=torch.int64), dist_reduce_fx="min")
         self.add_state("steps", torch.zeros(1, dtype=torch.int64), dist_reduce_fx="min")
+        self.add_state("skipped", torch.zeros(1, dtype=torch.int64), dist_reduce_fx="max")
 
-    def update(self, value: Tensor, ends_step: bool) -> None:
-        self.healthy = self.healthy * value.detach().isfinite()
+    def update(self, value: Tensor, ends_step: bool, may_overflow: bool = False) -> None:
+        is_finite = value.detach().isfinite()
+        if may_overflow:
+            self.skipped = (self.skipped + 1) * ~is_finite
+        else:
+            self.healthy = self.healthy * is_finite
         if ends_step:
             self.steps = self.steps + self.healthy
 
-    def compute(self) -> int | None:
-        """The good steps before the first bad one, or None if all were good."""
-        return None if self.healthy.cpu().item() else int(self.steps.cpu().item())
+    def compute(self) -> StepCounts:
+        healthy, steps, skipped = (count.cpu().item() for count in (self.healthy, self.steps, self.skipped))
+        return StepCounts(bool(healthy), int(steps), int(skipped))

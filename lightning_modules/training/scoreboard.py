@@ -6,15 +6,18 @@ from typing import Any
 
 import lightning as L
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from datamodules.errors import MetalmError
 from lightning_modules import devices
 from lightning_modules.training.logging import log_scalars
-from lightning_modules.training.metrics import FiniteSteps
+from lightning_modules.training.metrics import FiniteSteps, StepCounts
 
 STAGES = ("train", "val", "test")
+# fp16's scale starts at 2^16 and is halved at each skipped step. After this many, no scale is going to help.
+_MOST_SKIPPED = 32
 
 
 class _Both:
@@ -39,6 +42,8 @@ class Scoreboard(nn.Module):
         # Stays on the host, outside the module's tree, because copying a metric on XLA would compile a graph.
         self._blank = {"val": make_metric("val")}
         self._running_set: str | None = None
+        self._counts: StepCounts | None = StepCounts(True, 0, 0)  # None if there has been a batch since they were read.
+        self._training_device = torch.device("cpu")
         self._first_step = 0
         self._learning_rate = 0.0
         self._gradient_norm: Tensor | None = None
@@ -55,6 +60,8 @@ class Scoreboard(nn.Module):
     def start_training(self, step: int) -> None:
         self._first_step = step
         self._finite.reset()
+        self._counts = StepCounts(True, 0, 0)
+        self._training_device = self._finite.device
         self["train"].reset()
 
     def start_validation(self, set_names: Sequence[str]) -> None:
@@ -72,20 +79,46 @@ class Scoreboard(nn.Module):
 
     def note_loss(self, loss: Tensor) -> None:
         self._finite.update(loss, ends_step=False)
+        self._counts = None
 
     def note_step(self, learning_rate: float, gradient_norm: Tensor, may_overflow: bool) -> None:
         """Under fp16 an infinite gradient is how the scaler finds its scale, and that step is skipped."""
-        self._finite.update(torch.zeros_like(gradient_norm) if may_overflow else gradient_norm, ends_step=True)
+        self._finite.update(gradient_norm, ends_step=True, may_overflow=may_overflow)
+        self._counts = None
         self._learning_rate = learning_rate
         self._gradient_norm = gradient_norm
 
+    def _read_counts(self) -> StepCounts:
+        """Of all ranks. They are kept, so that one rank alone may export after a fit."""
+        if self._counts is None:
+            # After an interrupted fit the module is back on the host, whose tensors NCCL does not take.
+            if self._finite.device != self._training_device:
+                self._finite.to(self._training_device)
+            self._counts = self._finite.compute()
+        return self._counts
+
     def require_finite(self) -> None:
-        good_steps = self._finite.compute() if self._finite.update_called else None
-        if good_steps is not None:
+        counts = self._read_counts()
+        if not counts.healthy:
             raise MetalmError(
-                f"The loss or its gradient was not finite at step {self._first_step + good_steps + 1}, so the run "
+                f"The loss or its gradient was not finite at step {self._first_step + counts.steps + 1}, so the run "
                 "stops, and its checkpoints stay as they were.\n"
                 "Lower model.learning_rate, or use bf16-mixed or 32-true precision."
+            )
+        if counts.skipped >= _MOST_SKIPPED:
+            raise MetalmError(
+                f"The gradient has overflowed fp16 in each of the last {counts.skipped} steps, however the loss was "
+                "scaled, so the run stops, and its checkpoints stay as they were.\n"
+                "Use bf16-mixed or 32-true precision."
+            )
+
+    def end_training(self) -> None:
+        self.require_finite()
+        counts = self._read_counts()
+        if 0 < counts.steps == counts.skipped:
+            rank_zero_warn(
+                f"The gradient overflowed fp16 in all {counts.steps} steps, so no weight has changed. "
+                "Train for longer, or use bf16-mixed or 32-true precision."
             )
 
     def log_training(self, trainer: L.Trainer) -> None:
