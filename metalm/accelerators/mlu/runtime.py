@@ -17,7 +17,8 @@ def mlu_backend() -> ModuleType:
     """Import torch_mlu, and return the `torch.mlu` module that the import creates."""
     if not torch_mlu_is_installed():
         raise MetalmError(
-            "An MLU needs torch_mlu: install Cambricon's build for your torch version (github.com/Cambricon/torch_mlu)."
+            f"An MLU needs torch_mlu: install the build for torch {torch.__version__} from Cambricon's SDK. "
+            "The public source releases are for a torch older than metalm supports."
         )
     # The default check starts the driver, after which a forked process cannot use the device.
     os.environ.setdefault("PYTORCH_CNDEV_BASED_MLU_CHECK", "1")

@@ -97,7 +97,8 @@ def xla_arguments(
 def _require_tpu() -> None:
     if xla_runtime.count_tpu_chips() == 0:
         raise MetalmError(
-            "accelerator=tpu, but this machine has no TPU. To rehearse, set accelerator=xla and PJRT_DEVICE=CPU."
+            f"accelerator=tpu, but this machine has no TPU on its PCI bus ({xla_runtime.installed_versions()}). "
+            "In a notebook, choose a TPU runtime. To rehearse, set accelerator=xla and PJRT_DEVICE=CPU."
         )
     # Left unset, torch_xla would fall back to its CPU backend when libtpu is missing.
     if (backend := os.environ.setdefault("PJRT_DEVICE", "TPU")) != "TPU":

@@ -1,11 +1,15 @@
 """Finding a TPU and starting torch_xla's runtime, without waiting on the network."""
 
+import importlib.metadata
 import os
 
 import torch
 
 from datamodules.errors import MetalmError
+from datamodules.preparation.cache import cache_folder
 from lightning_modules.devices import count_tpu_chips, skip_metadata_server, torch_xla_is_installed
+
+_SEVERAL_HOSTS = "This TPU slice spans several hosts, which is not supported. Use a slice with one host."
 
 
 def tpu_is_available() -> bool:
@@ -16,7 +20,10 @@ def tpu_is_available() -> bool:
 def require_torch_xla() -> None:
     """Import torch_xla, or say what is wrong with the installation or the environment."""
     if not torch_xla_is_installed():
-        raise MetalmError("TPU and XLA runs need torch_xla. Install it with: pip install 'lightning-metalm[xla]'")
+        raise MetalmError(
+            f"TPU and XLA runs need torch_xla, and this Python has {installed_versions()}. "
+            "Install it with: pip install 'lightning-metalm[xla]'"
+        )
     for name in ("XLA_USE_BF16", "XLA_USE_F16", "XLA_USE_FP16", "XLA_DOWNCAST_BF16"):
         if os.environ.get(name, "0").lower() not in ("", "0", "false"):
             raise MetalmError(
@@ -37,16 +44,46 @@ def count_devices() -> int:
     require_torch_xla()
     from torch_xla import runtime
 
+    if runtime.device_type() == "TPU":
+        _require_one_host()
+        # So that a resumed run compiles nothing again. The CPU backend cannot read back what it writes there.
+        os.environ.setdefault("XLA_PERSISTENT_CACHE_PATH", str(cache_folder(None) / "xla"))
     try:
         count = runtime.addressable_runtime_device_count()
     except (RuntimeError, OSError) as error:
         raise MetalmError(
             f"XLA's {runtime.device_type()} backend did not start ({str(error).strip().splitlines()[0]}). A TPU needs "
-            "pip install 'torch_xla[tpu]' and no other process using it; PJRT_DEVICE=CPU rehearses without one."
+            "pip install 'torch_xla[tpu]' and no other process using it; PJRT_DEVICE=CPU rehearses without one. "
+            f"This Python has {installed_versions()}."
         ) from error
     if runtime.process_count() > 1:
-        raise MetalmError("This TPU slice spans several hosts, which is not supported. Use a slice with one host.")
+        raise MetalmError(_SEVERAL_HOSTS)
     return int(count)
+
+
+def _require_one_host() -> None:
+    """Before the runtime starts, since it would wait for the other hosts for ever."""
+    from torch_xla._internal import tpu
+
+    if os.environ.get("TPU_PROCESS_BOUNDS") == "1,1,1":
+        return  # This tells libtpu to use one host of a slice by itself.
+    try:
+        hosts = tpu.num_tpu_workers()
+    except (OSError, IndexError):
+        return  # A notebook service may not describe its slice. The runtime's own count is checked too.
+    if hosts > 1:
+        raise MetalmError(_SEVERAL_HOSTS)
+
+
+def installed_versions() -> str:
+    """For a refusal. Nothing is imported."""
+    found = []
+    for name in ("torch", "torch_xla", "libtpu"):
+        try:
+            found.append(f"{name} {importlib.metadata.version(name)}")
+        except importlib.metadata.PackageNotFoundError:
+            found.append(f"no {name}")
+    return ", ".join(found)
 
 
 def claim(devices: list[torch.device]) -> torch.device:
