@@ -72,7 +72,8 @@ class CausalLM(TaskModule):
         if self._head is None or not is_plain_linear(layer):
             return logits_loss(self.runner(self.model, batch), batch.labels, excluded=excluded)
         hidden = self.keep_hidden(self.runner(self.model.base_model, batch))
-        return head_loss(hidden, self._head._replace(layer=layer), batch.labels, excluded=excluded)
+        head = self._head._replace(layer=layer, compiled=self.hparams["compile"])
+        return head_loss(hidden, head, batch.labels, excluded=excluded)
 
     def _hidden_states(self, batch: TokenBatch) -> Tensor:
         return self.runner(self.model.base_model, batch)
@@ -98,7 +99,7 @@ class CausalLM(TaskModule):
                 "This model adds a router loss, which metalm does not compute. "
                 "To train without it, set model.config.output_router_logits=false."
             )
-        self.runner = PackedRunner(self.model, causal=True, per_chunk=not self.hparams["compile"])
+        self.runner = PackedRunner(self.model, causal=True, compiled=self.hparams["compile"])
         if self.hparams["loss"] == "full":
             return
         self._head = find_head(self.model)

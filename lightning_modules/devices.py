@@ -1,10 +1,11 @@
 """What differs by device. Modules and callbacks ask here instead of importing a device's library."""
 
+import contextlib
 import importlib.util
 import os
 import resource
 import sys
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,11 @@ def cut_graph(device: torch.device) -> None:
         torch_xla.sync()
 
 
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy from the host without waiting for the device's queue, which on a GPU takes pinned memory."""
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
 def row_shards(device: torch.device) -> int:
     """How many devices share the rows of a batch that looks whole. More than one only under XLA's SPMD."""
     if device.type != "xla":
@@ -74,6 +80,20 @@ def row_shards(device: torch.device) -> int:
 def uses_whole_mesh() -> bool:
     """Whether this process has taken all XLA devices together, after which it cannot use one alone."""
     return "torch_xla.runtime" in sys.modules and bool(sys.modules["torch_xla.runtime"].is_spmd())
+
+
+@contextlib.contextmanager
+def exact_products(device: torch.device) -> Iterator[None]:
+    """Without TF32, whose rounding a trial would take for a fault of a model that is already on a GPU."""
+    if device.type != "cuda":
+        yield
+        return
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def sum_dtype(device: torch.device) -> torch.dtype:

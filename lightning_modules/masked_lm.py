@@ -105,9 +105,9 @@ class MaskedLM(TaskModule):
         super()._adapt(data)
         model, ids = self.model, torch.arange(5, 10, device=self.model.device)[None]
         self._gathers = head_reads(model, 2, per_token=True)
-        self._loss = VocabularyLoss(model, lambda: model(input_ids=ids).logits)
+        self._loss = VocabularyLoss(model, lambda: model(input_ids=ids).logits, self.hparams["compile"])
         self._loss.is_chunked &= self._gathers
-        self._run = PackedRunner(model, causal=False, per_chunk=not self.hparams["compile"])
+        self._run = PackedRunner(model, causal=False, compiled=self.hparams["compile"])
 
     def _check(self, data: DataDescription) -> None:
         super()._check(data)

@@ -222,7 +222,9 @@ class Seq2SeqLM(TaskModule):
                 setattr(config, name, data.pad_id)
             config.eos_token_id = given.get("eos_token_id", data.eos_id)
         ids = torch.arange(5, 10, device=model.device)[None]
-        self._loss = VocabularyLoss(model, lambda: model(input_ids=ids, decoder_input_ids=ids, use_cache=False).logits)
+        self._loss = VocabularyLoss(
+            model, lambda: model(input_ids=ids, decoder_input_ids=ids, use_cache=False).logits, self.hparams["compile"]
+        )
 
     def _special_in_training(self) -> Sequence[str]:
         """Of a model that was trained on text to text. After span corruption, plain text is the usual next step."""

@@ -166,7 +166,7 @@ class SequenceClassifier(TaskModule):
             set_labels(self.model, names, _problem_type(data), afresh)
         if config.pad_token_id is None:
             config.pad_token_id = data.pad_id  # A decoder's head finds the last token by it.
-        self._run = ClassifierRunner(self.model, per_chunk=not self.hparams["compile"])
+        self._run = ClassifierRunner(self.model, compiled=self.hparams["compile"])
 
     def _check(self, data: DataDescription) -> None:
         super()._check(data)

@@ -44,9 +44,11 @@ class VocabularyLoss:
 
     Args:
         trial: Runs the model on any input, and gives its logits.
+        compiled: As `Head` has it.
     """
 
-    def __init__(self, model: Any, trial: Callable[[], Tensor]) -> None:
+    def __init__(self, model: Any, trial: Callable[[], Tensor], compiled: bool) -> None:
+        self._compiled = compiled
         self.is_chunked = False
         if type(layer := model.get_output_embeddings()) is not nn.Linear:
             return
@@ -71,7 +73,7 @@ class VocabularyLoss:
 
         with replaced(layer, keep):
             run()
-        return head_loss(seen[0], Head(layer), labels, smoothing, excluded)
+        return head_loss(seen[0], Head(layer, compiled=self._compiled), labels, smoothing, excluded)
 
 
 @contextlib.contextmanager

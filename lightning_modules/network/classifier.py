@@ -14,11 +14,11 @@ from lightning_modules.network.packed import PackedRunner
 class ClassifierRunner:
     """Most heads read one token: the first in an encoder, and the last in a decoder. Those can take packed rows."""
 
-    def __init__(self, model: Any, per_chunk: bool) -> None:
+    def __init__(self, model: Any, compiled: bool) -> None:
         self.rows: PackedRunner | None = None
         for causal in (False, True):
             if head_reads(model, -1 if causal else 0, per_token=False):
-                runner = PackedRunner(model, causal, per_chunk)
+                runner = PackedRunner(model, causal, compiled)
                 if runner.isolates:
                     self.rows = runner
                     return

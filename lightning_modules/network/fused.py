@@ -34,6 +34,13 @@ def fuse_llama_layers(model: nn.Module) -> None:
             layer.forward = functools.partial(_mlp, layer)
 
 
+def unfuse_llama_layers(model: nn.Module) -> None:
+    """A compiler tells these functions apart by identity, so it would compile each layer anew, and give up at eight."""
+    for layer in model.modules():
+        if getattr(vars(layer).get("forward"), "func", None) in (_norm, _mlp):
+            del layer.forward
+
+
 def _applies(hidden: Tensor) -> bool:
     plain_cpu = hidden.is_cpu and hidden.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return plain_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling()

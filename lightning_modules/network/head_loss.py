@@ -9,12 +9,16 @@ from torch.nn.utils import prune
 
 from datamodules.batches import IGNORE
 from lightning_modules.devices import needs_fixed_shapes, row_shards
+from lightning_modules.network.loss_block import Rule, score_compiled, score_in_place
 from lightning_modules.network.new_weights import weight_in_use
 
 # Logits per block. Fewer would spend the time on rereading the head and its gradient.
 _LEAST_ROWS = 256
 BLOCK_ON_CPU = 2**24
 BLOCK_ELSEWHERE = 2**27
+_ALIGNMENT = 64
+_FP16_GAIN = 2.0**14
+_CUBLAS_WIDENS = torch.__version__ >= "2.8" and torch.version.hip is None
 
 
 class Head(NamedTuple):
@@ -23,6 +27,7 @@ class Head(NamedTuple):
     layer: nn.Linear
     scale: float = 1.0
     cap: float | None = None
+    compiled: bool = False  # Whether a GPU scores each block of logits through `torch.compile`.
 
     def finish(self, raw: Tensor) -> Tensor:
         return raw * self.scale if self.cap is None else self.cap * torch.tanh(raw * (self.scale / self.cap))
@@ -115,50 +120,41 @@ class _HeadLoss(torch.autograd.Function):
         high = torch.promote_types(low, torch.float32)
         size = max(_LEAST_ROWS, (BLOCK_ON_CPU if device.type == "cpu" else BLOCK_ELSEWHERE) // vocabulary // 16 * 16)
         wanted = [wants_gradients and needed for needed in ctx.needs_input_grad[:3]]
-        weight_gradient = torch.zeros_like(weight, dtype=high) if wanted[1] else None
+        # A GPU's fast products need rows that start at aligned addresses, which GPT-2's 50,257 logits do not give.
+        padding = -vocabulary % _ALIGNMENT if device.type == "cuda" else 0
+        columns = vocabulary + padding
+        weight_gradient = weight.new_zeros(columns, weight.shape[1], dtype=high) if wanted[1] else None
         bias_gradient = weight.new_zeros(vocabulary, dtype=high) if wanted[2] else None
         # A fresh block of this size costs a page fault for every 4 kB of it.
-        buffer = (
-            None if needs_fixed_shapes(device) else hidden.new_empty(min(size, len(hidden)) * vocabulary, dtype=low)
-        )
+        buffer = None if needs_fixed_shapes(device) else hidden.new_empty(min(size, len(hidden)) * columns, dtype=low)
+        # The loss is not scaled yet, and most probabilities are too small for fp16.
+        gain = _FP16_GAIN / max(abs(head.scale), 1) if low == torch.float16 else 1.0
+        rule = Rule(vocabulary, head.scale, head.cap, smoothing, excluded, gain, any(wanted), wanted[2])
+        score = score_compiled if head.compiled and device.type == "cuda" and not excluded else score_in_place
         totals, each, correct, hidden_gradients = [], [], [], []
         shards = math.gcd(row_shards(device), len(labels))
 
         with torch.autocast(device.type, enabled=False):
-            matrix = weight.to(low)
+            matrix = nn.functional.pad(weight.to(low), (0, 0, 0, padding)) if padding else weight.to(low)
             for block, targets in zip(_split(hidden.to(low), size, shards), _split(labels, size, shards), strict=True):
-                logits = block @ matrix.T if buffer is None else _product_in(buffer, block, matrix)
-                logits, slope = _finish(logits.to(high), bias, head)
-                if excluded:
-                    logits.index_fill_(1, torch.tensor(excluded, device=device), -torch.inf)
-                counts, column = (targets != IGNORE).to(high), targets.clamp(min=0)[:, None]
-                top, picked = logits.amax(dim=1), logits.gather(1, column)[:, 0]
-                mean = logits.mean(dim=1) if smoothing else picked
-                sums = logits.sub_(top[:, None]).exp_().sum(dim=1)
-                each.append((sums.log() + top - picked) * counts)
-                totals.append((each[-1] + smoothing * (picked - mean) * counts).sum())
-                correct.append((picked == top) & (targets != IGNORE))
-                if not any(wanted):
+                products = block @ matrix.T if buffer is None else _product_in(buffer, block, matrix)
+                scored = score(products, bias, targets, rule)
+                totals.append(scored.total)
+                each.append(scored.each)
+                correct.append(scored.correct)
+                if scored.gradient is None:
                     continue
-                # The softmax minus the target distribution, in the logits' own memory.
-                gradient = logits.mul_((counts / sums)[:, None]).scatter_add_(
-                    1, column, (smoothing - 1) * counts[:, None]
-                )
-                if smoothing:
-                    gradient.sub_((smoothing / vocabulary) * counts[:, None])
-                if slope is not None:
-                    gradient.mul_(slope)
-                if bias_gradient is not None:
-                    bias_gradient.add_(gradient.sum(dim=0))
-                gradient = gradient.to(low)
-                hidden_gradients.append(gradient @ matrix)
-                if weight_gradient is not None and low == high and buffer is not None:
-                    weight_gradient.addmm_(gradient.T, block)
-                elif weight_gradient is not None:
-                    weight_gradient.add_(gradient.T @ block)
+                hidden_gradients.append(_wide_product(scored.gradient, matrix))
+                if bias_gradient is not None and scored.bias_gradient is not None:
+                    bias_gradient.add_(scored.bias_gradient)
+                if weight_gradient is not None:
+                    _add_product(weight_gradient, scored.gradient.T, block)
 
         hidden_gradient = _join(hidden_gradients, shards).to(high) if wanted[0] else None
+        if weight_gradient is not None and padding:
+            weight_gradient = weight_gradient[:vocabulary]
         ctx.gradients = (hidden_gradient, weight_gradient, bias_gradient)
+        ctx.gain = gain
         outputs = torch.stack(totals).sum(), _join(each, shards), _join(correct, shards)
         ctx.mark_non_differentiable(*outputs[1:])
         return outputs
@@ -167,6 +163,7 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, factor: Tensor, *_: Any) -> tuple[Any, ...]:
         # Scaled in place and handed over, so that the head's gradient exists once.
         gradients, ctx.gradients = ctx.gradients, None
+        factor = factor if ctx.gain == 1 else factor / ctx.gain
         return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), *[None] * 5
 
 
@@ -177,6 +174,27 @@ def _product_in(buffer: Tensor, block: Tensor, matrix: Tensor) -> Tensor:
     return torch.mm(block, matrix.T, out=memory.view(len(block), len(matrix)))
 
 
+def _has_wide_products(tensor: Tensor) -> bool:
+    """Whether the device multiplies 16-bit matrices into a float32 result."""
+    return tensor.is_cuda and tensor.element_size() == 2 and _CUBLAS_WIDENS
+
+
+def _wide_product(left: Tensor, right: Tensor) -> Tensor:
+    """A product that is never summed in fp16, where it could overflow whatever the scale of the loss."""
+    if _has_wide_products(left):
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float() if left.dtype == torch.float16 else left @ right
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if _has_wide_products(left):
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    elif left.dtype == total.dtype and not needs_fixed_shapes(total.device):
+        total.addmm_(left, right)
+    else:
+        total.add_(_wide_product(left, right))
+
+
 def _split(tokens: Tensor, size: int, shards: int) -> list[Tensor]:
     """Blocks of `size` tokens from each device's share. Consecutive tokens would have to move between devices."""
     return [block.flatten(0, 1) for block in tokens.unflatten(0, (shards, len(tokens) // shards)).split(size, dim=1)]
@@ -184,13 +202,3 @@ def _split(tokens: Tensor, size: int, shards: int) -> list[Tensor]:
 
 def _join(blocks: list[Tensor], shards: int) -> Tensor:
     return torch.cat([block.unflatten(0, (shards, len(block) // shards)) for block in blocks], dim=1).flatten(0, 1)
-
-
-def _finish(logits: Tensor, bias: Tensor | None, head: Head) -> tuple[Tensor, Tensor | float | None]:
-    """`Head.finish` in place, and its derivative."""
-    if bias is not None:
-        logits.add_(bias)
-    if head.cap is not None:
-        slope = logits.mul_(head.scale / head.cap).tanh_().square().neg_().add_(1).mul_(head.scale)
-        return logits.mul_(head.cap), slope
-    return (logits, None) if head.scale == 1 else (logits.mul_(head.scale), head.scale)

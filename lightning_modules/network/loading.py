@@ -3,14 +3,14 @@
 import contextlib
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import nn
 
 from datamodules.errors import MetalmError, suggestion
-from lightning_modules.network.fused import fuse_gelu
+from lightning_modules.network.fused import fuse_gelu, unfuse_llama_layers
 
 # Settings that models read although their config class may not declare them.
 _UNDECLARED = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id", "head_dim")
@@ -53,7 +53,7 @@ def load_pretrained(
     auto_class: str,
     config: Any,
     name: str,
-    dtype: torch.dtype,
+    dtype: torch.dtype | Literal["auto"],
     trust_remote_code: bool,
     allow_pickle: bool,
     may_reshape: bool = False,
@@ -102,6 +102,7 @@ def blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 def compile_layers(model: nn.Module) -> None:
     """Layer by layer and in place: identical layers share one compilation, and the weights keep their names."""
+    unfuse_llama_layers(model)
     for layer in blocks(model):
         layer.compile()
 

@@ -1,17 +1,22 @@
 """Run packed rows through a transformers model so that no chunk sees another."""
 
 import contextlib
+import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from datamodules.batches import BatchInfo
 from datamodules.errors import MetalmError
-from lightning_modules.network import attention, longrope
+from lightning_modules.devices import send
+from lightning_modules.network import attention, gpu_attention, longrope
 from lightning_modules.network.branches import BranchingBatch, sees_ancestors, trial_tree
 from lightning_modules.network.bypass import on_trial
+from lightning_modules.network.chunks import Chunks, Heads
 
 _MASKABLE_LAYERS = {"full_attention", "sliding_attention"}
 
@@ -41,11 +46,18 @@ class PackedRunner:
         isolates: Whether the model can take several chunks in a row.
         per_chunk: Whether it can also drop the padding and attend chunk by chunk, where that is faster than a mask.
         branches: Whether it can take rows of prefix trees.
+        path: How the last training batch attended on a GPU, in words.
     """
 
-    def __init__(self, model: Any, causal: bool, per_chunk: bool = True) -> None:
+    def __init__(self, model: Any, causal: bool, compiled: bool = False) -> None:
         config = model.config.get_text_config()
         self.causal = causal
+        self.path: str | None = None
+        self._compiled = compiled
+        self._reported: set[str] = set()
+        self._seen: list[Heads] | None = None
+        self._layers: frozenset[Heads] = frozenset()
+        self._passes_windows = False
         self._layer_types = set(getattr(config, "layer_types", None) or ())
         slides = not self._layer_types or "sliding_attention" in self._layer_types
         self._window = getattr(config, "sliding_window", None) if slides else None
@@ -60,14 +72,24 @@ class PackedRunner:
             causal or not self._window or config.model_type == "modernbert"
         )
         self.isolates = maskable and self._passes_trial(model)
-        if self.isolates and per_chunk and attention.enable(model):
-            self.per_chunk = True
-            self.per_chunk = self._passes_trial(model)
+        if self.isolates and attention.enable(model):
+            self._try_chunks(model, config)
         # GPT-Neo's own window counts columns, and is too wide for a trial to notice.
         counts_columns = bool(getattr(config, "window_size", None))
         # Under LongRoPE a shared prefix would need the frequencies of a short branch and of a long one.
         may_branch = causal and self.isolates and not counts_columns and self._short_length is None
         self.branches = may_branch and self._passes_tree_trial(model)
+
+    def _try_chunks(self, model: Any, config: Any) -> None:
+        """Also learns the layers' shapes, and whether each tells the attention function the window that it has."""
+        seen: list[Heads] = []
+        self._seen = seen
+        self.per_chunk = self._passes_trial(model) and bool(seen)
+        self._seen = None
+        self._layers = frozenset(seen)
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(seen)
+        windows = [self._window if kind == "sliding_attention" else None for kind in kinds]
+        self._passes_windows = [heads.window for heads in seen] == windows
 
     def require_isolation(self, model: Any, packed: bool) -> None:
         if packed and not self.isolates:
@@ -83,6 +105,7 @@ class PackedRunner:
         if not self.isolates:
             # One chunk a row, padded on the right, which a causal model never looks at.
             assert not isinstance(batch, BranchingBatch)
+            self._report(network, batch.input_ids.device, "the model's own, with one chunk in a row.")
             mask = {} if self.causal else {"attention_mask": (batch.segment_ids > 0).long()}
             with self._rotating(network, batch):
                 return network(**inputs, **mask, **options)[0]
@@ -93,37 +116,67 @@ class PackedRunner:
             behind = batch.position_ids[:, None, :, None] - batch.position_ids[:, None, None, :]
             masks = self._windowed(sees_ancestors(batch.branch_ends), behind, dtype)
             return network(**inputs, attention_mask=masks, **options)[0]
-        if not (
-            self.per_chunk
-            and len(batch.info.lengths)
-            and length <= (self._window or length)
-            and attention.is_faster(device, dtype, self._has_dropout and network.training)
-        ):
+        chunks = self._chunks(network, batch, dtype)
+        if chunks is None:
             with self._rotating(network, batch):
                 return network(**inputs, attention_mask=self._masks(batch.segment_ids, dtype), **options)[0]
 
-        filled = np.flatnonzero(np.arange(length) < batch.info.row_lengths[:, None])
-        index = torch.from_numpy(filled).to(device, non_blocking=True)
-        with self._rotating(network, batch, index):
+        index = None
+        if sum(chunks.lengths) < rows * length:
+            filled = np.flatnonzero(np.arange(length) < batch.info.row_lengths[:, None])
+            index = send(torch.from_numpy(filled), device)
+        with self._rotating(network, batch, lambda tensor: _in_one_row(tensor, index)):
             output = network(
-                **{name: tensor.flatten()[index][None] for name, tensor in inputs.items()},
+                **{name: _in_one_row(tensor, index) for name, tensor in inputs.items()},
                 # Never read. A 4D mask keeps transformers from building one.
                 attention_mask=torch.zeros((1, 1, 1, 1), dtype=dtype, device=device),
-                metalm_chunks=attention.ChunkLengths(batch.info.lengths.tolist(), self.causal, device),
+                metalm_chunks=chunks,
                 **options,
             )[0][0]
-        if len(filled) < rows * length:
+        if index is not None:
             output = output.new_zeros(rows * length, output.shape[-1]).index_copy(0, index, output)
         return output.view(rows, length, -1)
 
-    def _rotating(self, network: Any, batch: Any, index: Tensor | None = None) -> Any:
-        """A context for the forward pass. `index` picks the tokens that are kept when the padding is dropped."""
+    def _chunks(self, network: Any, batch: PackedRows, dtype: torch.dtype) -> Chunks | None:
+        """The batch's chunks, or None where a mask is the only way or the faster one."""
+        device, length = batch.input_ids.device, batch.input_ids.shape[1]
+        lengths = batch.info.lengths.tolist()
+        if self._seen is not None:
+            return dataclasses.replace(Chunks.of(lengths, self.causal, device), slides=True, seen=self._seen)
+        slides = length > (self._window or length)
+        if not self.per_chunk or (slides and not self._passes_windows):
+            self._report(network, device, "over whole rows, with a mask, since this model takes no other kernel.")
+            return None
+        if device.type == "cpu" and lengths and not self._compiled:
+            return dataclasses.replace(Chunks.of(lengths, self.causal, device), slides=slides)
+        if device.type != "cuda" or not lengths:
+            return None
+        layers = self._layers if slides else frozenset(heads._replace(window=None) for heads in self._layers)
+        choice = gpu_attention.choose(device, dtype, layers, self.causal, self._has_dropout and network.training)
+        self._report(network, device, choice.description)
+        if choice.kernel is None:
+            return None
+        if not self._compiled:
+            return dataclasses.replace(Chunks.of(lengths, self.causal, device), slides=slides, kernel=choice.kernel)
+        # One graph for all batches: the padding stays, and only the number of chunks varies.
+        chunks = Chunks.of(_with_padding(batch.info, length), self.causal, device)
+        torch._dynamo.maybe_mark_dynamic(chunks.starts, 0)
+        return dataclasses.replace(chunks, longest=length, slides=slides, kernel=choice.kernel)
+
+    def _report(self, network: Any, device: torch.device, path: str) -> None:
+        if device.type != "cuda" or not network.training:
+            return
+        self.path = path
+        if path not in self._reported:
+            self._reported.add(path)
+            rank_zero_info(f"Attention is {path}")
+
+    def _rotating(self, network: Any, batch: Any, arrange: Callable[[Tensor], Tensor] | None = None) -> Any:
+        """A context for the forward pass. `arrange` does to a tensor of the batch's shape what was done to the ids."""
         if self._short_length is None or batch.input_ids.shape[1] <= self._short_length:
             return contextlib.nullcontext()
         is_long = longrope.in_long_chunk(batch.segment_ids, self._short_length)
-        return longrope.chosen_by_chunk(
-            network, is_long if index is None else is_long.flatten()[index][None], self._short_length
-        )
+        return longrope.chosen_by_chunk(network, is_long if arrange is None else arrange(is_long), self._short_length)
 
     def _masks(self, segment_ids: Tensor, dtype: torch.dtype) -> Tensor | dict[str, Tensor]:
         allowed = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
@@ -175,6 +228,17 @@ class PackedRunner:
             rounding = alone.abs().max() * torch.finfo(model.dtype).eps
             return bool(error <= rounding * (200 if model.dtype.itemsize >= 4 else 4))
         return False
+
+
+def _in_one_row(rows: Tensor, index: Tensor | None) -> Tensor:
+    return (rows.flatten() if index is None else rows.flatten()[index])[None]
+
+
+def _with_padding(info: BatchInfo, length: int) -> list[int]:
+    """The lengths of a batch's chunks, with each row's padding as one more."""
+    after = np.searchsorted(info.lengths.cumsum(), info.row_lengths.cumsum(), side="right")
+    lengths = np.insert(info.lengths, after, length - info.row_lengths)
+    return lengths[lengths > 0].tolist()
 
 
 def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from lightning_modules.network import attention, banded_attention
+from lightning_modules.network import banded_attention
+from lightning_modules.network.chunks import Chunks, one_by_one
 
 
 @pytest.fixture(autouse=True)
@@ -19,9 +20,9 @@ def assert_same_with_gradients(outputs, inputs):
 def test_it_equals_torchs_attention_on_each_chunk(causal, key_heads):
     torch.manual_seed(0)
     inputs = [torch.randn(20, heads, 8, dtype=torch.float64, requires_grad=True) for heads in (6, key_heads, key_heads)]
-    chunks = attention.ChunkLengths([11, 1, 8], causal, torch.device("cpu"))
+    chunks = Chunks.of([11, 1, 8], causal, torch.device("cpu"))
     banded = banded_attention.attend_in_bands(*inputs, chunks.lengths, causal, 0.3, 0.0)
-    assert_same_with_gradients([banded, attention.one_by_one(*inputs, chunks, 0.3)], inputs)
+    assert_same_with_gradients([banded, one_by_one(*inputs, chunks, 0.3, 0.0, None)], inputs)
 
 
 @pytest.mark.parametrize("causal", [True, False])

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from datamodules.batches import IGNORE, Kind
-from lightning_modules.network import attention, head_loss
+from lightning_modules.network import head_loss
 from metalm import CausalLM, Lora, MetalmError
 from tests import tiny
 from tests.batches import chunks_of, data_module, tagged_records
@@ -97,17 +97,6 @@ def test_a_model_that_a_mask_cannot_isolate_refuses_packing_and_is_right_without
     )
 
 
-def test_a_variable_length_kernel_is_used_only_if_it_agrees(monkeypatch):
-    monkeypatch.setattr(attention, "_kernel_works", {})
-
-    def leaky(query, key, value, chunks, scale):
-        return attention.one_by_one(query, key, value, attention.ChunkLengths([16], True, query.device), scale)
-
-    assert attention.kernel_agrees(attention.one_by_one, torch.zeros(1, 2, 8), causal=True)
-    assert not attention.kernel_agrees(leaky, torch.zeros(1, 2, 8), causal=True)
-    assert not attention.is_faster(torch.device("cuda"), torch.bfloat16, has_dropout=False)
-
-
 @pytest.mark.parametrize(
     ("rows", "batch_size", "kind"),
     [
@@ -191,7 +180,7 @@ def test_compiled_layers_give_the_same_gradients(name, tmp_path, monkeypatch):
     runs = [Gradients(), Gradients()]
     for seen, setting in zip(runs, (False, True), strict=True):
         trainer(max_steps=2, callbacks=seen).fit(CausalLM(folder, compile=setting), data_module(tiny.records()))
-    assert graphs
+    assert len(graphs) == 2  # All layers and batches share one for training, and one for validation.
     torch.testing.assert_close(runs[0].steps, runs[1].steps)
 
 

@@ -1,0 +1,107 @@
+"""The parts of the GPU path that can be checked on CPU tensors."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+from datamodules.batches import IGNORE, BatchInfo
+from lightning_modules.network import gpu_attention, loss_block
+from lightning_modules.network.chunks import Chunks, Heads, one_by_one
+from lightning_modules.network.head_loss import Head, head_loss
+from lightning_modules.network.packed import _with_padding
+
+CPU = torch.device("cpu")
+
+
+def fp16_and_exact_gradients(layer, hidden, labels):
+    with torch.autocast("cpu", torch.float16):
+        ours = head_loss(hidden, Head(layer), labels).total
+    exact = cross_entropy(layer(hidden), labels, reduction="sum")
+    return [torch.autograd.grad(loss / len(labels), layer.weight)[0] for loss in (ours, exact)]
+
+
+def test_in_fp16_the_heads_gradient_does_not_overflow_over_many_tokens():
+    layer = torch.nn.Linear(4, 8, bias=False)
+    torch.nn.init.zeros_(layer.weight)
+    ours, exact = fp16_and_exact_gradients(layer, torch.full((512, 4), 300.0), torch.zeros(512, dtype=torch.long))
+    torch.testing.assert_close(ours, exact, rtol=1e-3, atol=0)
+
+
+def test_in_fp16_an_unlikely_token_still_gets_its_gradient():
+    layer = torch.nn.Linear(1, 3, bias=False)
+    layer.weight.data = torch.tensor([[0.0], [0.0], [-18.0]])  # A probability of 8e-9, which is 0 in fp16.
+    ours, exact = fp16_and_exact_gradients(layer, torch.ones(4, 1), torch.zeros(4, dtype=torch.long))
+    torch.testing.assert_close(ours, exact, rtol=1e-2, atol=0)
+
+
+def block(rows, dtype):
+    torch.manual_seed(rows)
+    products = torch.nn.functional.pad(3 * torch.randn(rows, 50), (0, 14)).to(dtype)
+    return products, torch.randint(50, (rows,)).index_fill(0, torch.tensor([1]), IGNORE)
+
+
+@pytest.mark.parametrize(("scale", "cap", "smoothing"), [(1.0, None, 0.0), (0.5, None, 0.1), (2.0, 3.0, 0.1)])
+@pytest.mark.parametrize("score", [loss_block._score, loss_block.score_in_place])
+def test_both_forms_of_a_block_give_cross_entropy_over_a_padded_vocabulary(score, scale, cap, smoothing):
+    products, targets = block(9, torch.float32)
+    bias = torch.randn(50)
+    given = [tensor.clone().requires_grad_() for tensor in (products, bias)]
+    logits = Head(None, scale, cap).finish(given[0][:, :50] + given[1])
+    total = cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+    each = cross_entropy(logits, targets, reduction="none")
+    expected = total, each, logits.argmax(dim=1) == targets, *torch.autograd.grad(4 * total, given)
+    rule = loss_block.Rule(50, scale, cap, smoothing, (), 4.0, True, True)
+    torch.testing.assert_close(tuple(score(products, bias, targets, rule)), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_compiled_block_is_a_few_kernels_for_any_number_of_rows():
+    from torch._inductor import config, metrics
+
+    torch.compiler.reset()
+    metrics.reset()
+    rule = loss_block.Rule(50, 1.0, None, 0.0, (), 1.0, True, False)
+    uncached = {"fx_graph_cache": False, "compile_threads": 1, "cpp_cache_precompile_headers": False}
+    with config.patch(uncached), torch._dynamo.config.patch(error_on_recompile=True):
+        for rows in (32, 9):
+            products, targets = block(rows, torch.bfloat16)
+            compiled = loss_block.score_compiled(products, None, targets, rule)
+            torch.testing.assert_close(compiled, loss_block.score_in_place(products, None, targets, rule))
+    assert 0 < metrics.generated_kernel_count <= 6
+
+
+def leaky(query, key, value, chunks, *settings):
+    return one_by_one(query, key, value, Chunks.of([len(query)], chunks.causal, CPU), *settings)
+
+
+def without_window(*arguments):
+    return one_by_one(*arguments[:-1], None)
+
+
+def forgetful(*arguments):
+    """Its backward pass drops other weights than its forward pass did."""
+    first, second = one_by_one(*arguments), one_by_one(*arguments)
+    return first.detach() + second - second.detach()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reason"),
+    [
+        (one_by_one, None),
+        (leaky, "its results differ"),
+        (without_window, "its results differ"),
+        (forgetful, "its dropout differs"),
+        (gpu_attention.flash, "_flash_attention_forward"),
+    ],
+)
+def test_a_kernel_is_used_only_if_it_gives_the_plain_result(kernel, reason):
+    before = torch.get_rng_state()
+    found = gpu_attention.failure(kernel, CPU, torch.float32, Heads(4, 2, 8, 6, 4096), causal=True, dropout=True)
+    assert found is None if reason is None else reason in found
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_compiled_batch_keeps_each_rows_padding_as_a_chunk():
+    info = BatchInfo(0, 0, 0, np.arange(4), lengths=np.array([3, 4, 8, 2]), row_lengths=np.array([7, 8, 2, 0, 0]))
+    assert _with_padding(info, 8) == [3, 4, 1, 8, 2, 6, 8, 8]
