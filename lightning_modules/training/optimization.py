@@ -91,7 +91,15 @@ def make_optimizer(
         return Muon(groups, rate, betas)
     if device.type == "xla":
         return XLAAdamW(groups, lr=rate, betas=betas)
-    return torch.optim.AdamW(groups, lr=rate, betas=betas, fused=(may_fuse and device.type in ("cpu", "cuda")) or None)
+    fused = may_fuse and device.type in ("cpu", "cuda")
+    optimizer = torch.optim.AdamW(groups, lr=rate, betas=betas, fused=fused or None)
+    optimizer.register_load_state_dict_pre_hook(_keep_kernel)
+    return optimizer
+
+
+def _keep_kernel(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """Whether to fuse depends on this run's device and scaler, not on those of the run that saved the state."""
+    return saved | {"param_groups": [group | {"fused": optimizer.defaults["fused"]} for group in saved["param_groups"]]}
 
 
 def scales_loss(trainer: Any) -> bool:

@@ -34,8 +34,9 @@ def build_optimizer(module: Any, trained: nn.Module, given: Any) -> Optimizer:
         return _users_optimizer(settings, trained, given)
     if settings["optimizer"] == "muon":
         groups = muon_groups(module.model, groups)
-    # A fused optimizer unscales fp16 gradients itself, too late for clipping.
-    may_fuse = not scales_loss(module.trainer)
+    # Lightning's plugin lets a fused optimizer unscale fp16 gradients, too late for clipping. With any other
+    # optimizer, the scaler reads from the device at each step whether to skip it.
+    may_fuse = not scales_loss(module.trainer) or getattr(module.trainer.precision_plugin, "unscales_first", False)
     name = cast(OptimizerName, settings["optimizer"])
     return make_optimizer(name, groups, settings["learning_rate"], tuple(settings["betas"]), may_fuse)
 

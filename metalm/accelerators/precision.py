@@ -21,6 +21,8 @@ class AutocastPrecision(MixedPrecision):
     too large by the loss scale.
     """
 
+    unscales_first = True
+
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Optimizable, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
