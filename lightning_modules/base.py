@@ -96,6 +96,7 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
         saved = rebuilding.saved_part(type(self))
         self._opened, self._base = frozen_weights.open_with_base(self.auto_class, arguments, saved)
         self.model = self._opened.model
+        self.deferred = self._opened.deferred  # The blocks that get their weights as they are sharded, if any.
         self.description: DataDescription | None = None
         self.trained_on: DataDescription | None = None  # Scoring other data does not change this one.
         self.adapters: Adapters | None = None  # What trains under LoRA, once the model has met its data.
@@ -157,9 +158,10 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
             )
         size = vocabulary_size(self.model)
         if not self._prepared:
-            self._adapt(data)
-            if self.hparams["lora"]:
-                self._add_adapters(self.adapters or self._plan_adapters(data, size))
+            with self.deferred.standing_in(), devices.exact_products(self.model.device):
+                self._adapt(data)
+                if self.hparams["lora"]:
+                    self._add_adapters(self.adapters or self._plan_adapters(data, size))
             self._prepared = True
         elif self.description and data.vocab_size > self.description.vocab_size:
             size = min(size, self.description.vocab_size)
@@ -233,6 +235,8 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
 
     def _prepare_for_trainer(self) -> None:
         require_quantized_run(self.hparams, self.trainer)
+        if not getattr(self.trainer.strategy, "fills_blocks", False):
+            self.deferred.fill(self)
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         description = data.describe() if isinstance(data, DescribedData) else self.description
         if description is None:
@@ -333,7 +337,7 @@ class TaskModule(SummedLossModule, KeepsArguments, abc.ABC):
         It needs nothing else, unless it left out the frozen weights.
         """
         overrides.pop("weights_only", None)  # Nothing but tensors and plain values is ever loaded.
-        checkpoint = checkpoints.read_checkpoint(checkpoint_path)
+        checkpoint = checkpoints.read_checkpoint(checkpoint_path, needed=["state_dict"])
         own = checkpoints.own_part(checkpoint)
         data = DataDescription(**own["description"])
         if data.task != cls.task:

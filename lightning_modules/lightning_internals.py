@@ -76,6 +76,15 @@ def may_stop_early(trainer: L.Trainer) -> bool:
     return trainer.fit_loop._can_stop_early
 
 
+def share_sigterm(trainer: L.Trainer, shares: bool) -> None:
+    """Whether Lightning asks the first rank about SIGTERM before each batch, and waits on the device for the answer."""
+    loop: Any = trainer.fit_loop.epoch_loop
+    if shares:
+        vars(loop).pop("_broadcast_sigterm_tensor", None)
+    else:
+        loop._broadcast_sigterm_tensor = lambda: None
+
+
 def swap_validation_seconds(trainer: Any, seconds: float | None) -> float | None:
     """Set the time between validations, and give the one from before. None validates by batches."""
     before = trainer._val_check_time_interval

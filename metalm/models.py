@@ -9,7 +9,8 @@ from datamodules.metadata.formats import is_custom
 from datamodules.preparation.local_copies import local_folder
 from lightning_modules.base import TaskModule
 from lightning_modules.network.opening import read_description
-from lightning_modules.training.checkpoint import own_part, read_checkpoint
+from lightning_modules.training.checkpoint import own_part, read_index
+from lightning_modules.training.sharded_checkpoint import is_sharded
 from metalm.storage import reaching, resolve_url
 
 MODULES = {
@@ -22,7 +23,7 @@ MODULES = {
 
 def load_checkpoint(path: str | Path, **overrides: Any) -> TaskModule:
     """The module of whichever task wrote the checkpoint."""
-    task = own_part(read_checkpoint(str(path)))["description"]["task"]
+    task = own_part(read_index(str(path)))["description"]["task"]
     return getattr(metalm, MODULES[task]).load_from_checkpoint(path, **overrides)
 
 
@@ -30,7 +31,7 @@ def open_model(model: TaskModule | str | Path, task: str | None = None) -> TaskM
     """A module as it is, or from a checkpoint, an export, a folder or the Hub. It must be for `task`, if given."""
     if isinstance(model, TaskModule):
         module = model
-    elif str(model).endswith(".ckpt") or _is_file(str(model)):
+    elif str(model).endswith(".ckpt") or _is_file(str(model)) or is_sharded(model):
         module = load_checkpoint(model)
     else:
         model = local_folder(model)
@@ -65,7 +66,7 @@ def export_checkpoint(checkpoint: str, folder: str, trust_remote_code: bool = Fa
     """Write a checkpoint as a folder that plain transformers loads.
 
     Args:
-        checkpoint: A .ckpt file.
+        checkpoint: A .ckpt file, or such a folder of shards.
         folder: A new or empty folder, or an earlier export.
         trust_remote_code: Run the code that comes with the model.
         adapters: Write what LoRA trained as a peft folder, instead of merging it into the model.

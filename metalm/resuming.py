@@ -7,7 +7,7 @@ import lightning as L
 from callbacks.checkpointing.folder import CheckpointFolder
 from callbacks.checkpointing.run_state import RunState
 from datamodules.errors import MetalmError
-from lightning_modules.training.checkpoint import read_checkpoint
+from lightning_modules.training.checkpoint import read_index
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ def find_start(trainer: L.Trainer, folder: CheckpointFolder, given: str | None) 
     if step is None:
         return Start(given, None if given else 0, damaged=damaged)
     path = folder.at(step)
-    state = RunState.read(read_checkpoint(path)) or RunState()
+    state = RunState.read(read_index(path)) or RunState()
     # The command that began the run from another's checkpoint is also the command that carries it on.
     if given and given != state.started_from and not folder.holds(given, step):
         raise MetalmError(

@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_modules.lightning_internals import close_csv, reopen_tensorboard
-from lightning_modules.training.checkpoint import read_checkpoint
+from lightning_modules.training.checkpoint import read_index
 
 
 def carry_on_logs(loggers: Iterable[Logger], step: int) -> None:
@@ -25,7 +25,7 @@ def keep_csv_rows(loggers: Iterable[Logger], checkpoint: str) -> None:
     """For a run that is resumed from a given file, and whose logger may be writing to the old folder."""
     for logger in loggers:
         if isinstance(logger, CSVLogger):
-            _keep_rows(logger, read_checkpoint(checkpoint)["global_step"])
+            _keep_rows(logger, read_index(checkpoint)["global_step"])
 
 
 def _keep_rows(logger: CSVLogger, step: int) -> None:

@@ -1,20 +1,23 @@
 """Save between optimizer steps: on a schedule, at a best score, at a signal and at the end."""
 
 import math
+import os
 import time
+from functools import partial
 from typing import Any, Literal
 
 import lightning as L
-import torch
 from lightning.pytorch.callbacks import Checkpoint, WeightAveraging
 from lightning.pytorch.utilities import rank_zero_info
 
+from callbacks.checkpointing.agreement import Agreement
 from callbacks.checkpointing.folder import CheckpointFolder
 from callbacks.checkpointing.io import AtomicCheckpointIO, use_atomic_io
 from callbacks.checkpointing.run_state import RunState, stopped_for_good
+from callbacks.checkpointing.shard_writer import ShardWriter
 from callbacks.checkpointing.stop_signals import StopSignals, leave
 from datamodules.errors import MetalmError, require_at_least, require_choice, suggestion
-from lightning_modules.lightning_internals import may_stop_early, validates_after_this_batch
+from lightning_modules.lightning_internals import may_stop_early, share_sigterm, validates_after_this_batch
 from lightning_modules.training.logging import ends_step
 
 _DEFAULT_MONITOR = "val/loss"
@@ -29,6 +32,8 @@ class Checkpoints(Checkpoint):
         keep_last: How many step files to keep. `best.ckpt` is not one of them.
         monitor: The validation metric that chooses `best.ckpt`, or None for no such file.
         mode: Whether the best value is the `min` or the `max`.
+        sharded: Under `strategy=fsdp`, each rank writes its own shards while training goes on, and a checkpoint is a
+            folder. All ranks must share the run's folder.
     """
 
     def __init__(
@@ -38,6 +43,7 @@ class Checkpoints(Checkpoint):
         keep_last: int = 2,
         monitor: str | None = _DEFAULT_MONITOR,
         mode: Literal["min", "max"] = "min",
+        sharded: bool = False,
     ) -> None:
         require_at_least("Checkpoints.every_n_steps", 1 if every_n_steps is None else every_n_steps, 1)
         require_at_least("Checkpoints.every_n_minutes", every_n_minutes or 0, 0)
@@ -45,8 +51,11 @@ class Checkpoints(Checkpoint):
         require_choice("Checkpoints.mode", mode, ("min", "max"))
         self.every_n_steps, self.every_n_minutes, self.keep_last = every_n_steps, every_n_minutes, keep_last
         self.monitor, self.mode = monitor, mode
+        self.sharded = sharded
+        self._shards = ShardWriter()
         self.best_model_path = self.last_model_path = ""  # Lightning's names; it reads the first for ckpt_path="best".
         self._signals = StopSignals()
+        self._agreement = Agreement()
         self._state = RunState()
         self._training = False
 
@@ -55,6 +64,17 @@ class Checkpoints(Checkpoint):
         if stage == "fit":
             self._folder = CheckpointFolder(str(trainer.log_dir))
             self._state = RunState()
+            if self.sharded:
+                self._require_shards(trainer)
+
+    def _require_shards(self, trainer: L.Trainer) -> None:
+        if not getattr(trainer.strategy, "lends_shards", False):
+            raise MetalmError("Checkpoints.sharded is for trainer.strategy=fsdp on GPUs or CPUs. Set it to false.")
+        if "://" in self._folder.url:
+            raise MetalmError(
+                f"Checkpoints.sharded needs a folder that all ranks have mounted, and {self._folder.url} is a URL. "
+                "Change trainer.default_root_dir, or set it to false."
+            )
 
     def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         self._state.write(checkpoint, trainer)
@@ -90,6 +110,7 @@ class Checkpoints(Checkpoint):
         self._improved = self._held_stop = self._ends_epoch = self._out_of_steps = False
         self._between_steps = self._training = True
         self._signals.listen(announce=trainer.local_rank == 0)
+        share_sigterm(trainer, False)
 
     def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._ends_epoch = False
@@ -127,7 +148,7 @@ class Checkpoints(Checkpoint):
         averages = any(isinstance(callback, WeightAveraging) for callback in trainer.callbacks)  # type: ignore[attr-defined]
         if not self._training or averages or not self._may_save(trainer):
             return
-        self._stopping = self._agree(trainer, False)[0]
+        self._stopping = self._agreement.poll(trainer, self._signals.received, False).signal
         if self._stopping:
             self._state.owes_validation = True
             self._save(trainer)
@@ -153,17 +174,21 @@ class Checkpoints(Checkpoint):
         # The last step is saved here alone, after the export, so that a run with that file has nothing left to do.
         self._state.finished = self._out_of_steps or stopped_for_good(trainer)
         self._save(trainer)
-        self._stopping = self._stopping or self._agree(trainer, False)[0]
-        self._stop_listening()
+        self._shards.wait()
+        self._stopping = self._stopping or self._agreement.settle(trainer, self._signals.received).signal
+        self._stop_listening(trainer)
         if self._stopping:
             self._leave(trainer)
 
     def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
-        self._stop_listening()
+        self._stop_listening(trainer)
 
-    def _stop_listening(self) -> None:
+    def _stop_listening(self, trainer: L.Trainer) -> None:
         self._training = False
+        self._shards.close()
+        self._agreement = Agreement()
         self._signals.release()
+        share_sigterm(trainer, True)
 
     def _may_save(self, trainer: L.Trainer) -> bool:
         ending = self._out_of_steps or (trainer.should_stop and may_stop_early(trainer))
@@ -173,18 +198,11 @@ class Checkpoints(Checkpoint):
         if not self._may_save(trainer):
             return
         minutes = (time.monotonic() - self._saved_at) / 60
-        self._stopping, due = self._agree(trainer, self.every_n_minutes is not None and minutes >= self.every_n_minutes)
+        due_here = self.every_n_minutes is not None and minutes >= self.every_n_minutes
+        self._stopping, due = self._agreement.poll(trainer, self._signals.received, due_here)
         by_steps = self.every_n_steps is not None and trainer.global_step % self.every_n_steps == 0
         if self._stopping or due or by_steps or self._improved:
             self._save(trainer)
-
-    def _agree(self, trainer: L.Trainer, due: bool) -> tuple[int, bool]:
-        """Signals and clocks differ between ranks, and saving takes all of them."""
-        if trainer.world_size == 1:
-            return self._signals.received, due
-        own = torch.tensor([self._signals.received, due], dtype=torch.int32, device=trainer.strategy.root_device)
-        number, anywhere = trainer.strategy.reduce(own, reduce_op="max").tolist()
-        return number, bool(anywhere)
 
     def _note_score(self, trainer: L.Trainer) -> None:
         if self.monitor is None:
@@ -201,12 +219,24 @@ class Checkpoints(Checkpoint):
             self._state.best, self._improved = score, True
 
     def _save_best(self, trainer: L.Trainer) -> None:
-        trainer.save_checkpoint(self._folder.best, weights_only=False)
+        if self._best_is_sharded(trainer):
+            self._start_shards(trainer, [self._folder.best])
+        else:
+            trainer.save_checkpoint(self._folder.best, weights_only=False)
         self.best_model_path, self._improved = self._folder.best, False
+
+    def _best_is_sharded(self, trainer: L.Trainer) -> bool:
+        """A folder cannot replace a file in one rename, so the file of a run's earlier settings stays a file."""
+        return self.sharded and not trainer.strategy.broadcast(os.path.isfile(self._folder.best))
 
     def _save(self, trainer: L.Trainer) -> None:
         for logger in trainer.loggers:
             logger.save()  # The steps up to here will not be logged again.
+        (self._save_shards if self.sharded else self._save_file)(trainer)
+        self.last_model_path, self._saved_at = self._folder.at(trainer.global_step), time.monotonic()
+        self._agreement.note_save()
+
+    def _save_file(self, trainer: L.Trainer) -> None:
         step, linked = trainer.global_step, False
         if self._improved:
             self._save_best(trainer)
@@ -216,8 +246,22 @@ class Checkpoints(Checkpoint):
             trainer.save_checkpoint(self._folder.at(step), weights_only=False)
         if trainer.is_global_zero:
             self._folder.keep_last(self.keep_last)
-        self.last_model_path, self._saved_at = self._folder.at(step), time.monotonic()
+
+    def _save_shards(self, trainer: L.Trainer) -> None:
+        paths = [self._folder.at(trainer.global_step)]
+        if self._improved and self._best_is_sharded(trainer):
+            paths.insert(0, self._folder.best)  # First, since the step's checkpoint says that it exists.
+            self.best_model_path, self._improved = self._folder.best, False
+        elif self._improved:
+            self._save_best(trainer)
+        self._start_shards(trainer, paths)
+
+    def _start_shards(self, trainer: L.Trainer, paths: list[str]) -> None:
+        prune = partial(self._folder.keep_last, self.keep_last)
+        with trainer.strategy.saving(partial(self._shards.start, paths=paths, then=prune)):  # type: ignore[attr-defined]
+            trainer.save_checkpoint(paths[0], weights_only=False)
 
     def _leave(self, trainer: L.Trainer) -> None:
+        self._shards.wait()
         rank_zero_info(f"\nStopped at step {trainer.global_step}, and saved {self.last_model_path}")
         leave(trainer, self._stopping)

@@ -4,15 +4,21 @@ import contextlib
 import os
 import posixpath
 import re
+import shutil
+from pathlib import Path
 
 import fsspec
 import psutil
 from fsspec.implementations.local import LocalFileSystem
 
 from callbacks.checkpointing.io import PARTIAL, partial_name, rename_durably
+from callbacks.checkpointing.shard_writer import remove_stale
 from datamodules.errors import MetalmError, log
 from lightning_modules.training.archive import archive_damage
+from lightning_modules.training.checkpoint import read_index
+from lightning_modules.training.sharded_checkpoint import INDEX, SHARDS_KEY, is_sharded, shards_damage
 
+_STEP = re.compile(r"step-(\d{8,})\.ckpt")
 _DRIVE_FOLDERS = {"MyDrive", "My Drive", "Shareddrives"}
 
 
@@ -35,7 +41,7 @@ class CheckpointFolder:
 
     def steps(self) -> list[int]:
         """Oldest first."""
-        found = (re.fullmatch(r"step-(\d{8,})\.ckpt", name) for name in self._names())
+        found = (_STEP.fullmatch(name) for name in self._names() if not self._is_unfinished(name))
         return sorted(int(match[1]) for match in found if match)
 
     def newest_whole(self) -> tuple[int | None, dict[int, str]]:
@@ -43,9 +49,7 @@ class CheckpointFolder:
         damaged: dict[int, str] = {}
         for step in reversed(self.steps()):
             try:
-                with self._filesystem.open(self._file(step), "rb") as file:
-                    # An object store keeps checksums of its own, and reading all would be a second download.
-                    damage = archive_damage(file, read_all=self._local)
+                damage = self._damage(self._file(step))
             except OSError as error:
                 # Not damage: going back to an older file would throw away work over a passing fault.
                 raise MetalmError(f"Cannot read {self.at(step)}: {error}. Try again, or remove it.") from error
@@ -54,8 +58,24 @@ class CheckpointFolder:
             damaged[step] = damage
         return None, damaged
 
+    def _damage(self, path: str) -> str | None:
+        has_shards = self._local and is_sharded(path)
+        with self._filesystem.open(f"{path}/{INDEX}" if has_shards else path, "rb") as file:
+            # An object store keeps checksums of its own, and reading all would be a second download.
+            damage = archive_damage(file, read_all=self._local)
+        return shards_damage(read_index(path), path) if has_shards and damage is None else damage
+
+    def _is_folder(self, name: str) -> bool:
+        return self._local and os.path.isdir(f"{self._path}/{name}")
+
+    def _is_unfinished(self, name: str) -> bool:
+        """A folder whose shards are still being written, or were when the run was killed."""
+        return self._is_folder(name) and not is_sharded(f"{self._path}/{name}")
+
     def set_aside(self, step: int, damage: str) -> None:
         log.warning("%s is damaged (%s). It is renamed to .damaged, and its steps are redone.", self.at(step), damage)
+        if self._local:
+            self._remove(f"{_name(step)}.damaged")  # A rename cannot replace a folder.
         (os.replace if self._local else self._filesystem.mv)(self._file(step), f"{self._file(step)}.damaged")
 
     def link_best(self, step: int) -> bool:
@@ -76,13 +96,23 @@ class CheckpointFolder:
     def remove_partials(self) -> None:
         """What a process that was killed while saving left."""
         for name in self._names():
-            if name.endswith(PARTIAL):
+            is_our_folder = (name == "best.ckpt" or _STEP.fullmatch(name)) and self._is_folder(name)
+            if name.endswith(PARTIAL) or (is_our_folder and self._is_unfinished(name)):
                 self._remove(name)
+            elif is_our_folder:
+                path = f"{self._path}/{name}"
+                with contextlib.suppress(MetalmError):  # A damaged index does not say which shards are its own.
+                    remove_stale(Path(path), read_index(path).get(SHARDS_KEY, {}).get("folder"))
 
     def _file(self, step: int) -> str:
         return f"{self._path}/{_name(step)}"
 
     def _remove(self, name: str) -> None:
+        if self._is_folder(name):
+            # The index first, so that a kill leaves an unfinished folder and not a damaged checkpoint.
+            Path(self._path, name, INDEX).unlink(missing_ok=True)
+            shutil.rmtree(f"{self._path}/{name}", ignore_errors=True)
+            return
         with contextlib.suppress(FileNotFoundError):
             if self._local:
                 _empty_if_on_drive(f"{self._path}/{name}")

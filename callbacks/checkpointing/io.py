@@ -15,6 +15,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from datamodules.errors import MetalmError
 from lightning_modules.training.archive import write_archive
 from lightning_modules.training.checkpoint import read_checkpoint
+from lightning_modules.training.sharded_checkpoint import INDEX, is_sharded
 
 PARTIAL = ".partial"
 
@@ -25,6 +26,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         filesystem, name = fsspec.core.url_to_fs(str(path), **storage_options or {})
         local = isinstance(filesystem, LocalFileSystem)
+        if local and is_sharded(name):
+            name = f"{name}/{INDEX}"  # A file cannot replace a folder in one rename. An index may hold everything.
         partial = partial_name(name)
         try:
             filesystem.makedirs(posixpath.dirname(name), exist_ok=True)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
 from datamodules.errors import MetalmError
+from lightning_modules.network.deferred import DeferredBlocks, defer_loaded, defer_new, is_deferring, nothing_deferred
 from lightning_modules.network.fused import fuse_gelu, fuse_llama_layers
 from lightning_modules.network.loading import load_config, load_model, load_pretrained, report_new_weights
 from lightning_modules.network.peft_folders import find_base, find_file, merge_peft_folder
@@ -25,6 +27,7 @@ class Opened:
     is_new: bool = False  # All its weights are random, and its idea of the tokenizer is a default.
     new_weights: list[str] = field(default_factory=list)  # Those that the pretrained model lacked.
     tokenizer: str | None = None  # Where its own is.
+    deferred: DeferredBlocks = field(default_factory=nothing_deferred)
 
 
 def open_model(auto_class: str, arguments: Mapping[str, Any], saved_config: dict[str, Any] | None) -> Opened:
@@ -40,8 +43,10 @@ def open_model(auto_class: str, arguments: Mapping[str, Any], saved_config: dict
     elif saved_config is not None:
         opened = Opened(load_model(auto_class, load_config(None, saved_config, trust), dtype, trust))
     elif name is None or not arguments["pretrained"]:
-        model = load_model(auto_class, load_config(name, arguments["config"] or {}, trust), dtype, trust)
-        opened = Opened(model, is_new=True, new_weights=[path for path, _ in model.named_parameters()], tokenizer=name)
+        build = partial(load_model, auto_class, load_config(name, arguments["config"] or {}, trust), dtype, trust)
+        model, deferred = defer_new(build) if is_deferring() else (build(), nothing_deferred())
+        new_weights = [path for path, _ in model.named_parameters()]
+        opened = Opened(model, is_new=True, new_weights=new_weights, tokenizer=name, deferred=deferred)
     elif is_quantized:
         opened = _open_quantized(auto_class, name, arguments)
     else:
@@ -73,11 +78,13 @@ def _open_pretrained(auto_class: str, name: str, dtype: torch.dtype, arguments: 
     changes = arguments["config"] or {}
     base = find_base(name)
     if base is None:
+        config = load_config(name, changes, trust)
         model, missing = load_pretrained(
-            auto_class, load_config(name, changes, trust), name, dtype, trust, allow_pickle
+            auto_class, config, name, "auto" if is_deferring() else dtype, trust, allow_pickle
         )
         report_new_weights(name, missing, model.base_model_prefix)
-        return Opened(model, new_weights=missing, tokenizer=name)
+        deferred = defer_loaded(model, dtype) if is_deferring() else nothing_deferred()
+        return Opened(model, new_weights=missing, tokenizer=name, deferred=deferred)
     stored = (read_description(name) or {}).get("adapters", {})
     config = load_config(base, stored.get("config", {}) | changes, trust)
     model, _ = load_pretrained(auto_class, config, base, dtype, trust, allow_pickle, may_reshape=bool(stored))

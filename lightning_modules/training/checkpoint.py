@@ -2,7 +2,7 @@
 
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import fsspec
@@ -14,14 +14,29 @@ from torch import Tensor
 
 from datamodules.description import DescribedData
 from datamodules.errors import MetalmError
+from lightning_modules.training.sharded_checkpoint import INDEX, SHARDS_KEY, is_sharded, with_shards
 
 FORMAT_VERSION = 2
 
 
-def read_checkpoint(path: str, mapped: bool = True) -> dict[str, Any]:
-    """Load tensors and plain values only. Of a local file that is `mapped`, what is not used is never read."""
+def read_checkpoint(path: str, mapped: bool = True, needed: Sequence[str] | None = None) -> dict[str, Any]:
+    """Load tensors and plain values only. Of a local file that is `mapped`, what is not used is never read.
+
+    Of a folder of shards, only the parts that are `needed` get their tensors, whole. The default is all.
+    """
+    checkpoint = read_index(path, mapped)
+    if is_sharded(path):
+        parts = {name: part for name, part in checkpoint.items() if needed is None or name in needed}
+        if parts:
+            checkpoint |= with_shards(parts, checkpoint, path)
+        checkpoint.pop(SHARDS_KEY, None)
+    return checkpoint
+
+
+def read_index(path: str, mapped: bool = True) -> dict[str, Any]:
+    """A single file's checkpoint, or the index of a folder of shards."""
     try:
-        filesystem, name = fsspec.core.url_to_fs(str(path))
+        filesystem, name = fsspec.core.url_to_fs(f"{path}/{INDEX}" if is_sharded(path) else str(path))
         if isinstance(filesystem, LocalFileSystem):
             return torch.load(name, map_location="cpu", weights_only=True, mmap=mapped)
         with filesystem.open(name, "rb") as file:

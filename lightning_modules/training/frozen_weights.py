@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -46,18 +46,19 @@ def open_with_base(
     source = arguments["name_or_path"]
     if opened.is_new or isinstance(source, nn.Module):
         return opened, None
-    return opened, _describe_base(opened.model, str(source), opened.new_weights)
+    return opened, _describe_base(opened, str(source))
 
 
-def _describe_base(model: nn.Module, name: str, new_weights: Collection[str]) -> dict[str, str]:
+def _describe_base(opened: Opened, name: str) -> dict[str, str]:
     """Of a model that has just been loaded: where it is, and a hash of the start of each pretrained weight.
 
     Rounding to bfloat16, and leaving out the codes of quantised weights, make the hash the same on every device.
     """
+    model = opened.model
     digest = hashlib.sha256()
     for path, weight in model.named_parameters():
-        if weight.is_floating_point() and path not in new_weights and not _is_in_head(model, path):
-            sample = weight.detach().flatten()[:_SAMPLED_VALUES].to("cpu", torch.bfloat16)
+        if weight.is_floating_point() and path not in opened.new_weights and not _is_in_head(model, path):
+            sample = opened.deferred.value(weight).detach().flatten()[:_SAMPLED_VALUES].to("cpu", torch.bfloat16)
             digest.update(sample.float().numpy().tobytes())
     source = os.path.abspath(name) if os.path.isdir(name) else name
     return {"source": source, "digest": digest.hexdigest()}

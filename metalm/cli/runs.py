@@ -1,5 +1,6 @@
 """The commands that take a run's YAML."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,7 +65,9 @@ def _run_settings(trainer: Any) -> RunSettings:
 
 
 def _run(config: RunConfig, trainer: L.Trainer, method: str) -> Any:
-    data, model = config.build("data"), config.build("model")
+    data = config.build("data")
+    with trainer.init_module() if getattr(trainer.strategy, "fills_blocks", False) else contextlib.nullcontext():
+        model = config.build("model")
     try:
         return getattr(trainer, method)(model, datamodule=data, ckpt_path=config.config.ckpt_path, weights_only=True)
     except MisconfigurationException as error:

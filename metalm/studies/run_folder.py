@@ -16,7 +16,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from callbacks.checkpointing.folder import CheckpointFolder
 from datamodules.errors import MetalmError
-from lightning_modules.training.checkpoint import own_part, read_checkpoint
+from lightning_modules.training.checkpoint import own_part, read_index
 from metalm.accelerators.launchers import launched_nodes
 from metalm.run_names import claiming
 
@@ -73,7 +73,7 @@ class RunFolder:
         steps = self.checkpoints.steps()
         if "held_out" in record or not steps:
             return record.get("held_out", 0.0)
-        return own_part(read_checkpoint(self.checkpoints.at(steps[0])))["description"]["held_out"]
+        return own_part(read_index(self.checkpoints.at(steps[0])))["description"]["held_out"]
 
     def final_checkpoint(self) -> str | None:
         """Of a finished run. None if it has been removed."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_modules.training.checkpoint import read_checkpoint
+from lightning_modules.training.checkpoint import read_index
 from metalm.reports import provenance
 from metalm.studies import summary
 from metalm.studies.branching import Forks
@@ -33,7 +33,7 @@ def train(run: Run, root: str, validation: Any, record: Mapping[str, Any], forks
 
     # From the file, because ranks that were forked hand nothing back but their weights.
     steps = run.folder.checkpoints.steps()[-1]
-    curve = read_checkpoint(run.folder.checkpoints.at(steps))["callbacks"][CURVE_STATE]["points"]
+    curve = read_index(run.folder.checkpoints.at(steps))["callbacks"][CURVE_STATE]["points"]
     begun = run.folder.read(BEGUN) or record
     result = {
         **record,

@@ -1,5 +1,6 @@
 """A short fit of any task that reports what happened, as a job for `run_jobs` or to call for a reference."""
 
+import contextlib
 from unittest import mock
 
 import lightning
@@ -25,6 +26,7 @@ def fit(
     export=None,
     then_validate=None,
     make_trainer=None,
+    deferred=False,
 ):
     """Train four steps and validate.
 
@@ -36,14 +38,16 @@ def fit(
         export: Where to export to afterwards.
         then_validate: A checkpoint to load into the trained module, and validate.
         make_trainer: Stands in for `metalm.Trainer`.
+        deferred: Whether to make the module under `init_module`.
     """
     lightning.seed_everything(0, verbose=False)
     adapters = {"lora": Lora(**model["lora"])} if "lora" in model else {}
-    module = getattr(metalm, task[0])(**{"learning_rate": LEARNING_RATE, "warmup_steps": 0} | model | adapters)
     data_module = getattr(metalm, task[1])(**{"seq_len": 32, "cache_dir": "cache"} | data)
     witness = Witness(save)
     settings = QUIET | {"max_steps": 4, "callbacks": [witness]} | trainer
     runner = (make_trainer or metalm.Trainer)(**settings)
+    with runner.init_module() if deferred else contextlib.nullcontext():
+        module = getattr(metalm, task[0])(**{"learning_rate": LEARNING_RATE, "warmup_steps": 0} | model | adapters)
     with mock.patch.object(tasks, "building", wraps=tasks.building) as build:
         runner.fit(module, data_module, ckpt_path=resume)
     state = runner.strategy.lightning_module_state_dict()
@@ -77,11 +81,16 @@ class Witness(Callback):
         self.seen["share_held"] = sum(_local(w).numel() for w in weights) / sum(w.numel() for w in weights)
         if torch.distributed.is_initialized():
             self.seen["backend"] = str(torch.distributed.get_backend())
+        if module.hparams["compile"]:
+            return  # A hook would give its layer a graph of its own.
         # A linear layer of the body, since a fused loss never calls the head.
         head = module.model.get_output_embeddings()
         kinds = ("Linear", "Conv1D")
         layer = next(part for part in module.model.modules() if type(part).__name__ in kinds and part is not head)
-        layer.register_forward_hook(lambda _, inputs, output: self.seen.update(compute_dtype=str(output.dtype)))
+        layer.register_forward_hook(self._note_dtypes)
+
+    def _note_dtypes(self, layer, inputs, output):
+        self.seen.update(compute_dtype=str(output.dtype), weight_dtype=str(layer.weight.dtype))
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         if "gradients" not in self.seen:

@@ -26,18 +26,18 @@ needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.9", reason="sharding need
 WORKER = ["-m", "tests.distributed.processes"]
 
 
-def run_jobs(folder, jobs, launcher="lightning", environment=None):
+def run_jobs(folder, jobs, launcher="lightning", environment=None, status=0):
     """Return, for each job's name, what it returned on each rank. `launcher` is as in `launch`."""
     described = {name: [job.func.__module__, job.func.__name__, job.keywords] for name, job in jobs.items()}
     (folder / "jobs.json").write_text(json.dumps(described, default=str))
-    launch(folder, WORKER, launcher, environment)
+    launch(folder, WORKER, launcher, environment, status=status)
     return {
         name: [torch.load(path, weights_only=True) for path in sorted(folder.glob(f"{name}.rank*.pt"))] for name in jobs
     }
 
 
-def launch(folder, arguments, launcher="lightning", environment=None, timeout=550):
-    """Run `python ARGUMENTS` on loopback, and return the output. A failure or a hang fails the test.
+def launch(folder, arguments, launcher="lightning", environment=None, timeout=550, status=0):
+    """Run `python ARGUMENTS` on loopback, and return the output. Another `status` or a hang fails the test.
 
     `lightning` starts one process and leaves the rest to the Trainer. `torchrun` starts two ranks on one node. `nodes`
     and `slurm` start two nodes with one rank each, by hand and with srun's variables. A None in `environment`
@@ -62,7 +62,7 @@ def launch(folder, arguments, launcher="lightning", environment=None, timeout=55
         options = {"cwd": folder, "stdout": output, "stderr": subprocess.STDOUT, "start_new_session": True}
         processes = [subprocess.Popen([sys.executable, *arguments], env=shared | own, **options) for own in per_process]
         codes = _wait(processes, timeout)
-    assert codes == [0] * len(processes), f"Exit codes {codes} (None: still running)\n{log.read_text()[-6000:]}"
+    assert codes == [status] * len(processes), f"Exit codes {codes} (None: still running)\n{log.read_text()[-6000:]}"
     return log.read_text()
 
 

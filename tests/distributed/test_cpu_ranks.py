@@ -158,9 +158,9 @@ def test_sharded_adapters_are_merged_on_export(folder, ranks, gpt2):
     assert not torch.equal(sharded[name], load_file(f"{gpt2}/model.safetensors")[name])
 
 
-def test_a_sharded_run_in_bf16_keeps_float32_weights(ranks, alone):
+def test_a_sharded_run_in_bf16_gathers_bfloat16_and_keeps_float32_weights(ranks, alone):
     first = ranks["bf16"][0]
-    assert first["compute_dtype"] == "torch.bfloat16"
+    assert first["compute_dtype"] == first["weight_dtype"] == "torch.bfloat16"
     assert {weight.dtype for weight in first["weights"].values()} == {torch.float32}
     assert first["metrics"]["val/loss"] == pytest.approx(alone["plain"]["metrics"]["val/loss"], abs=0.01)
 

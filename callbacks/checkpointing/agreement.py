@@ -1,0 +1,53 @@
+"""Signals and clocks differ between ranks, and saving takes all of them."""
+
+from typing import NamedTuple
+
+import lightning as L
+import torch
+from torch import Tensor
+
+from lightning_modules.devices import send
+
+
+class Answer(NamedTuple):
+    signal: int  # One that any rank has received, or 0.
+    due: bool  # Whether any rank's clock says that it is time to save.
+
+
+class Agreement:
+    """Every rank must make the same calls."""
+
+    def __init__(self) -> None:
+        self._on_its_way: tuple[Tensor, torch.cuda.Event] | None = None
+        self._saved_since = False
+
+    def settle(self, trainer: L.Trainer, signal: int, due: bool = False) -> Answer:
+        """The answer as of now."""
+        self._on_its_way = None
+        if trainer.world_size == 1:
+            return Answer(signal, due)
+        signal, anywhere = _over_ranks(trainer, signal, due).tolist()
+        return Answer(signal, bool(anywhere))
+
+    def poll(self, trainer: L.Trainer, signal: int, due: bool) -> Answer:
+        """On several GPUs, the answer to the call before. Waiting for this one would empty the GPUs' queues."""
+        if trainer.world_size == 1 or trainer.strategy.root_device.type != "cuda":
+            return self.settle(trainer, signal, due)
+        answer = Answer(0, False)
+        if self._on_its_way is not None:
+            earlier, arrived = self._on_its_way
+            arrived.synchronize()
+            answer = Answer(int(earlier[0]), bool(earlier[1]) and not self._saved_since)
+        self._on_its_way = _over_ranks(trainer, signal, due).to("cpu", non_blocking=True), torch.cuda.Event()
+        self._on_its_way[1].record()
+        self._saved_since = False
+        return answer
+
+    def note_save(self) -> None:
+        """An answer that is still on its way must not ask for the same save again."""
+        self._saved_since = True
+
+
+def _over_ranks(trainer: L.Trainer, signal: int, due: bool) -> Tensor:
+    own = send(torch.tensor([signal, due], dtype=torch.int32), trainer.strategy.root_device)
+    return trainer.strategy.reduce(own, reduce_op="max")

@@ -1,0 +1,107 @@
+"""Write each rank's shards while training goes on."""
+
+import contextlib
+import io
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from callbacks.checkpointing.io import PARTIAL, partial_name, rename_durably
+from datamodules.errors import MetalmError
+from lightning_modules.training import sharded_checkpoint
+from lightning_modules.training.archive import write_archive
+from lightning_modules.training.sharded_checkpoint import INDEX, SHARDS
+
+
+class ShardWriter:
+    """One write at a time. Every rank must make the same calls."""
+
+    def __init__(self) -> None:
+        self._group: Any = None
+        self._writing: tuple[Any, str] | None = None
+
+    def start(self, checkpoint: dict[str, Any], paths: Sequence[str], then: Callable[[], None]) -> None:
+        """Returns once the shards are copied to the host. The first rank calls `then` when all `paths` are whole."""
+        import torch.distributed.checkpoint as dcp
+
+        self.wait()
+        if self._group is None:
+            # A group of its own, since the write's collectives run beside those of training, and on the host.
+            self._group = torch.distributed.new_group(backend="gloo")
+        names = [f"{SHARDS}{uuid.uuid4().hex[:8]}"]
+        torch.distributed.broadcast_object_list(names, group=self._group, group_src=0)
+        index, shards = sharded_checkpoint.split_off_shards(checkpoint)
+        index[sharded_checkpoint.SHARDS_KEY] = {"format_version": sharded_checkpoint.FORMAT_VERSION, "folder": names[0]}
+        written = io.BytesIO()
+        if torch.distributed.get_rank() == 0:
+            write_archive(index, written)  # Now, before the next step changes what it refers to.
+        folder = Path(paths[0], names[0])
+
+        class Committing(dcp.FileSystemWriter):
+            def finish(self, *arguments: Any, **options: Any) -> None:
+                """torch calls this on the first rank, once every rank's file is on the disk."""
+                super().finish(*arguments, **options)
+                damage = sharded_checkpoint.shards_damage(index, paths[0])
+                if damage is not None:
+                    raise OSError(damage)  # Another node has written to a disk of its own.
+                for path in paths:
+                    _commit(Path(path), folder, written.getvalue())
+                then()
+
+        self._writing = dcp.async_save(shards, storage_writer=Committing(folder), process_group=self._group), paths[0]
+
+    def wait(self) -> None:
+        if self._writing is None:
+            return
+        from torch.distributed.checkpoint import CheckpointException
+
+        (future, path), self._writing = self._writing, None
+        try:
+            future.result()
+        except CheckpointException as error:
+            cause, _ = next(iter(error.failures.values()))
+            raise MetalmError(
+                f"Cannot write the checkpoint {path}: {cause}. Earlier checkpoints are intact.\n"
+                "Free some space or choose a folder that all ranks share, then resume the run."
+            ) from error
+
+    def close(self) -> None:
+        """For a run that is ending with an error of its own, a failed write is not reported."""
+        with contextlib.suppress(MetalmError, RuntimeError):
+            self.wait()
+        self._group = None
+
+
+def _commit(path: Path, shards: Path, index: bytes) -> None:
+    if shards.parent != path:
+        shutil.copytree(shards, path / shards.name, copy_function=_link_or_copy)
+    partial = partial_name(str(path / INDEX))
+    with open(partial, "wb") as file:
+        file.write(index)
+        file.flush()
+        os.fsync(file.fileno())
+    rename_durably(partial, str(path / INDEX))
+    remove_stale(path, shards.name)
+
+
+def _link_or_copy(source: str, destination: str) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copyfile(source, destination)
+        with open(destination, "rb") as file:
+            os.fsync(file.fileno())
+
+
+def remove_stale(path: Path, current: str | None) -> None:
+    """Of a checkpoint's folder: what an earlier or an interrupted write left."""
+    for entry in path.iterdir():
+        if entry.name.startswith(SHARDS) and entry.name != current:
+            shutil.rmtree(entry)
+        elif entry.name.endswith(PARTIAL):
+            entry.unlink()
