@@ -15,6 +15,8 @@ from transformers import AutoModelForCausalLM
 from metalm.accelerators.mlu.accelerator import MLUAccelerator
 from metalm.accelerators.xla.runtime import count_tpu_chips
 from tests import tiny
+from tests.cuda import cases
+from tests.cuda.jobs import rehearse
 from tests.distributed.fits import fit
 from tests.distributed.processes import launch, run_jobs
 
@@ -129,6 +131,25 @@ def test_all_devices_together_match_the_cpu(tmp_path, machine, environment, run,
     data = run.keywords["data"] | {"batch_size": 48 // count}
     job = partial(run, data=data, trainer={"accelerator": name, "strategy": strategy})
     assert_near_cpu(run_jobs(tmp_path, {"all": job}, environment=environment)["all"][0], on_cpu)
+
+
+def test_a_gpu_attends_within_chunks_and_never_waits_in_an_unlogged_step(tmp_path, machine, precisions):
+    if machine[0] != "gpu":
+        pytest.skip("These paths are a GPU's.")
+    case = cases.causal(tmp_path / "model", "qwen2", use_sliding_window=True, sliding_window=6, max_window_layers=1)
+    one = {"accelerator": "gpu", "devices": 1}
+    fastest = one | {"precision": precisions[-1]}
+    jobs = {
+        "float32": partial(rehearse, name="float32", **case, trainer=one),
+        "mixed": partial(rehearse, name="mixed", **case, trainer=fastest),
+        "compiled": partial(
+            rehearse, name="compiled", **case | {"model": case["model"] | {"compile": True}}, trainer=fastest
+        ),
+    }
+    reference = fit(**case, trainer={"accelerator": "cpu"})
+    for (result,) in run_jobs(tmp_path, jobs).values():
+        assert "within each chunk" in result["attention"]
+        cases.assert_near(result, reference, "bf16-mixed")
 
 
 def test_the_doctor_finds_the_device_and_no_problem(tmp_path, machine, environment):
