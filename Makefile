@@ -3,7 +3,7 @@ BIN := .venv/bin
 # torch_xla asks a cloud metadata server for the TPU type unless these are set.
 XLA_ENV := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v4-8
 
-.PHONY: demo test test-slow test-conformance test-xla test-floors test-notebooks test-package lint bench install
+.PHONY: demo test test-slow test-conformance test-xla test-floors test-notebooks test-package lint bench bench-gpu install
 
 install: .venv/installed
 
@@ -34,6 +34,11 @@ test-package: install
 bench: install
 	$(BIN)/python -m pip install -q -e '.[bench]'
 	$(BIN)/python -m benchmarks.suite $(or $(DATA),$(error Set DATA to the data folder: see docs/performance.md)) $(ARGS)
+
+bench-gpu: install
+	$(BIN)/python -m pip install -q -e '.[bench-gpu]'
+	$(BIN)/pytest -q -m hardware tests/hardware
+	CUDA_VISIBLE_DEVICES=$(or $(GPU),0) $(BIN)/python -m benchmarks.gpu $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
