@@ -123,7 +123,6 @@ class _HeadLoss(torch.autograd.Function):
         # A GPU's fast products need rows that start at aligned addresses, which GPT-2's 50,257 logits do not give.
         padding = -vocabulary % _ALIGNMENT if device.type == "cuda" else 0
         columns = vocabulary + padding
-        weight_gradient = weight.new_zeros(columns, weight.shape[1], dtype=high) if wanted[1] else None
         bias_gradient = weight.new_zeros(vocabulary, dtype=high) if wanted[2] else None
         # A fresh block of this size costs a page fault for every 4 kB of it.
         buffer = None if needs_fixed_shapes(device) else hidden.new_empty(min(size, len(hidden)) * columns, dtype=low)
@@ -136,6 +135,7 @@ class _HeadLoss(torch.autograd.Function):
 
         with torch.autocast(device.type, enabled=False):
             matrix = nn.functional.pad(weight.to(low), (0, 0, 0, padding)) if padding else weight.to(low)
+            weight_gradient = torch.zeros_like(matrix, dtype=high) if wanted[1] else None
             for block, targets in zip(_split(hidden.to(low), size, shards), _split(labels, size, shards), strict=True):
                 products = block @ matrix.T if buffer is None else _product_in(buffer, block, matrix)
                 scored = score(products, bias, targets, rule)

@@ -88,9 +88,10 @@ class ShardedStrategy(DDPStrategy):
         self.setup_precision_plugin()
 
     def _materialise(self, part: nn.Module) -> None:
-        module = self.lightning_module
-        if isinstance(module, TaskModule):
-            module.deferred.fill(part)
+        assert self.lightning_module is not None
+        for module in self.lightning_module.modules():
+            if isinstance(module, TaskModule):  # A subclass may hold another, as its teacher.
+                module.deferred.fill(part)
         self.precision_plugin.convert_module(part)
 
     def setup_optimizers(self, trainer: Trainer) -> None:
