@@ -45,19 +45,19 @@ class ProgressLines(Progress):
             self._write(self._training_line(self.trainer))
 
     def on_validation_batch_end(
-        self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int, *_: Any, **__: Any
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._scored("Validation", index)
+        self._scored("Validation", batch_idx)
 
     def on_test_batch_end(
-        self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int, *_: Any, **__: Any
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._scored("Testing", index)
+        self._scored("Testing", batch_idx)
 
     def on_predict_batch_end(
-        self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int, *_: Any, **__: Any
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._scored("Predicting", index)
+        self._scored("Predicting", batch_idx)
 
     def print(self, *values: Any, sep: str = " ", **options: Any) -> None:
         """A module's `print` comes here."""

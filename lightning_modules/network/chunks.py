@@ -14,7 +14,7 @@ from lightning_modules.devices import send
 class Heads(NamedTuple):
     """What one layer asks of an attention kernel."""
 
-    count: int
+    query_count: int
     key_count: int
     width: int
     value_width: int
@@ -49,6 +49,7 @@ def one_by_one(
         if window is not None and length > window:
             band = torch.ones(length, length, dtype=torch.bool, device=query.device).triu_(1 - window)
             options = {"attn_mask": band.tril_(0 if chunks.causal else window - 1)}
-        output = scaled_dot_product_attention(*(part.transpose(0, 1)[None] for part in parts), **shared, **options)
+        queries, keys, values = (part.transpose(0, 1)[None] for part in parts)
+        output = scaled_dot_product_attention(queries, keys, values, **shared, **options)
         outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)

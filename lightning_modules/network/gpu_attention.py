@@ -65,7 +65,7 @@ def _widened(tensor: Tensor, width: int) -> Tensor:
 @functools.cache
 def choose(device: torch.device, dtype: torch.dtype, layers: frozenset[Heads], causal: bool, dropout: bool) -> Choice:
     """The fastest kernel that gives the plain result for all of a model's layers. Support varies by GPU and version."""
-    reasons = []
+    reasons: list[str] = []
     for name, kernel in (("flash", flash), ("memory-efficient", efficient)):
         failures = (failure(kernel, device, dtype, heads, causal, dropout) for heads in layers)
         reason = next(filter(None, failures), None)
@@ -97,7 +97,7 @@ def _compare(
 ) -> str | None:
     chunks = Chunks.of(_TRIAL_LENGTHS, causal, device)
     generator = torch.Generator().manual_seed(0)
-    shapes = (heads.count, heads.width), (heads.key_count, heads.width), (heads.key_count, heads.value_width)
+    shapes = (heads.query_count, heads.width), (heads.key_count, heads.width), (heads.key_count, heads.value_width)
     drawn = [torch.randn(sum(_TRIAL_LENGTHS), *shape, generator=generator) for shape in shapes]
     inputs = [tensor.to(device, dtype).requires_grad_() for tensor in drawn]
     scale = 0.8 * heads.width**-0.5
