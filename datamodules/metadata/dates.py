@@ -2,6 +2,7 @@
 
 A date is the one written: `2021-03-04T23:30-08:00` is 4 March. Epoch numbers are read in UTC. Parts that a value
 leaves out stay out. dateutil is not used, since it fills them from today and guesses the order of day and month.
+dateparser guesses centuries, and takes milliseconds for a date.
 """
 
 import datetime

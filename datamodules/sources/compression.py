@@ -5,8 +5,15 @@ import gzip
 import io
 import lzma
 import re
+import sys
 from collections.abc import Iterator
 from typing import IO, Any
+
+# Not zstandard, whose reader takes a truncated file for a finished one.
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 HEAD_BYTES = 1 << 16
 
@@ -14,8 +21,8 @@ _GZIP = b"\x1f\x8b"
 _XZ = b"\xfd7zXZ\x00"
 _BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
-# zstandard cannot cap its output, and a kilobyte of input can become 32 MB.
-_ZSTD_STEP = 1 << 10
+# The Pile and others are compressed with a longer window than the default allows.
+_ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 
 
 def decompressed(stream: IO[bytes]) -> tuple[bytes, IO[bytes]]:
@@ -24,7 +31,7 @@ def decompressed(stream: IO[bytes]) -> tuple[bytes, IO[bytes]]:
     if head.startswith(_GZIP):
         return _peek(_blocks(gzip.GzipFile(fileobj=stream)))
     if _ZSTD.match(head):
-        return _peek(_zstd_blocks(stream))
+        return _peek(_blocks(zstd.ZstdFile(stream, options=_ZSTD_OPTIONS)))
     if _BZIP2.match(head):
         return _peek(_blocks(bz2.BZ2File(stream)))
     if head.startswith(_XZ):
@@ -47,23 +54,6 @@ def byte_ranges(file: IO[bytes], ranges: list[tuple[int, int]]) -> IO[bytes]:
 def _blocks(stream: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
     while block := stream.read(HEAD_BYTES):
         yield block
-
-
-def _zstd_blocks(stream: IO[bytes]) -> Iterator[bytes]:
-    """Frame by frame, because zstandard's own reader takes a truncated file for a finished one."""
-    import zstandard
-
-    # The Pile and others are compressed with a longer window than the default allows.
-    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-    frame = None
-    while data := stream.read(_ZSTD_STEP):
-        while data:
-            frame = frame or decompressor.decompressobj()
-            if block := frame.decompress(data):
-                yield block
-            data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-    if frame is not None:
-        raise EOFError("the compressed data ends early")
 
 
 def _peek(blocks: Iterator[bytes]) -> tuple[bytes, IO[bytes]]:

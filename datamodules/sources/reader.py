@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from datamodules.errors import MetalmError
 from datamodules.sources.compression import byte_ranges, decompressed
-from datamodules.sources.decoding import TextFile
+from datamodules.sources.decoding import BYTE_ORDER_MARKS, TextFile
 from datamodules.sources.extensions import format_of, without_compression
 from datamodules.sources.files import SourceFile, find_files, reading
 from datamodules.sources.formats.crawls import read_crawl
@@ -167,15 +167,22 @@ def _checked_format(file: SourceFile, head: bytes, claimed: Format | None, optio
     signed = next((format for signature, format in _SIGNATURES if head.startswith(signature)), None)
     if signed == "warc" and options.format == "text":
         return "text"
+    # An array of token ids, such as nanoGPT's train.bin, can pass for UTF-16.
+    if not (signed or claimed or options.encoding or head.startswith(BYTE_ORDER_MARKS)):
+        _require_text(file.name, head.decode("latin-1"))
     return signed or (None if claimed == "xlsx" else claimed)  # Some programs call a CSV file .xlsx.
+
+
+def _require_text(name: str, head: str) -> None:
+    if len(_CONTROL.findall(head)) > max(8, len(head) / 20):
+        raise MetalmError(f"{name}: this does not look like text. If it is, set data.read.encoding or format.")
 
 
 def text_format(file: TextFile, claimed: Format | None, options: ReadOptions, expected: Sequence[str]) -> Format:
     """Anything can be read as plain text, so that is what must not happen to records under a vague name."""
     if claimed not in (None, "text"):
         return claimed or "text"
-    if len(_CONTROL.findall(file.head)) > max(8, len(file.head) / 20):
-        raise MetalmError(f"{file.name}: this does not look like text. If it is, set data.read.encoding or format.")
+    _require_text(file.name, file.head)
     for start, what in _MARKUP:
         if start.match(file.head):
             raise MetalmError(f"{file.name}: this is {what}, or set data.read.format=text to train on its markup.")

@@ -1,4 +1,7 @@
-"""JSON Lines, JSON arrays and indented JSON, told apart by content since their names often mislead."""
+"""JSON Lines, JSON arrays and indented JSON, told apart by content since their names often mislead.
+
+ijson is not used for arrays: it refuses NaN and long integers, which Python writes, and names no line.
+"""
 
 import json
 import re

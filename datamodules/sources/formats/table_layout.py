@@ -1,4 +1,7 @@
-"""Find a table's delimiter, quoting and header from its first lines."""
+"""Find a table's delimiter, quoting and header from its first lines.
+
+The expected fields' names decide. A sniffer, such as CleverCSV, cuts a single column of prose at its commas or spaces.
+"""
 
 import csv
 import itertools

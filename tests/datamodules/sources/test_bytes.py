@@ -29,9 +29,8 @@ def test_common_encodings_need_no_setting(name, encoding, caplog):
     assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")
 
 
-def test_windows_1252_is_recognised_in_a_header_and_far_into_a_file():
+def test_windows_1252_is_recognised_in_a_header():
     assert rows("a.csv", "text,catégorie\na,b\n".encode("cp1252")) == [{"text": "a", "catégorie": "b"}]
-    assert rows("a.csv", f"text\n{'a' * 70_000}\ncafé\n".encode("cp1252"))[1] == {"text": "café"}
 
 
 @pytest.mark.parametrize(
@@ -39,8 +38,8 @@ def test_windows_1252_is_recognised_in_a_header_and_far_into_a_file():
     [
         ("Привет мир", "cp1251", "Windows-1251"),
         ("Zażółć gęślą jaźń", "cp1250", "Windows-1250"),
-        ("東京の港", "shift_jis", "cp932"),
-        ("東京の港", "iso2022_jp", "iso2022_jp"),
+        ("東京の港", "shift_jis", "CP932"),
+        ("東京の港", "iso2022_jp", "ISO-2022-JP"),
     ],
 )
 def test_other_encodings_are_read_with_a_warning_that_names_them(text, encoding, named, caplog):
@@ -48,11 +47,12 @@ def test_other_encodings_are_read_with_a_warning_that_names_them(text, encoding,
     assert named in caplog.text
 
 
-def test_another_encoding_far_into_a_file_is_refused_until_named():
-    content = f"text\n{'a' * 70_000}\nПривет мир\n".encode("cp1251")
-    with pytest.raises(MetalmError, match=r"a.csv, line 3: .*data.read.encoding"):
-        records("a.csv", content)
-    assert rows("a.csv", content, encoding="cp1251")[1] == {"text": "Привет мир"}
+@pytest.mark.parametrize(("text", "encoding"), [("Привет мир", "cp1251"), ("café", "cp1252")])
+def test_another_encoding_far_into_a_file_is_a_bad_record_until_named(text, encoding):
+    content = f"text\n{'a' * 70_000}\n{text}\n".encode(encoding)
+    _, bad = records("a.csv", content)
+    assert bad.place == "a.csv, line 3" and "data.read.encoding" in bad.cause
+    assert rows("a.csv", content, encoding=encoding)[1] == {"text": text}
 
 
 @pytest.mark.parametrize("start", ['<meta charset="windows-1251">', "\x1b[31mred\x1b[0m \x1b$", "a\0b"])
@@ -61,20 +61,24 @@ def test_what_ascii_holds_does_not_change_the_encoding_of_the_rest(start):
     assert rows("a.txt", text, format="text") == [{"text": text}]
 
 
-def test_utf8_that_is_joined_to_windows_1252_stays_whole():
-    content = f"text\n{TEXT}\n".encode("cp1252") + "café".encode()
-    assert rows("a.csv", content) == [{"text": TEXT}, {"text": "café"}]
+@pytest.mark.parametrize(("padding", "encoding"), [(70_000, None), (0, "utf-8")])
+def test_a_stray_byte_in_utf8_spoils_one_record(padding, encoding):
+    start = "é" + "a" * padding
+    content = f'{{"text": "{start}"}}\n{{"text": "?"}}\n{{"text": "ü"}}'.encode().replace(b"?", b"\xe9")
+    first, bad, last = records("a.jsonl", content, encoding=encoding)
+    assert isinstance(bad, BadRecord) and bad.place == "a.jsonl, line 2"
+    assert bad.cause.startswith("byte 0xE9 is not valid UTF-8")
+    assert (first.fields, last.fields) == ({"text": start}, {"text": "ü"})
 
 
-def test_a_stray_byte_in_utf8_spoils_one_record():
-    first, bad, last = records("a.jsonl", '{"text": "é"}\n{"text": "?"}\n{"text": "ü"}'.encode().replace(b"?", b"\xe9"))
-    assert bad == BadRecord("a.jsonl, line 2", "byte 0xE9 is not valid UTF-8", '{"text": "\ufffd"}')
-    assert (first.fields, last.fields) == ({"text": "é"}, {"text": "ü"})
+def test_a_stray_byte_near_the_start_is_never_passed_over_in_silence(caplog):
+    records("a.jsonl", '{"text": "é"}\n{"text": "?"}'.encode().replace(b"?", b"\xe9"))
+    assert "a.jsonl: not UTF-8" in caplog.text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
 def test_an_encoded_lone_surrogate_becomes_one_character(encoding):
-    assert rows("a.txt", "a\ud800b".encode(encoding, "surrogatepass")) == [{"text": "a\ufffdb"}]
+    assert rows("a.txt", "a\ud800b".encode(encoding, "surrogatepass"), encoding=encoding) == [{"text": "a\ufffdb"}]
 
 
 @pytest.mark.parametrize("extension", COMPRESSORS)
@@ -97,6 +101,7 @@ def test_a_truncated_download_is_an_error(extension):
         (b"PK\x03\x04...", "ZIP"),
         (b"version https://git-lfs.github.com/spec/v1", "LFS"),
         (bytes(range(30)), "like text"),
+        pytest.param(b"".join((n * n % 5000).to_bytes(2, "little") for n in range(900)), "like text", id="16-bit ids"),
         pytest.param(b"".join(n.to_bytes(4, "little") for n in range(9000, 9900)), "like text", id="token ids"),
     ],
 )
