@@ -1,4 +1,4 @@
-"""SIGKILL a run inside a chosen phase, at a moment that a seed decides, and run it again.
+"""SIGKILL a job inside a chosen phase, at a moment that a seed decides, and run it again.
 
 A moment is a count of function calls, Python's and C's, so it is the same on a fast machine and on a loaded one.
 """
@@ -11,64 +11,66 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from lightning.pytorch.loops import _TrainingEpochLoop
+import torch
 
-from datamodules.preparation.tasks import ShardTask
-from metalm import Checkpoints
-from tests.faults import runs
-from tests.faults.processes import run
-
-PHASES = {
-    "tokenising": (ShardTask, "run"),
-    "training": (_TrainingEpochLoop, "advance"),
-    "saving": (Checkpoints, "_save"),
-}
+from tests.faults.jobs import JOBS, outcome
+from tests.faults.processes import run, run_ranks
 
 
-def train(folder, workers=0):
-    data = partial(runs.documents, cache_dir=f"{folder}/cache", num_workers=workers)
-    runs.fit(Checkpoints(every_n_steps=3), data=data, default_root_dir=folder)
-
-
-def survey(folder):
-    """Do the unbroken run. Returns, for each phase, the calls in each of its occurrences."""
-    ending = run(partial(_survey, str(folder)))
-    assert ending.code == 0, ending.output
+def survey(name, folder):
+    """Do the unbroken job. Returns, for each phase, the calls in each of its occurrences on the first rank."""
+    _assert_finished(_launch(name, folder, partial(_survey, name)))
     return json.loads(Path(folder, "calls.json").read_text())
 
 
-def kill_and_rerun(folder, calls, phase, seed, workers=0):
-    """Returns where the kill fell and what it left. The rerun's last checkpoint is for the caller to compare."""
+def kill_and_rerun(name, folder, calls, phase, seed, workers=0):
+    """Returns where the kill fell. It is the first rank that dies, and any other must end by itself."""
     rng = random.Random(seed)
     occurrence = rng.randrange(len(calls[phase]))
     call = rng.randrange(calls[phase][occurrence])
-    killed = run(partial(_die, str(folder), phase, occurrence, call, workers))
+    killed, *_ = _launch(name, folder, partial(_count_calls, name, phase, (occurrence, call)), workers)
     assert killed.code == -signal.SIGKILL, killed.output
-    left = sorted(path.name for place in ("cache/*.partial", "run/checkpoints/*") for path in Path(folder).glob(place))
-    again = run(partial(train, str(folder), workers))
-    assert again.code == 0, again.output
+    _assert_finished(_launch(name, folder, None, workers))
     assert not list(Path(folder).rglob("*.partial"))
-    return f"{phase} {occurrence + 1} of {len(calls[phase])}, call {call}; left {', '.join(left) or 'nothing'}"
+    return f"{name}, {phase} {occurrence + 1} of {len(calls[phase])}, call {call}"
 
 
-def final_weights(folder):
-    return runs.load(runs.STEPS, f"{folder}/run")["state_dict"]
+def assert_same_outcome(folder, unbroken):
+    weights, tables = outcome(folder)
+    expected_weights, expected_tables = outcome(unbroken)
+    assert expected_weights
+    torch.testing.assert_close(weights, expected_weights, rtol=0, atol=0)
+    assert tables == expected_tables
 
 
-def _survey(folder):
-    calls = {phase: _count_calls(phase) for phase in PHASES}
-    train(folder)
-    Path(folder, "calls.json").write_text(json.dumps(calls))
+def _launch(name, folder, watch, workers=0):
+    """`watch` is called on the first rank, before the job."""
+    Path(folder).mkdir(exist_ok=True)
+    job = partial(_run_in, os.path.abspath(folder), name, workers)
+    if JOBS[name].ranks == 1:
+        return [run(partial(job, watch))]
+    return run_ranks(partial(job, watch), partial(job, None))
 
 
-def _die(folder, phase, occurrence, call, workers):
-    _count_calls(phase, (occurrence, call))
-    train(folder, workers)
+def _assert_finished(endings):
+    assert all(ending.code == 0 for ending in endings), [ending.output for ending in endings]
 
 
-def _count_calls(phase, fatal=None):
-    owner, name = PHASES[phase]
-    real, counts, pid = getattr(owner, name), [], os.getpid()
+def _run_in(folder, name, workers, watch):
+    os.chdir(folder)
+    calls = watch and watch()
+    JOBS[name].run(workers)
+    if watch:
+        Path("calls.json").write_text(json.dumps(calls))
+
+
+def _survey(name):
+    return {phase: _count_calls(name, phase) for phase in JOBS[name].phases}
+
+
+def _count_calls(name, phase, fatal=None):
+    owner, function = JOBS[name].phases[phase]
+    real, counts, pid = getattr(owner, function), [], os.getpid()
 
     def count(frame, event, argument):
         if event in ("call", "c_call") and os.getpid() == pid:
@@ -87,5 +89,5 @@ def _count_calls(phase, fatal=None):
             if doomed:  # This time it made fewer calls than the survey's.
                 os.kill(pid, signal.SIGKILL)
 
-    setattr(owner, name, counted)
+    setattr(owner, function, counted)
     return counts

@@ -28,7 +28,7 @@ def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        return kills.survey(folder), kills.final_weights(folder)
+        return kills.survey("plain", folder), load(STEPS)["state_dict"], folder
 
 
 def assert_rerun_ends_as_unbroken(unbroken):
@@ -39,9 +39,18 @@ def assert_rerun_ends_as_unbroken(unbroken):
 
 @pytest.mark.parametrize(("phase", "seed"), [("tokenising", 0), ("training", 0), ("saving", 0), ("saving", 7)])
 def test_a_killed_run_ends_with_the_unbroken_weights(unbroken, tmp_path, phase, seed):
-    calls, weights = unbroken
-    kills.kill_and_rerun(tmp_path, calls, phase, seed)
-    assert_same_weights(kills.final_weights(tmp_path), weights)
+    calls, _, folder = unbroken
+    kills.kill_and_rerun("plain", tmp_path, calls, phase, seed)
+    kills.assert_same_outcome(tmp_path, folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("job", "phase"), [("stages", "saving"), ("shards", "committing"), ("experiment", "branching")]
+)
+def test_other_killed_jobs_end_with_the_unbroken_result(job, phase):
+    kills.kill_and_rerun(job, "killed", kills.survey(job, "unbroken"), phase, seed=0)
+    kills.assert_same_outcome("killed", "unbroken")
 
 
 def signal_the_group(number, trainer):
