@@ -42,6 +42,14 @@ def _properties(device=None):
     return types.SimpleNamespace(name="Simulated GPU", major=major, minor=minor, total_memory=16 << 30)
 
 
+def _rng_state(device=None):
+    """The compiler asks for it among fake tensors, and CUDA's own answer does not pass through the dispatcher."""
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    with unset_fake_temporarily():
+        return _ops.rng_state(_index(device))
+
+
 def _seed_all(seed):
     for index in range(2):
         _ops.set_rng_state(index, torch.Generator().manual_seed(seed).get_state())
@@ -78,7 +86,7 @@ def install():
         "empty_cache": lambda: None,
         "max_memory_allocated": lambda device=None: _ops.memory(_index(device))[1],
         "reset_peak_memory_stats": lambda device=None: _ops.reset_peak(_index(device)),
-        "get_rng_state": lambda device=None: _ops.rng_state(_index(device)),
+        "get_rng_state": _rng_state,
         "get_rng_state_all": lambda: [_ops.rng_state(index) for index in range(2)],
         "set_rng_state": lambda state, device=None: _ops.set_rng_state(_index(device), state),
         "set_rng_state_all": lambda states: [_ops.set_rng_state(*pair) for pair in enumerate(states)],
