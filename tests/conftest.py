@@ -39,3 +39,10 @@ def tokenizer():
 def gpt2(tmp_path_factory):
     """A folder with a tiny GPT-2 without dropout, and its tokenizer."""
     return tiny.save_causal_lm(tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture(autouse=True)
+def _forget_the_global_seed():
+    """`seed_everything` leaves it in the environment, and the ranks of a later test would reseed themselves from it."""
+    yield
+    os.environ.pop("PL_GLOBAL_SEED", None)
