@@ -2,7 +2,7 @@
 
 import contextlib
 import signal
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
@@ -14,11 +14,8 @@ from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import Strategy
-from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from callbacks.checkpointing.checkpoints import Checkpoints
-from callbacks.checkpointing.folder import CheckpointFolder
 from callbacks.checkpointing.io import use_atomic_io
 from callbacks.checkpointing.stop_signals import leave
 from datamodules.errors import MetalmError, require_at_least
@@ -29,11 +26,8 @@ from lightning_modules.lightning_internals import HookedTrainer, attached_traine
 from metalm.accelerators.launchers import launched_nodes
 from metalm.accelerators.selection import device_arguments
 from metalm.dead_processes import ending_with_the_first_rank, explaining_deaths, interruptible
-from metalm.locks import InUse
 from metalm.quiet import quieten
-from metalm.resuming import Start, find_start
-from metalm.run_logs import carry_on_logs, keep_csv_rows
-from metalm.run_names import claiming, require_folder_name
+from metalm.run_keeper import RunKeeper, saves_checkpoints
 from metalm.storage import explaining_disks, resolve_url
 from metalm.trainer_defaults import with_our_defaults
 
@@ -42,6 +36,12 @@ _PLACEMENT = ("accelerator", "devices", "strategy", "precision", "num_nodes")
 
 class Trainer(HookedTrainer):
     """Lightning's Trainer. The arguments that are not described here mean what they do there.
+
+    Example:
+        ```python
+        trainer = metalm.Trainer(max_steps=100, run_name="first")
+        trainer.fit(metalm.CausalLM("distilbert/distilgpt2"), metalm.MetadataDataModule("train.jsonl", seq_len=128))
+        ```
 
     Args:
         accelerator: tpu, gpu, cpu, mlu, xla or auto. A missing device is an error.
@@ -119,41 +119,31 @@ class Trainer(HookedTrainer):
         if max_tokens is not None:
             require_at_least("trainer.max_tokens", max_tokens, 1)
         self.max_tokens = max_tokens
-        if run_name is not None:
-            require_folder_name("trainer.run_name", str(run_name))
+        self._keeper = RunKeeper(None if run_name is None else str(run_name))
         resolve_url(str(default_root_dir))
-        self._refusal: str | None = None  # Why the first rank may not have the run's folder.
-        self._run_name = None if run_name is None else str(run_name)
         self.configured_seed: int | None = None  # A config's `seed_everything`, which resuming may not change.
         self._unnamed_folder: str | None = None
-        self._cut_short: tuple[L.LightningModule, CheckpointFolder] | None = None
-        self._fitted: L.LightningModule | None = None  # Of the last fit, if it ran to its end.
-        self._start = Start()
         self._placement: dict[str, Any] | None = None
         if isinstance(accelerator, str) and isinstance(strategy, str) and not plugins:
             self._placement = {name: options[name] for name in _PLACEMENT}
         for name in (*_PLACEMENT, "plugins"):
             del options[name]
         options |= device_arguments(accelerator, devices, strategy, precision, num_nodes, plugins)
-        super().__init__(**with_our_defaults(options, self._run_name))
+        super().__init__(**with_our_defaults(options, self._keeper.name))
         use_atomic_io(self)
 
     @property
     def log_dir(self) -> str | None:
         """The run's folder, whatever the logger. Every rank must ask."""
-        if self._run_name is not None:
-            return f"{self.default_root_dir.rstrip('/')}/{self._run_name}"
-        if isinstance(self.logger, TensorBoardLogger | CSVLogger) or self._checkpoints is None:
+        if self._keeper.name is not None:
+            return f"{self.default_root_dir.rstrip('/')}/{self._keeper.name}"
+        if isinstance(self.logger, TensorBoardLogger | CSVLogger) or not saves_checkpoints(self):
             return super().log_dir
         if self._unnamed_folder is None and self.is_global_zero:
             self._unnamed_folder = TensorBoardLogger(self.default_root_dir, name="").log_dir
             filesystem, path = fsspec.core.url_to_fs(self._unnamed_folder)
             filesystem.makedirs(path, exist_ok=True)
         return self.strategy.broadcast(self._unnamed_folder)
-
-    @property
-    def _checkpoints(self) -> Checkpoints | None:
-        return next((callback for callback in self.checkpoint_callbacks if isinstance(callback, Checkpoints)), None)
 
     def fit(
         self,
@@ -165,26 +155,13 @@ class Trainer(HookedTrainer):
         weights_only: bool | None = None,
     ) -> None:
         """As Lightning's, but a named or interrupted run carries on, and Ctrl-C raises KeyboardInterrupt."""
-        with explaining_disks(self.default_root_dir, " Earlier checkpoints are intact."), self._claiming_the_name():
+        with (
+            explaining_disks(self.default_root_dir, " Earlier checkpoints are intact."),
+            self._keeper.holding_the_name(self),
+        ):
             self._prepare_before_forking(model, datamodule or train_dataloaders)
             with interruptible(), ending_with_the_first_rank(self.strategy), explaining_deaths():
                 super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, weights_only)
-
-    @contextlib.contextmanager
-    def _claiming_the_name(self) -> Iterator[None]:
-        """The first rank holds the folder for all, from before it starts any other."""
-        self._refusal = None
-        with contextlib.ExitStack() as stack:
-            if self._run_name is not None and self.is_global_zero and not self.fast_dev_run:  # type: ignore[attr-defined]
-                try:
-                    stack.enter_context(claiming(str(self.log_dir)))
-                except InUse as error:
-                    cluster = getattr(self.strategy, "cluster_environment", None)
-                    if self.world_size == 1 or not (cluster and cluster.creates_processes_externally):
-                        raise
-                    # A launcher's other ranks are waiting for this one, and can be told only once they have met.
-                    self._refusal = str(error)
-            yield
 
     validate = interruptible()(L.Trainer.validate)
     test = interruptible()(L.Trainer.test)
@@ -213,78 +190,23 @@ class Trainer(HookedTrainer):
     def around_run(self, run: Callable[[Any], Any], model: L.LightningModule, ckpt_path: Any) -> Any:
         if start_method(self) == "fork":
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and a rank would wait for them for ever.
-        loggers = self.loggers
-        fits = self.state.fn == "fit"
-        self._start = self._find_start(model, ckpt_path and str(ckpt_path))
-        if fits:
-            self._require_unused(model)
-        if self._start.finished or (fits and self._refusal):
-            self.loggers = []  # Opening one would add a file to the run.
-        elif self._start.step is not None:
-            carry_on_logs(loggers, self._start.step)
-        elif fits and self._start.path and self._start.path.endswith(".ckpt"):
-            keep_csv_rows(loggers, self._start.path)
-        try:
-            result = run(self._start.path)
-        except SIGTERMException:  # Lightning's, which has the exit status 0.
-            leave(self, signal.SIGTERM)
-        except (RuntimeError, MemoryError, ValueError) as error:
-            from metalm.doctor.advice import is_out_of_memory, out_of_memory_advice
+        with self._keeper.starting(self, model, ckpt_path and str(ckpt_path)) as start:
+            try:
+                result = run(start)
+            except SIGTERMException:  # Lightning's, which has the exit status 0.
+                leave(self, signal.SIGTERM)
+            except (RuntimeError, MemoryError, ValueError) as error:
+                from metalm.doctor.advice import is_out_of_memory, out_of_memory_advice
 
-            if isinstance(error, MetalmError) or not is_out_of_memory(error):
-                raise
-            raise MetalmError(out_of_memory_advice(self, model)) from error
-        finally:
-            self.loggers = loggers
-        if self.received_sigterm:  # Lightning does not look after the last batch.
-            leave(self, signal.SIGTERM)
-        if fits:
-            self._fitted = model
+                if isinstance(error, MetalmError) or not is_out_of_memory(error):
+                    raise
+                raise MetalmError(out_of_memory_advice(self, model)) from error
+            if self.received_sigterm:  # Lightning does not look after the last batch.
+                leave(self, signal.SIGTERM)
         return result
 
-    def _require_unused(self, model: L.LightningModule) -> None:
-        """A Trainer keeps its step count, so without a checkpoint to set it a second fit would train too little."""
-        finished, self._fitted = self._fitted is model, None
-        if not self.global_step or self._start.path:
-            return
-        if not finished:
-            raise MetalmError(
-                f"This Trainer has already taken {self.global_step} steps, and has no checkpoint of this model to "
-                "carry on from. Make a new Trainer."
-            )
-        if self.global_step == self.max_steps or self.current_epoch == self.max_epochs:
-            rank_zero_info("This Trainer has already reached its limit. To train for longer, make a new one.")
-
-    def _find_start(self, model: L.LightningModule, given: str | None) -> Start:
-        if self.state.fn != "fit" or self.fast_dev_run:  # type: ignore[attr-defined]
-            return Start(given)
-        if self._run_name is not None:
-            return find_start(self, CheckpointFolder(str(self.log_dir)), given)
-        if self._cut_short is not None and self._cut_short[0] is model:
-            return find_start(self, self._cut_short[1], given)
-        return Start(given)
-
     def around_loop(self, loop: Callable[[], Any]) -> Any:
-        if self.state.fn != "fit" or (self._checkpoints is None and self._run_name is None):
-            return loop()
-        folder = CheckpointFolder(str(self.log_dir))
-        refusal, first_ranks_step = self.strategy.broadcast((self._refusal, self.global_step))
-        if refusal:
-            raise InUse(refusal)
-        if first_ranks_step != self.global_step:
-            raise MetalmError(f"The ranks found different checkpoints in {folder.url}. Use a folder that all share.")
-        if self.is_global_zero:
-            for step, damage in self._start.damaged.items():
-                folder.set_aside(step, damage)
-        if self._start.finished:
-            rank_zero_info(
-                f"The run {self.log_dir} has already finished, at step {self.global_step}. It is left as it is."
-            )
-            return None
-        self._cut_short = (self.lightning_module, folder)
-        loop()
-        self._cut_short = None
-        return None
+        return self._keeper.run_loop(self, loop)
 
 
 def scoring_trainer(module: TaskModule, **options: Any) -> Trainer:

@@ -1,0 +1,124 @@
+"""Look after a Trainer's run: hold its name, choose where it starts, and leave it alone once it has finished."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.utilities import rank_zero_info
+
+from callbacks.checkpointing.checkpoints import Checkpoints
+from callbacks.checkpointing.folder import CheckpointFolder
+from callbacks.export import Export
+from datamodules.errors import MetalmError
+from metalm.locks import InUse
+from metalm.resuming import Start, find_start
+from metalm.run_logs import carry_on_logs, keep_csv_rows
+from metalm.run_names import claiming, require_folder_name
+
+
+class RunKeeper:
+    def __init__(self, name: str | None) -> None:
+        if name is not None:
+            require_folder_name("trainer.run_name", name)
+        self.name = name
+        self._start = Start()
+        self._refusal: str | None = None  # Why the first rank may not have the run's folder.
+        self._interrupted: tuple[L.LightningModule, CheckpointFolder] | None = None
+        self._fitted: L.LightningModule | None = None  # Of the last fit, if it ran to its end.
+
+    @contextlib.contextmanager
+    def holding_the_name(self, trainer: L.Trainer) -> Iterator[None]:
+        """The first rank holds the folder for all, from before it starts any other."""
+        self._refusal = None
+        with contextlib.ExitStack() as stack:
+            if self.name is not None and trainer.is_global_zero and _writes_files(trainer):
+                try:
+                    stack.enter_context(claiming(str(trainer.log_dir)))
+                except InUse as error:
+                    cluster = getattr(trainer.strategy, "cluster_environment", None)
+                    if trainer.world_size == 1 or not (cluster and cluster.creates_processes_externally):
+                        raise
+                    # A launcher's other ranks are waiting for this one, and can be told only once they have met.
+                    self._refusal = str(error)
+            yield
+
+    @contextlib.contextmanager
+    def starting(self, trainer: L.Trainer, model: L.LightningModule, given: str | None) -> Iterator[str | None]:
+        """Give the checkpoint to start from, with the loggers ready for it. `given` is the caller's `ckpt_path`."""
+        loggers = trainer.loggers
+        fits = trainer.state.fn == "fit"
+        self._start = self._find_start(trainer, model, given)
+        if fits:
+            self._require_unused(trainer, model)
+        if self._start.finished or (fits and self._refusal):
+            trainer.loggers = []  # Opening one would add a file to the run.
+        elif self._start.step is not None:
+            carry_on_logs(loggers, self._start.step)
+        elif fits and self._start.path and self._start.path.endswith(".ckpt"):
+            keep_csv_rows(loggers, self._start.path)
+        try:
+            yield self._start.path
+        finally:
+            trainer.loggers = loggers
+        if fits:
+            self._fitted = model
+
+    def run_loop(self, trainer: L.Trainer, loop: Callable[[], Any]) -> Any:
+        """By now the ranks have met, and the checkpoint is loaded."""
+        if trainer.state.fn != "fit" or (self.name is None and not saves_checkpoints(trainer)):
+            return loop()
+        folder = CheckpointFolder(str(trainer.log_dir))
+        refusal, first_ranks_step = trainer.strategy.broadcast((self._refusal, trainer.global_step))
+        if refusal:
+            raise InUse(refusal)
+        if first_ranks_step != trainer.global_step:
+            raise MetalmError(f"The ranks found different checkpoints in {folder.url}. Use a folder that all share.")
+        if trainer.is_global_zero:
+            for step, damage in self._start.damaged.items():
+                folder.set_aside(step, damage)
+        if self._start.finished:
+            rank_zero_info(
+                f"The run {trainer.log_dir} has already finished, at step {trainer.global_step}. It is left as it is."
+            )
+            return None
+        self._interrupted = (trainer.lightning_module, folder)
+        loop()
+        self._interrupted = None
+        return None
+
+    def _find_start(self, trainer: L.Trainer, model: L.LightningModule, given: str | None) -> Start:
+        if trainer.state.fn != "fit" or trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return Start(given)
+        if self.name is not None:
+            return find_start(trainer, CheckpointFolder(str(trainer.log_dir)), given)
+        if self._interrupted is not None:
+            interrupted_model, folder = self._interrupted
+            if interrupted_model is model:
+                return find_start(trainer, folder, given)
+        return Start(given)
+
+    def _require_unused(self, trainer: L.Trainer, model: L.LightningModule) -> None:
+        """A Trainer keeps its step count, so without a checkpoint to set it a second fit would train too little."""
+        has_finished = self._fitted is model
+        self._fitted = None
+        if not trainer.global_step or self._start.path:
+            return
+        if not has_finished:
+            raise MetalmError(
+                f"This Trainer has already taken {trainer.global_step} steps, and has no checkpoint of this model to "
+                "carry on from. Make a new Trainer."
+            )
+        if trainer.global_step == trainer.max_steps or trainer.current_epoch == trainer.max_epochs:
+            rank_zero_info("This Trainer has already reached its limit. To train for longer, make a new one.")
+
+
+def saves_checkpoints(trainer: L.Trainer) -> bool:
+    return any(isinstance(callback, Checkpoints) for callback in trainer.checkpoint_callbacks)
+
+
+def _writes_files(trainer: L.Trainer) -> bool:
+    if trainer.fast_dev_run:  # type: ignore[attr-defined]
+        return False
+    exports = any(isinstance(callback, Export) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+    return exports or bool(trainer.loggers or trainer.checkpoint_callbacks)
