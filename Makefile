@@ -3,11 +3,11 @@ BIN := .venv/bin
 # torch_xla asks a cloud metadata server for the TPU type unless these are set.
 XLA_ENV := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v4-8
 
-.PHONY: demo test test-slow test-conformance test-xla test-floors test-notebooks test-package lint bench bench-gpu install
+.PHONY: demo docs test test-slow test-conformance test-xla test-floors test-notebooks test-package lint bench bench-gpu install
 
 install: .venv/installed
 
-demo: install
+demo: .venv/library
 	$(BIN)/metalm demo
 
 test: install
@@ -32,13 +32,17 @@ test-package: install
 	bash .ci/check-package
 
 bench: install
-	$(BIN)/python -m pip install -q -e '.[bench]'
+	$(BIN)/uv pip install -q -p .venv -e '.[bench]'
 	$(BIN)/python -m benchmarks.suite $(or $(DATA),$(error Set DATA to the data folder: see docs/performance.md)) $(ARGS)
 
 bench-gpu: install
-	$(BIN)/python -m pip install -q -e '.[bench-gpu]'
+	$(BIN)/uv pip install -q -p .venv -e '.[bench-gpu]'
 	$(BIN)/pytest -q -m hardware tests/hardware
 	CUDA_VISIBLE_DEVICES=$(or $(GPU),0) $(BIN)/python -m benchmarks.gpu $(ARGS)
+
+docs: install
+	$(BIN)/mkdocs build
+	@echo "The manual is build/site/index.html"
 
 lint: install
 	$(BIN)/ruff check .
@@ -47,9 +51,17 @@ lint: install
 	$(BIN)/lint-imports
 	$(BIN)/python .ci/check_private_members.py
 
-.venv/installed: pyproject.toml
+# What PIP_ARGS names, such as a build of torch, is installed first and then kept.
+$(BIN)/uv:
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q $(PIP_ARGS) -e '.[dev]'
+	$(BIN)/python -m pip install -q uv $(PIP_ARGS)
+
+.venv/library: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install -p .venv -e .
+	touch $@
+
+.venv/installed: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install -p .venv -e '.[dev]'
 	touch $@
 
 .venv-xla/installed: pyproject.toml
