@@ -13,6 +13,11 @@ from lightning_modules.training.stock_callbacks import REPLACE_WEIGHTS
 class Export(L.Callback):
     """Write a folder that plain transformers loads.
 
+    Example:
+        ```python
+        trainer = metalm.Trainer(callbacks=[metalm.Export("exported")])
+        ```
+
     Args:
         folder: Where to write. The default is `export` in the run's folder.
         adapters: Write what LoRA trained as a peft folder, instead of merging it into the model.

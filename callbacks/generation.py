@@ -43,7 +43,9 @@ class Writer:
         require_at_least("temperature", temperature, 0)
         if not 0 < top_p <= 1:
             raise MetalmError(f"top_p is {top_p}. Give a number above 0, up to 1.")
-        model, vocabulary, device = self.model, self.vocabulary, self.model.device
+        model = self.model
+        vocabulary = self.vocabulary
+        device = self.model.device
         given, text = self.tokens(metadata, prompt, announce)
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         if positions and len(given) + max_new_tokens > positions:
@@ -63,7 +65,8 @@ class Writer:
             without = self.tokens({}, prompt)[0] if self.template else [vocabulary.bos_id, *text]
             bare = torch.tensor([without], device=device)
             options |= {"guidance_scale": guidance, "negative_prompt_ids": bare}
-        was_training, others = model.training, [] if device.type == "cpu" else [device.index]
+        was_training = model.training
+        others = [] if device.type == "cpu" else [device.index]
         model.eval()
         try:
             with torch.random.fork_rng(others, device_type=device.type if others else "cuda"), torch.no_grad():

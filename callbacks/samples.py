@@ -17,6 +17,11 @@ from lightning_modules.training.logging import ends_step
 class Samples(L.Callback):
     """Write a sample for each set of metadata to TensorBoard. Training is not changed by it.
 
+    Example:
+        ```python
+        trainer = metalm.Trainer(callbacks=[metalm.Samples([{"url": "https://go.dev/blog/"}, {}], prompt="Today")])
+        ```
+
     Args:
         metadata: The sets of metadata, such as `[{"url": "https://go.dev/blog/"}, {}]`.
         prompt: The text to carry on from or, with conversations, the user's turn.
@@ -28,8 +33,10 @@ class Samples(L.Callback):
         self, metadata: list[dict[str, Any]], prompt: str = "", every_n_steps: int = 200, max_new_tokens: int = 48
     ) -> None:
         require_at_least("every_n_steps", every_n_steps, 1)
-        self.metadata, self.prompt = metadata, prompt
-        self.every_n_steps, self.max_new_tokens = every_n_steps, max_new_tokens
+        self.metadata = metadata
+        self.prompt = prompt
+        self.every_n_steps = every_n_steps
+        self.max_new_tokens = max_new_tokens
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         sharded = any(hasattr(weight, "full_tensor") for weight in pl_module.parameters())

@@ -22,18 +22,27 @@ class Throughput(L.Callback):
 
     Useful tokens are text tokens, over all ranks. Time spent validating is left out.
 
+    Example:
+        ```python
+        trainer = lightning.Trainer(callbacks=[metalm.Throughput()])  # `metalm.Trainer` adds it by itself.
+        ```
+
     Args:
         warmup_steps: Steps left out of the rates, because they compile and allocate.
         peak_flops: One device's peak FLOP/s, where it is not known to Lightning.
     """
 
     def __init__(self, warmup_steps: int = 2, peak_flops: float | None = None) -> None:
-        self.warmup_steps, self.peak_flops = warmup_steps, peak_flops
+        self.warmup_steps = warmup_steps
+        self.peak_flops = peak_flops
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._recent, self._overall = np.zeros(5), np.zeros(5)
+        self._recent = np.zeros(5)
+        self._overall = np.zeros(5)
         self._warm_after = trainer.global_step + self.warmup_steps
-        self._mark, self._waited, self._warm = time.perf_counter(), 0.0, False
+        self._mark = time.perf_counter()
+        self._waited = 0.0
+        self._warm = False
         count = trainer.world_size * getattr(trainer.strategy, "devices_per_process", 1)
         self._peak = count * (self.peak_flops or _known_peak(trainer) or 0)
         self._flops_per_token = flops_per_token(pl_module)
@@ -47,12 +56,14 @@ class Throughput(L.Callback):
     ) -> None:
         self._waited = time.perf_counter() - self._mark
         if not self._warm and trainer.global_step >= self._warm_after:
-            self._warm, self._recent = True, np.zeros(5)
+            self._warm = True
+            self._recent = np.zeros(5)
 
     def on_train_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if (info := getattr(batch, "info", None)) is None:
+        info = getattr(batch, "info", None)
+        if info is None:
             return
         now = time.perf_counter()
         self._recent += (info.text_tokens, info.padding, info.positions, now - self._mark, self._waited)
@@ -61,7 +72,8 @@ class Throughput(L.Callback):
             self._log(trainer, pl_module.device)
 
     def _log(self, trainer: L.Trainer, device: torch.device) -> None:
-        recent, self._recent = self._recent, np.zeros(5)
+        recent = self._recent
+        self._recent = np.zeros(5)
         if trainer.world_size > 1:
             counts = torch.tensor(recent[:_SECONDS], dtype=torch.int64, device=device)
             recent[:_SECONDS] = trainer.strategy.reduce(counts, reduce_op="sum").cpu().numpy()
@@ -91,7 +103,8 @@ def flops_per_token(module: nn.Module) -> float:
 
 
 def _known_peak(trainer: L.Trainer) -> float | None:
-    device, precision = trainer.strategy.root_device, str(trainer.precision)
+    device = trainer.strategy.root_device
+    precision = str(trainer.precision)
     # Asking an XLA backend that is no TPU for its type would go to the cloud's metadata server.
     if device.type != "cuda" and not (device.type == "xla" and os.environ.get("PJRT_DEVICE") == "TPU"):
         return None

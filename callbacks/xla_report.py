@@ -167,7 +167,8 @@ class XLAReport(Callback):
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_evaluation
 
     def _new_compilations(self) -> int:
-        before, self._seen = self._seen, _compilations()
+        before = self._seen
+        self._seen = _compilations()
         return self._seen - before
 
     def _begin(self, trainer: Trainer, phase: str, batch: Any) -> None:
@@ -186,7 +187,8 @@ class XLAReport(Callback):
         earlier_uses = uses[shapes]
         uses[shapes] += completes_a_use
         self._previous = phase
-        if not (count := self._new_compilations()):
+        count = self._new_compilations()
+        if not count:
             return
         if earlier_uses >= WARM_UP_USES:
             remedy = "Look for boolean indexing, or a size or a branch that depends on the data or the step."

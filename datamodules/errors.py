@@ -46,6 +46,11 @@ def require_at_least(setting: str, value: float, least: float) -> None:
         raise MetalmError(f"{setting} is {value!r}. Give a number of at least {least}.")
 
 
+def missing_extra(need: str, extra: str) -> MetalmError:
+    """`need` says what needs which package. The remedy names a folder, since metalm is not on PyPI."""
+    return MetalmError(f"{need}. In a clone of metalm, run: pip install '.[{extra}]'")
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, with a leading space, or nothing."""
     near = difflib.get_close_matches(name, list(known), n=1)

@@ -25,6 +25,17 @@ from lightning_modules.training.settings import WeightsDtype
 class CausalLM(TaskModule):
     """Any `AutoModelForCausalLM`, trained on the batches of `MetadataDataModule`.
 
+    `forward` takes a batch of [rows, length] and gives `total`, the summed loss, and `each`, the loss of each
+    position's next token as [rows, length].
+
+    Example:
+        ```python
+        model = metalm.CausalLM("distilbert/distilgpt2", learning_rate=5e-5)
+        data = metalm.MetadataDataModule("train.jsonl", metadata={"keys": ["url"]}, seq_len=128)
+        metalm.Trainer(max_steps=100).fit(model, data)
+        model.export("exported")
+        ```
+
     Args:
         loss: `chunked` never builds the full logits. `full` takes them from the model. The result is the same.
         generation: Settings of transformers' `GenerationConfig`, for generating and for the export.

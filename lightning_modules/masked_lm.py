@@ -24,6 +24,15 @@ from lightning_modules.training.text_metrics import MaskedMetrics
 class MaskedLM(TaskModule):
     """Any `AutoModelForMaskedLM`, trained on the batches of `MaskedLMDataModule`.
 
+    `forward` takes a batch of [rows, length] and gives `total`, the summed loss, and `each`, the loss of each
+    hidden token as [rows, slots].
+
+    Example:
+        ```python
+        model = metalm.MaskedLM("FacebookAI/roberta-base")
+        metalm.Trainer(max_steps=100).fit(model, metalm.MaskedLMDataModule("train.jsonl", seq_len=128))
+        ```
+
     Args:
     """
 
@@ -71,7 +80,8 @@ class MaskedLM(TaskModule):
     def predict_step(self, batch: MaskedBatch, batch_idx: int) -> dict[int, dict[str, Any]]:
         """By chunk: the likeliest `tokens` for its masks, and their `probabilities`."""
         probabilities, tokens = self(batch, fill=True).softmax(dim=-1).max(dim=-1)
-        scored, sizes = batch.scored.cpu(), batch.segment_ids.cpu().amax(dim=1)
+        scored = batch.scored.cpu()
+        sizes = batch.segment_ids.cpu().amax(dim=1)
         chunks = ((sizes.cumsum(0) - sizes)[:, None] + batch.scored_segments.cpu() - 1)[scored]
         return {
             example: {
@@ -103,7 +113,8 @@ class MaskedLM(TaskModule):
 
     def _adapt(self, data: DataDescription) -> None:
         super()._adapt(data)
-        model, ids = self.model, torch.arange(5, 10, device=self.model.device)[None]
+        model = self.model
+        ids = torch.arange(5, 10, device=self.model.device)[None]
         self._gathers = head_reads(model, 2, per_token=True)
         self._loss = VocabularyLoss(model, lambda: model(input_ids=ids).logits, self.hparams["compile"])
         self._loss.is_chunked &= self._gathers

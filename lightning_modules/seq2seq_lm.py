@@ -32,6 +32,14 @@ from lightning_modules.training.text_metrics import TargetMetrics
 class Seq2SeqLM(TaskModule):
     """Any `AutoModelForSeq2SeqLM`, trained on the batches of `TextToTextDataModule` or `SpanCorruptionDataModule`.
 
+    `forward` gives `total`, the summed loss, and `each`, the loss of each target token as [rows, target length].
+
+    Example:
+        ```python
+        model = metalm.Seq2SeqLM("google-t5/t5-small")
+        metalm.Trainer(max_steps=100).fit(model, metalm.TextToTextDataModule("pairs.tsv"))
+        ```
+
     Args:
         label_smoothing: The share of each target that is spread over the vocabulary. `loss` stays the plain loss, and
             `smoothed_loss` is logged beside it.
@@ -176,7 +184,8 @@ class Seq2SeqLM(TaskModule):
 
     def _generate(self, batch: Seq2SeqBatch) -> Tensor:
         if devices.needs_fixed_shapes(self.device):
-            mask, fillers = self._input_mask(batch), batch.kinds[:, 0] == Kind.PADDING.value
+            mask = self._input_mask(batch)
+            fillers = batch.kinds[:, 0] == Kind.PADDING.value
             return greedy(self.model, batch.input_ids, mask, fillers)
         return self.model.generate(
             input_ids=batch.input_ids,

@@ -31,6 +31,14 @@ class SequenceClassifier(TaskModule):
 
     A model that has named classes keeps them, and the data's labels are matched to them. Any other takes the data's.
 
+    `forward` gives logits as [rows, slots, classes]. A packed row has a slot for each of its examples.
+
+    Example:
+        ```python
+        model = metalm.SequenceClassifier("google-bert/bert-base-cased")
+        metalm.Trainer(max_steps=100).fit(model, metalm.ClassificationDataModule("reviews.csv"))
+        ```
+
     Args:
         new_head: Replace the last layer and its classes, to train a classifier for another task.
     """
@@ -97,9 +105,11 @@ class SequenceClassifier(TaskModule):
         return {"label": names[logits.argmax()], "probabilities": probabilities}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved, now = own_part(checkpoint)["model_config"]["id2label"], label_names(self.model)
+        saved = own_part(checkpoint)["model_config"]["id2label"]
+        now = label_names(self.model)
         # The weights would load into a head whose outputs mean something else.
-        if (names := [saved[index] for index in sorted(saved, key=int)]) != now:
+        names = [saved[index] for index in sorted(saved, key=int)]
+        if names != now:
             raise MetalmError(
                 f"The checkpoint has the labels {names}, and this run has {now}. Set data.labels to those."
             )
@@ -143,7 +153,8 @@ class SequenceClassifier(TaskModule):
 
     def _adapt(self, data: DataDescription) -> None:
         super()._adapt(data)
-        config, afresh = self.model.config, self.hparams["new_head"]
+        config = self.model.config
+        afresh = self.hparams["new_head"]
         if self._is_multi_label and not data.multi_label and not afresh:
             raise MetalmError(
                 "This model gives a text several labels, and here each has one. "
@@ -176,10 +187,8 @@ class SequenceClassifier(TaskModule):
         classes = [exact[name] if name in exact else match_label(name, own) for name in data.label_names]
         has_labels = data.regression or data.label_names
         if (has_labels and data.regression != self._regresses) or None in classes or len(set(classes)) < len(classes):
-            ours, theirs = (
-                ("a number" if self._regresses else own),
-                ("a number" if data.regression else data.label_names),
-            )
+            ours = "a number" if self._regresses else own
+            theirs = "a number" if data.regression else data.label_names
             raise MetalmError(
                 f"The model predicts {ours!s:.300}, and the data has {theirs!s:.300}.\n"
                 "Make the labels agree (data.labels, data.regression), or set model.new_head=true to train a new head."

@@ -68,7 +68,13 @@ def _command(name: str) -> str:
 
 
 def demo_records() -> list[dict[str, str]]:
-    """A small real corpus: docstrings of installed packages, with their `source` and `title`."""
+    """A small real corpus: docstrings of installed packages, with their `source` and `title`.
+
+    Example:
+        ```python
+        data = metalm.MetadataDataModule(metalm.demo_records(), metadata={"keys": ["source", "title"]})
+        ```
+    """
     return [record for package in _PACKAGES for record in itertools.islice(_docstrings_of(package), _PER_PACKAGE)]
 
 

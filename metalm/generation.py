@@ -31,6 +31,11 @@ def generate(
 ) -> str:
     """Give the text that a model writes after the prompt, under this metadata.
 
+    Example:
+        ```python
+        print(metalm.generate("distilbert/distilgpt2", {}, "Today", max_new_tokens=20))
+        ```
+
     Args:
         model: A checkpoint, an export, a Hub name or a module. One that metalm did not train gets the default format.
         metadata: Global values by key, as a record would hold them.

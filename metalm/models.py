@@ -52,7 +52,8 @@ def _is_file(name: str) -> bool:
 
 def stored_description(module: TaskModule) -> dict[str, Any] | None:
     """The data that a module was trained on, or that the export which it came from was."""
-    name, known = module.settings["name_or_path"], module.trained_on
+    name = module.settings["name_or_path"]
+    known = module.trained_on
     stored = known.to_dict() if known else (name and read_description(name)) or None
     stored = stored or (module.description.to_dict() if module.description else None)
     for key in (key for key in (stored or {}).get("custom_formats", ()) if not is_custom(key)):

@@ -19,6 +19,13 @@ def predict(model: TaskModule, data: DataModule, trainer: L.Trainer | None = Non
     """The model's output for each record of `data`'s test source. Every rank gets the whole list.
 
     A record that was skipped, as bad, too long or empty, has `{"skipped": True}`.
+
+    Example:
+        ```python
+        model = metalm.Seq2SeqLM("google-t5/t5-small")
+        outputs = metalm.predict(model, metalm.TextToTextDataModule(test="pairs.tsv", target_len=8))
+        print(outputs[0]["text"])
+        ```
     """
     if isinstance(model, CausalLM):
         raise MetalmError(NO_PREDICTIONS)
@@ -40,7 +47,8 @@ def predict(model: TaskModule, data: DataModule, trainer: L.Trainer | None = Non
     by_record: dict[int, dict[str, Any]] = {}
     for example, record in enumerate(records):
         # Only a masked LM has several chunks for a record, and its outputs are lists.
-        earlier, output = by_record.get(record), outputs[example]
+        earlier = by_record.get(record)
+        output = outputs[example]
         by_record[record] = output if earlier is None else {name: earlier[name] + output[name] for name in output}
     return [by_record.get(record) or {"skipped": True} for record in range(split.record_count)]
 

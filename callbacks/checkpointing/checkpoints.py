@@ -26,6 +26,11 @@ _DEFAULT_MONITOR = "val/loss"
 class Checkpoints(Checkpoint):
     """Write `step-N.ckpt` and `best.ckpt` to `checkpoints` in the run's folder. SIGTERM and Ctrl-C save, then exit.
 
+    Example:
+        ```python
+        trainer = metalm.Trainer(callbacks=[metalm.Checkpoints(every_n_steps=500, keep_last=3)])
+        ```
+
     Args:
         every_n_steps: Save after every so many optimizer steps.
         every_n_minutes: Save when this long has passed since the last save.
@@ -49,8 +54,11 @@ class Checkpoints(Checkpoint):
         require_at_least("Checkpoints.every_n_minutes", every_n_minutes or 0, 0)
         require_at_least("Checkpoints.keep_last", keep_last, 1)
         require_choice("Checkpoints.mode", mode, ("min", "max"))
-        self.every_n_steps, self.every_n_minutes, self.keep_last = every_n_steps, every_n_minutes, keep_last
-        self.monitor, self.mode = monitor, mode
+        self.every_n_steps = every_n_steps
+        self.every_n_minutes = every_n_minutes
+        self.keep_last = keep_last
+        self.monitor = monitor
+        self.mode = mode
         self.sharded = sharded
         self._shards = ShardWriter()
         self.best_model_path = self.last_model_path = ""  # Lightning's names; it reads the first for ckpt_path="best".
@@ -82,8 +90,10 @@ class Checkpoints(Checkpoint):
     def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
             return
-        step, path = checkpoint["global_step"], str(trainer.ckpt_path)
-        if (state := RunState.read(checkpoint)) is not None:
+        step = checkpoint["global_step"]
+        path = str(trainer.ckpt_path)
+        state = RunState.read(checkpoint)
+        if state is not None:
             state.require_resumable(trainer, step)
             self._state = state
         if self._folder.holds(path):
@@ -97,14 +107,16 @@ class Checkpoints(Checkpoint):
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        if (steps := self._folder.steps()) and steps[-1] > trainer.global_step:
+        steps = self._folder.steps()
+        if steps and steps[-1] > trainer.global_step:
             raise MetalmError(
                 f"{self._folder.at(steps[-1])} is ahead of this run, which is at step {trainer.global_step}.\n"
                 "Resume from it, or give this run a folder of its own."
             )
         if trainer.is_global_zero:
             self._folder.remove_partials()
-        self._state.finished, self._state.monitor = False, [self.monitor, self.mode]
+        self._state.finished = False
+        self._state.monitor = [self.monitor, self.mode]
         self._saved_at = time.monotonic()
         self._stopping = 0  # The signal that all ranks have agreed on, once the run is saved.
         self._improved = self._held_stop = self._ends_epoch = self._out_of_steps = False
@@ -135,8 +147,10 @@ class Checkpoints(Checkpoint):
         self._between_steps = ends_step(trainer, batch_idx)
         # A stop among accumulated batches waits for their step, so that the last checkpoint is exact too.
         stop = trainer.should_stop or self._held_stop
-        trainer.should_stop, self._held_stop = stop and self._between_steps, stop and not self._between_steps
-        self._state.epochs, self._ends_epoch = trainer.current_epoch + 1, trainer.is_last_batch
+        trainer.should_stop = stop and self._between_steps
+        self._held_stop = stop and not self._between_steps
+        self._state.epochs = trainer.current_epoch + 1
+        self._ends_epoch = trainer.is_last_batch
         last_epoch = self._state.epochs == trainer.max_epochs
         self._out_of_steps = trainer.global_step == trainer.max_steps or (self._ends_epoch and last_epoch)
         # A step is saved after all that follows it, so that other callbacks' states are complete.
@@ -207,23 +221,27 @@ class Checkpoints(Checkpoint):
     def _note_score(self, trainer: L.Trainer) -> None:
         if self.monitor is None:
             return
-        if self.monitor not in (metrics := trainer.callback_metrics):
+        metrics = trainer.callback_metrics
+        if self.monitor not in metrics:
             if self.monitor == _DEFAULT_MONITOR:
                 return  # A module that is not ours.
             raise MetalmError(
                 f"Checkpoints.monitor is {self.monitor!r}, which validation does not log."
                 f"{suggestion(self.monitor, metrics)} Choose one of: {', '.join(sorted(metrics))}."
             )
-        score, best = trainer.strategy.broadcast(float(metrics[self.monitor])), self._state.best
+        score = trainer.strategy.broadcast(float(metrics[self.monitor]))
+        best = self._state.best
         if math.isfinite(score) and (best is None or (score < best if self.mode == "min" else score > best)):
-            self._state.best, self._improved = score, True
+            self._state.best = score
+            self._improved = True
 
     def _save_best(self, trainer: L.Trainer) -> None:
         if self._best_is_sharded(trainer):
             self._start_shards(trainer, [self._folder.best])
         else:
             trainer.save_checkpoint(self._folder.best, weights_only=False)
-        self.best_model_path, self._improved = self._folder.best, False
+        self.best_model_path = self._folder.best
+        self._improved = False
 
     def _best_is_sharded(self, trainer: L.Trainer) -> bool:
         """A folder cannot replace a file in one rename, so the file of a run's earlier settings stays a file."""
@@ -233,11 +251,13 @@ class Checkpoints(Checkpoint):
         for logger in trainer.loggers:
             logger.save()  # The steps up to here will not be logged again.
         (self._save_shards if self.sharded else self._save_file)(trainer)
-        self.last_model_path, self._saved_at = self._folder.at(trainer.global_step), time.monotonic()
+        self.last_model_path = self._folder.at(trainer.global_step)
+        self._saved_at = time.monotonic()
         self._agreement.note_save()
 
     def _save_file(self, trainer: L.Trainer) -> None:
-        step, linked = trainer.global_step, False
+        step = trainer.global_step
+        linked = False
         if self._improved:
             self._save_best(trainer)
             written = trainer.is_global_zero and isinstance(trainer.strategy.checkpoint_io, AtomicCheckpointIO)
@@ -251,7 +271,8 @@ class Checkpoints(Checkpoint):
         paths = [self._folder.at(trainer.global_step)]
         if self._improved and self._best_is_sharded(trainer):
             paths.insert(0, self._folder.best)  # First, since the step's checkpoint says that it exists.
-            self.best_model_path, self._improved = self._folder.best, False
+            self.best_model_path = self._folder.best
+            self._improved = False
         elif self._improved:
             self._save_best(trainer)
         self._start_shards(trainer, paths)

@@ -50,7 +50,8 @@ class RunState:
                 f"Cannot resume: {changes}.\nUndo the change, or start a new run from an export of the checkpoint."
             )
         for name, done in (("max_steps", step), ("max_epochs", self.epochs)):
-            if 0 <= (limit := getattr(trainer, name)) < done:
+            limit = getattr(trainer, name)
+            if 0 <= limit < done:
                 raise MetalmError(
                     f"Cannot resume: trainer.{name} is {limit}, and the checkpoint has reached {done}.\n"
                     "Raise it, or start a new run."

@@ -60,7 +60,8 @@ class ShardWriter:
             return
         from torch.distributed.checkpoint import CheckpointException
 
-        (future, path), self._writing = self._writing, None
+        (future, path) = self._writing
+        self._writing = None
         try:
             future.result()
         except CheckpointException as error:

@@ -19,7 +19,8 @@ class StopSignals:
 
     def listen(self, announce: bool) -> None:
         """Take over from Lightning, whose handler stops between any two batches and starts a collective of its own."""
-        self.received, self._announce = 0, announce
+        self.received = 0
+        self._announce = announce
         if threading.current_thread() is not threading.main_thread():
             return
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -22,6 +22,11 @@ MAX_KEYS = 255
 class TagRule:
     """Drops HTML tags by name and by the length of the text inside them.
 
+    Example:
+        ```python
+        config = metalm.MetadataConfig(keys=["html"], html_drop=[metalm.TagRule(tags=["span"], max_chars=3)])
+        ```
+
     Args:
         tags: The tags that the rule covers. Empty means all.
         keep: Tags that the rule spares.
@@ -42,6 +47,11 @@ class TagRule:
 @dataclass(frozen=True)
 class MetadataConfig:
     """Which metadata goes with the text, and in what form.
+
+    Example:
+        ```python
+        config = metalm.MetadataConfig(keys=["url", "title"], transforms={"url": "domain"}, probability=0.5)
+        ```
 
     Args:
         keys: The metadata to use, in the order in which it is written.
@@ -100,7 +110,8 @@ class MetadataConfig:
 
     def __post_init__(self) -> None:
         for name in ("keys", "train_on", "leave_out", "suffix_keys", "special_tokens"):
-            if isinstance(value := getattr(self, name), str):
+            value = getattr(self, name)
+            if isinstance(value, str):
                 raise MetalmError(f"metadata.{name} is a list. Write [{value!r}].")
             object.__setattr__(self, name, list(value))
         rules = [TagRule(**rule) if isinstance(rule, Mapping) else rule for rule in self.html_drop]

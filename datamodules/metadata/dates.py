@@ -136,7 +136,9 @@ def _from_text(value: str, order: DateOrder | None) -> PartialDate:
 
 
 def _from_words(value: str, text: str) -> PartialDate:
-    months, years, days = [], [], []
+    months = []
+    years = []
+    days = []
     for token in re.findall(r"\d+|[^\W\d]+|[^\s,./\-]", text):
         if token in _MONTHS:
             months.append(_MONTHS[token])

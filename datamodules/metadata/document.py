@@ -28,7 +28,16 @@ _ATTRIBUTES = operator.itemgetter("attrs", "values")
 
 
 class Span(NamedTuple):
-    """Local metadata. Offsets count code points; the ranks order the tags of one key that meet at one offset."""
+    """Local metadata. Offsets count code points; the ranks order the tags of one key that meet at one offset.
+
+    A `MetadataFormat` is given one for each pair of tags.
+
+    Example:
+        ```python
+        span = metalm.Span(start=15, end=19, value="Oban Harbour")
+        assert "The ferry left Oban."[span.start : span.end] == "Oban"
+        ```
+    """
 
     start: int
     end: int
@@ -119,7 +128,8 @@ def available_keys(record: Mapping[str, Any]) -> set[str]:
     """The keys that this record could supply."""
     keys = {str(name).removeprefix(_COLUMN) for name, value in record.items() if not _is_missing(value)}
     for container in _CONTAINERS:
-        if isinstance(inner := _decoded(record.get(container)), Mapping):
+        inner = _decoded(record.get(container))
+        if isinstance(inner, Mapping):
             keys |= set(inner)
     return (keys | set(_listed_entries(record))) - set(_CONTAINERS)
 
@@ -157,12 +167,14 @@ def _find(record: Mapping[str, Any], key: str, config: MetadataConfig, listed: M
         return record[path] if path in record else follow(record, path)
     if key in listed:
         return listed[key]
-    if (column := record.get(_COLUMN + key)) is not None:
+    column = record.get(_COLUMN + key)
+    if column is not None:
         return _decoded(column)
     if not _is_missing(record.get(key)):
         return record[key]
     for container in _CONTAINERS:
-        if not _is_missing(found := follow(record, f"{container}.{key}")):
+        found = follow(record, f"{container}.{key}")
+        if not _is_missing(found):
             return found
     return follow(record, key)
 
@@ -234,12 +246,14 @@ def _regular_spans(entries: list[Any], length: int) -> Spans | None:
 
 def _span(key: str, entry: Mapping[str, Any], length: int) -> Span:
     get = entry.get
-    start, end = _whole(key, "char_start_idx", get("char_start_idx")), _whole(key, "char_end_idx", get("char_end_idx"))
+    start = _whole(key, "char_start_idx", get("char_start_idx"))
+    end = _whole(key, "char_end_idx", get("char_end_idx"))
     if start < 0 or end < start:
         raise RecordError(f"the {key} span {start}..{end} starts before the text or after its own end.")
     if end > length:
         raise RecordError(f"the {key} span {start}..{end} ends after the text ({length} characters).")
-    if (value := entry["value"]) is None:
+    value = entry["value"]
+    if value is None:
         raise RecordError(f"the {key} span {start}..{end} has no value.")
     attributes: tuple[tuple[str, str], ...] = ()
     if found := get("html_attrs"):

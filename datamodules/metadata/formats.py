@@ -25,6 +25,16 @@ class MetadataFormat:
     """Writes a global value as `key: value`, and a span as `[key: value]text[/key: value]`.
 
     Subclass it and call `register_format` to spell a key your own way.
+
+    Example:
+        ```python
+        class Shouted(metalm.MetadataFormat):
+            def value(self, key, value, config):
+                return str(value).upper()
+
+
+        metalm.register_format("mood", Shouted())
+        ```
     """
 
     def label(self, key: str, config: MetadataConfig) -> str:
@@ -80,7 +90,8 @@ class _Html(MetadataFormat):
         for rule in config.html_drop:
             if rule.drops(span.value, span.end - span.start):
                 return "", ""
-        opening, kept = span.value, config.html_attributes
+        opening = span.value
+        kept = config.html_attributes
         for name, value in span.attributes:
             if kept is None or name in kept:
                 opening += f" {name}:{value}"
@@ -98,7 +109,13 @@ _formats: dict[str, MetadataFormat] = {
 
 
 def register_format(key: str, metadata_format: MetadataFormat) -> None:
-    """Spell `key` with this format from now on, in this process."""
+    """Spell `key` with this format from now on, in this process.
+
+    Example:
+        ```python
+        metalm.register_format("title", metalm.MetadataFormat())  # Plain `title: ...`.
+        ```
+    """
     _formats[key] = metadata_format
 
 

@@ -29,7 +29,14 @@ class Tags(NamedTuple):
 
 
 def render(record: Mapping[str, Any], config: MetadataConfig, text_field: str = "text") -> Rendered:
-    """Show a record with all its configured metadata. Draws and conditions act later, on tokens."""
+    """Show a record with all its configured metadata. Draws and conditions act later, on tokens.
+
+    Example:
+        ```python
+        shown = metalm.render({"text": "Dear Ann,", "title": "A letter"}, metalm.MetadataConfig(keys=["title"]))
+        print(shown.prefix + shown.text + shown.suffix)
+        ```
+    """
     document = read_document(record, read_text(record, text_field), config)
     before: list[str] = []
     after: list[str] = []
@@ -39,7 +46,8 @@ def render(record: Mapping[str, Any], config: MetadataConfig, text_field: str = 
             (after if key in config.suffix_keys else before).append(entry)
         elif key in document.spans and config.announce:
             (after if key in config.suffix_keys else before).append(config.announce_markers.get(key, key))
-    pieces, done = [], 0
+    pieces = []
+    done = 0
     tags = ordered_tags(document, config)
     for offset, text in zip(tags.offsets, tags.texts, strict=True) if tags else ():
         pieces += [document.text[done:offset], text]

@@ -15,6 +15,16 @@ from datamodules.specs.documents import CausalSpec
 class MetadataDataModule(DataModule):
     """Documents with metadata, as chunks for a causal language model.
 
+    A batch has `input_ids`, `position_ids`, `segment_ids` and `labels`, each as [rows, length]. The labels are already
+    shifted: each is the next token, or -100.
+
+    Example:
+        ```python
+        data = metalm.MetadataDataModule("train.jsonl", tokenizer="distilbert/distilgpt2", metadata={"keys": ["title"]})
+        data.setup()
+        batch = next(iter(data.train_dataloader()))
+        ```
+
     Args:
         text_field: The field, or dotted path, that holds the text.
         long_documents: Cut into full chunks (`chunk`), cut at the ends of `sentences`, or keep the `first` chunk.

@@ -18,6 +18,14 @@ class ChatDataModule(MetadataDataModule):
     A record has `messages`, ShareGPT's `conversations`, or `prompt` with `completion`. Its text tokens are the content
     of each assistant turn, and the token that ends it.
 
+    Batches are those of `MetadataDataModule`.
+
+    Example:
+        ```python
+        model = metalm.CausalLM("HuggingFaceTB/SmolLM2-135M-Instruct")
+        metalm.Trainer(max_steps=100).fit(model, metalm.ChatDataModule("chats.jsonl", seq_len=128))
+        ```
+
     Args:
         messages_field: The field, or dotted path, that holds the turns, if it has another name.
         chat_template: Jinja, or a file of it. The default is the tokenizer's, or a plain one if it has none.

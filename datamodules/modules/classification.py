@@ -15,6 +15,14 @@ from datamodules.specs.paired import ClassificationSpec
 class ClassificationDataModule(DataModule):
     """Texts or pairs of texts, each with a class or a number. A packed row holds as many examples as fit.
 
+    A batch has `input_ids` as [rows, length], and `labels` as [rows, slots], with a slot for each example in a row.
+
+    Example:
+        ```python
+        data = metalm.ClassificationDataModule("reviews.csv", tokenizer="google-bert/bert-base-cased")
+        print(data.preview())
+        ```
+
     Args:
         glue_task: A GLUE task, such as `sst2`, which sets the fields, labels and metrics. With no files, the Hub's.
         text_field: The field, or dotted path, that holds the text.

@@ -19,6 +19,14 @@ class MaskedLMDataModule(MetadataDataModule):
 
     Of the hidden tokens, 80% become the mask token, 10% become a random token and 10% stay as they are.
 
+    A batch has `input_ids` as [rows, length], and the hidden tokens' `columns` and `labels` as [rows, slots].
+
+    Example:
+        ```python
+        data = metalm.MaskedLMDataModule("train.jsonl", tokenizer="FacebookAI/roberta-base", whole_words=True)
+        print(data.preview())
+        ```
+
     Args:
         mask_probability: The share of each chunk's text tokens to hide.
         whole_words: Hide all of a word's tokens or none.

@@ -16,6 +16,14 @@ class SpanCorruptionDataModule(MetadataDataModule):
 
     `seq_len` is the longest input, after its spans have become sentinels. The longest target follows from it.
 
+    Batches are those of `TextToTextDataModule`.
+
+    Example:
+        ```python
+        data = metalm.SpanCorruptionDataModule("train.jsonl", tokenizer="google-t5/t5-small", seq_len=128)
+        print(data.preview())
+        ```
+
     Args:
         noise_density: The share of each chunk's text tokens to hide.
         mean_span_length: The mean tokens in a random span.

@@ -18,6 +18,14 @@ class TextToTextDataModule(DataModule):
     In lines and in aligned files, the input is the field `text` and the target is the field `label`. Records may also
     name those two `input` and `target`.
 
+    A batch has `input_ids` as [rows, length], and `labels` as [rows, target length], with -100 for padding.
+
+    Example:
+        ```python
+        data = metalm.TextToTextDataModule("pairs.tsv", tokenizer="google-t5/t5-small", input_template="fix: {text}")
+        print(data.preview())
+        ```
+
     Args:
         input_template: The input, with fields in braces, such as `question: {question} passage: {passage}`.
         target_template: The target, likewise.

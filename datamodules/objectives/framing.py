@@ -27,7 +27,8 @@ class Frame:
     """
 
     def __init__(self, encoded: Any, texts: int, end: int | None = None) -> None:
-        ids, owners = encoded["input_ids"], encoded.sequence_ids()
+        ids = encoded["input_ids"]
+        owners = encoded.sequence_ids()
         types = encoded.get("token_type_ids") or [0] * len(ids)
         # The special tokens before, between and after the texts, as (id, type).
         gaps: list[list[tuple[int, int]]] = [[]]

@@ -18,7 +18,8 @@ from datamodules.planning.steps import Shape
 from datamodules.vocabulary import Vocabulary
 
 _ROUNDING, _ORDER, _TREATMENT, _REPLACEMENT = range(4)
-_AS_MASK, _AS_RANDOM = 0.8, 0.1
+_AS_MASK = 0.8
+_AS_RANDOM = 0.1
 
 
 @dataclass(frozen=True)
@@ -132,9 +133,12 @@ def choose_words(owners: np.ndarray, sizes: np.ndarray, ranks: np.ndarray, budge
     >>> choose_words(np.array([0, 0, 0, 1]), np.array([2, 2, 1, 3]), np.array([1, 2, 3, 1]), np.array([3, 2])).tolist()
     [True, False, True, False]
     """
-    chosen, left, waiting = np.zeros(len(owners), bool), budgets.astype(np.float64), np.lexsort((ranks, owners))
+    chosen = np.zeros(len(owners), bool)
+    left = budgets.astype(np.float64)
+    waiting = np.lexsort((ranks, owners))
     while len(waiting := waiting[sizes[waiting] <= left[owners[waiting]]]):
-        owner, size = owners[waiting], sizes[waiting]
+        owner = owners[waiting]
+        size = sizes[waiting]
         fits = size.cumsum() - _starts(np.bincount(owner, size))[owner] <= left[owner]
         chosen[waiting[fits]] = True
         left -= np.bincount(owner, size * fits, len(left))

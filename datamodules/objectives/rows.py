@@ -12,7 +12,8 @@ class RowLayout:
     """Where the tokens of examples, given end to end, stand in a [rows, length] tensor."""
 
     def __init__(self, rows: Rows, lengths: np.ndarray, length: int) -> None:
-        self._rows, self._lengths = rows, lengths
+        self._rows = rows
+        self._lengths = lengths
         self._row_of = np.repeat(np.arange(len(rows.sizes)), rows.sizes)
         self._row_lengths = self.per_row(lengths).numpy()
         self._filled = np.arange(length) < self._row_lengths[:, None]

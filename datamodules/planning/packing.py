@@ -22,11 +22,14 @@ def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:
     order = np.argsort(-lengths.astype(np.int64), kind="stable")
     rows_by_room: defaultdict[int, list[int]] = defaultdict(list)
     rooms: list[int] = []  # Sorted: the amounts of room that some row has.
-    placed, opened = [], 0
+    placed = []
+    opened = 0
     for length in lengths[order].tolist():
         index = bisect.bisect_left(rooms, length)
         if index == len(rooms):
-            row, room, opened = opened, capacity, opened + 1
+            row = opened
+            room = capacity
+            opened = opened + 1
         else:
             room = rooms[index]
             row = rows_by_room[room].pop()

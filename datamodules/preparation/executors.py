@@ -13,7 +13,7 @@ from concurrent.futures import Executor
 import loky
 from tqdm.auto import tqdm
 
-from datamodules.errors import MetalmError
+from datamodules.errors import MetalmError, missing_extra
 
 # Starting workers takes about as long as preparing this much.
 WORKERS_FROM_BYTES = 16 << 20
@@ -48,7 +48,7 @@ def dask_executor(address: str) -> Iterator[Executor]:
     try:
         from distributed import Client, KilledWorker
     except ImportError:
-        raise MetalmError("--scheduler needs Dask. Install metalm's extra: pip install '.[dask]'") from None
+        raise missing_extra("--scheduler needs Dask", "dask") from None
     try:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

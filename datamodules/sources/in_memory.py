@@ -58,11 +58,13 @@ def read_rows(rows: Iterable[Any], name: str) -> Iterator[Record | BadRecord]:
 def rows_stamp(rows: Any) -> list[Any]:
     """A hash of the content. Data sets on disk or streamed go by their recipe, their files and their first rows."""
     if _is_dataset(rows) and getattr(rows, "cache_files", None):
-        recipe, paths = rows._fingerprint, [file["filename"] for file in rows.cache_files]
+        recipe = rows._fingerprint
+        paths = [file["filename"] for file in rows.cache_files]
     elif _is_dataset(rows) and not hasattr(rows, "__len__"):
         from datasets.fingerprint import Hasher
 
-        recipe, paths = Hasher.hash(rows), sorted(set(_streamed_files(rows)))
+        recipe = Hasher.hash(rows)
+        paths = sorted(set(_streamed_files(rows)))
     else:
         return [_content_hash(rows)]
     stamps = [SourceFile(path, path).stamp() for path in paths]

@@ -16,6 +16,11 @@ TextUnit: TypeAlias = Literal["file", "line", "paragraph"]
 class HubDataset:
     """A data set that `datasets.load_dataset` streams.
 
+    Example:
+        ```python
+        data = metalm.MetadataDataModule(metalm.HubDataset("allenai/c4", config="en"), max_documents=10_000)
+        ```
+
     Args:
         name: Its name on the Hugging Face Hub, or a local folder laid out like one.
         config: Its configuration, such as `en`.
@@ -41,6 +46,11 @@ ValidationSource: TypeAlias = (
 @dataclass(frozen=True)
 class ReadOptions:
     """How to read files, where their names and contents do not settle it.
+
+    Example:
+        ```python
+        data = metalm.MetadataDataModule("lines.txt", read=metalm.ReadOptions(documents="line", encoding="cp1251"))
+        ```
 
     Args:
         format: The files' format. By default it is taken from the extension, then from the content.

@@ -72,6 +72,7 @@ _TASKS = [
 
 def find_task(name: str) -> GlueTask:
     """By the Hub's name, such as `sst2`, or by that of GLUE's folder, `SST-2`."""
-    tasks, plain = {task.name: task for task in _TASKS}, name.lower().replace("-", "")
+    tasks = {task.name: task for task in _TASKS}
+    plain = name.lower().replace("-", "")
     require_choice("data.glue_task", plain, list(tasks))
     return tasks[plain]

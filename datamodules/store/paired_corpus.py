@@ -104,7 +104,8 @@ class PairedCorpus(Corpus):
         return self if self.aligned is not None else dataclasses.replace(self, options=self._table_options())
 
     def texts(self, fields: Mapping[str, Any]) -> Texts:
-        own, optional = self.fields, self.role == "test"
+        own = self.fields
+        optional = self.role == "test"
         second = label = None
         if own.second and not (optional and own.second_is_answer and self._lacks(fields, own.second)):
             second = self._fill(own.second, fields)
@@ -141,7 +142,8 @@ class PairedCorpus(Corpus):
         if not self.fields.numeric:
             return text
         with contextlib.suppress(ValueError):
-            if math.isfinite(number := float(text)):
+            number = float(text)
+            if math.isfinite(number):
                 return number
         raise RecordError(f"the label {text!r:.40} is not a number, and the task is regression.")
 
@@ -179,7 +181,8 @@ class PairedCorpus(Corpus):
                 yield first if isinstance(first, BadRecord) else second
 
     def _table_options(self) -> ReadOptions:
-        columns, options = self.fields.headerless, self.options
+        columns = self.fields.headerless
+        options = self.options
         if not columns or options.columns or not self._is_tsv():
             return options
         lines = (line.fields["text"] for line in self._lines(self.source) if isinstance(line, Record))

@@ -33,7 +33,8 @@ class _BandedAttention(torch.autograd.Function):
         scale: float,
         dropout: float,
     ) -> Tensor:
-        output, masks = query.new_empty(*query.shape[:2], value.shape[2]), []
+        output = query.new_empty(*query.shape[:2], value.shape[2])
+        masks = []
         for rows, seen, _, weights in _bands(query, key, lengths, causal, scale):
             if dropout:
                 masks.append(_dropped(weights.shape, dropout))
@@ -47,9 +48,14 @@ class _BandedAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
-        (query, key, value, output, *masks), (lengths, causal, scale, dropout) = ctx.saved_tensors, ctx.settings
-        keys, values, groups = key.transpose(0, 1), value.transpose(0, 1), key.shape[1]
-        of_query, of_keys, of_values = torch.empty_like(query), key.new_zeros(keys.shape), key.new_zeros(values.shape)
+        (query, key, value, output, *masks) = ctx.saved_tensors
+        (lengths, causal, scale, dropout) = ctx.settings
+        keys = key.transpose(0, 1)
+        values = value.transpose(0, 1)
+        groups = key.shape[1]
+        of_query = torch.empty_like(query)
+        of_keys = key.new_zeros(keys.shape)
+        of_values = key.new_zeros(values.shape)
         for band, (rows, seen, scaled, weights) in enumerate(_bands(query, key, lengths, causal, scale)):
             # The softmax's derivative subtracts each row's weighted mean, which equals this product.
             mean = _grouped((upstream[rows] * output[rows]).sum(dim=2, keepdim=True), groups)
@@ -70,11 +76,13 @@ def _bands(
     query: Tensor, key: Tensor, lengths: list[int], causal: bool, scale: float
 ) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
     """Each band's tokens, the tokens that it sees, its scaled queries and its attention weights."""
-    ahead, first = query.new_full((BAND, BAND), -torch.inf).triu_(1), 0
+    ahead = query.new_full((BAND, BAND), -torch.inf).triu_(1)
+    first = 0
     for length in lengths:
         for start in range(first, first + length, BAND):
             size = min(BAND, first + length - start)
-            rows, seen = slice(start, start + size), slice(first, start + size if causal else first + length)
+            rows = slice(start, start + size)
+            seen = slice(first, start + size if causal else first + length)
             scaled = _grouped(query[rows] * scale, key.shape[1])
             scores = scaled @ key[seen].permute(1, 2, 0)
             if causal:

@@ -50,7 +50,8 @@ class VocabularyLoss:
     def __init__(self, model: Any, trial: Callable[[], Tensor], compiled: bool) -> None:
         self._compiled = compiled
         self.is_chunked = False
-        if type(layer := model.get_output_embeddings()) is not nn.Linear:
+        layer = model.get_output_embeddings()
+        if type(layer) is not nn.Linear:
             return
         # What the layer puts out must come back untouched, by a scale, a cap, or a weight that is zero for now.
         marked = torch.linspace(-50, 50, layer.out_features, dtype=model.dtype, device=model.device)[None, None]

@@ -75,6 +75,7 @@ def set_labels(model: Any, names: list[str], problem_type: str, afresh: bool) ->
         if new.bias is not None:
             nn.init.zeros_(new.bias)
         model.set_submodule(name, new)
-    config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}
+    config.id2label = dict(enumerate(names))
+    config.label2id = {name: index for index, name in enumerate(names)}
     config.problem_type = problem_type
     model.num_labels = len(names)

@@ -157,7 +157,7 @@ def defer_new(build: Callable[[], Any]) -> tuple[Any, DeferredBlocks]:
         setattr(model.get_submodule(path), attribute, torch.zeros_like(buffer, device="cpu"))
     _initialise(model, [name for name, _ in model.named_parameters() if name not in deferred])
     for weight in (weight for weights in waiting.values() for weight in weights.values()):
-        _replace(weight, _placeholder(weight, weight.dtype))
+        _set_data(weight, _placeholder(weight, weight.dtype))
     with torch.device("meta"):
         twin = build()
     return model, DeferredBlocks(waiting, partial(_draw, twin, int(torch.randint(2**31, ()))))
@@ -171,14 +171,14 @@ def _draw(twin: Any, seed: int, names: Sequence[str]) -> dict[str, Tensor]:
         _initialise(twin, names)
     values = {name: weights[name].data for name in names}
     for name in names:
-        _replace(weights[name], torch.empty_like(weights[name], device="meta"))
+        _set_data(weights[name], torch.empty_like(weights[name], device="meta"))
     return values
 
 
 def _initialise(model: Any, names: Sequence[str]) -> None:
     weights = dict(model.named_parameters())
     for name in names:
-        _replace(weights[name], torch.full_like(weights[name], torch.nan, device="cpu"))
+        _set_data(weights[name], torch.full_like(weights[name], torch.nan, device="cpu"))
     _mark_initialised(list(model.modules()), False)
     model.initialize_weights()
     for name in (name for name in names if weights[name].isnan().any()):
@@ -194,7 +194,7 @@ def _mark_initialised(parts: Sequence[Any], value: bool) -> None:
         vars(part)["_is_hf_initialized"] = value
 
 
-def _replace(weight: nn.Parameter, value: Tensor) -> None:
+def _set_data(weight: nn.Parameter, value: Tensor) -> None:
     torch.utils.swap_tensors(weight, nn.Parameter(value, weight.requires_grad))
 
 

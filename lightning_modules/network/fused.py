@@ -77,7 +77,8 @@ class _RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
         output, weight, scale = ctx.saved_tensors
         product = upstream * output
-        of_weight, along = product.flatten(0, -2).sum(dim=0) / weight, product.mean(dim=-1, keepdim=True)
+        of_weight = product.flatten(0, -2).sum(dim=0) / weight
+        along = product.mean(dim=-1, keepdim=True)
         of_hidden = torch.mul(output, -along, out=product).div_(weight).addcmul_(upstream, weight).mul_(scale)
         return of_hidden, of_weight, None
 

@@ -48,11 +48,14 @@ def head_loss(
     hidden: Tensor, head: Head, labels: Tensor, smoothing: float = 0.0, excluded: tuple[int, ...] = ()
 ) -> TokenLosses:
     """`hidden` is [..., features] and `labels` is [...]. The `excluded` tokens are taken out of the softmax."""
-    flat, targets, index = hidden.flatten(0, -2), labels.flatten(), None
+    flat = hidden.flatten(0, -2)
+    targets = labels.flatten()
+    index = None
     if hidden.device.type == "cpu":
         # Elsewhere a shape that depends on the data would wait for the device, or recompile.
         index = (targets != IGNORE).nonzero()[:, 0]
-        flat, targets = flat[index], targets[index]
+        flat = flat[index]
+        targets = targets[index]
     weight = weight_in_use(head.layer, "weight")
     bias = weight_in_use(head.layer, "bias")
     total, *per_token = _HeadLoss.apply(flat, weight, bias, targets, head, smoothing, excluded, torch.is_grad_enabled())
@@ -63,7 +66,8 @@ def head_loss(
 
 def logits_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0, excluded: tuple[int, ...] = ()) -> TokenLosses:
     """The plain way, from a model's own logits."""
-    flat, targets = logits.flatten(0, -2).float(), labels.flatten()
+    flat = logits.flatten(0, -2).float()
+    targets = labels.flatten()
     if excluded:
         flat = flat.index_fill(1, torch.tensor(excluded, device=flat.device), -torch.inf)
     each = nn.functional.cross_entropy(flat, targets, reduction="none")
@@ -76,7 +80,8 @@ def logits_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0, excluded
 
 def find_head(model: Any) -> Head | None:
     """The head of a causal model, if its logits are a function of the base model's output that `Head` can express."""
-    layer, config = model.get_output_embeddings(), model.config.get_text_config()
+    layer = model.get_output_embeddings()
+    config = model.config.get_text_config()
     if type(layer) is not nn.Linear or model.base_model is model:
         return None
     scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
@@ -88,10 +93,12 @@ def find_head(model: Any) -> Head | None:
         seen.extend([inputs[0], raw * (50 / raw.abs().max())])
         return seen[1].clone()
 
-    was_training, ids = model.training, torch.arange(2, 6, device=model.device)[None]
+    was_training = model.training
+    ids = torch.arange(2, 6, device=model.device)[None]
     model.eval()
     with torch.no_grad(), layer.register_forward_hook(magnify):
-        logits, hidden = model(input_ids=ids).logits, model.base_model(input_ids=ids)[0]
+        logits = model(input_ids=ids).logits
+        hidden = model.base_model(input_ids=ids)[0]
     model.train(was_training)
     if len(seen) != 2 or seen[0].shape != hidden.shape or seen[1].shape != logits.shape:
         return None
@@ -115,7 +122,8 @@ class _HeadLoss(torch.autograd.Function):
         excluded: tuple[int, ...],
         wants_gradients: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        device, vocabulary = hidden.device, weight.shape[0]
+        device = hidden.device
+        vocabulary = weight.shape[0]
         low = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else weight.dtype
         high = torch.promote_types(low, torch.float32)
         size = max(_LEAST_ROWS, (BLOCK_ON_CPU if device.type == "cpu" else BLOCK_ELSEWHERE) // vocabulary // 16 * 16)
@@ -130,7 +138,10 @@ class _HeadLoss(torch.autograd.Function):
         gain = _FP16_GAIN / max(abs(head.scale), 1) if low == torch.float16 else 1.0
         rule = Rule(vocabulary, head.scale, head.cap, smoothing, excluded, gain, any(wanted), wanted[2])
         score = score_compiled if head.compiled and device.type == "cuda" and not excluded else score_in_place
-        totals, each, correct, hidden_gradients = [], [], [], []
+        totals = []
+        each = []
+        correct = []
+        hidden_gradients = []
         shards = math.gcd(row_shards(device), len(labels))
 
         with torch.autocast(device.type, enabled=False):
@@ -162,7 +173,8 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, factor: Tensor, *_: Any) -> tuple[Any, ...]:
         # Scaled in place and handed over, so that the head's gradient exists once.
-        gradients, ctx.gradients = ctx.gradients, None
+        gradients = ctx.gradients
+        ctx.gradients = None
         factor = factor if ctx.gain == 1 else factor / ctx.gain
         return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), *[None] * 5
 

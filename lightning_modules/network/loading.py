@@ -113,7 +113,8 @@ def quiet_transformers(errors_only: bool = False) -> Iterator[None]:
     from huggingface_hub import utils as hub
     from transformers.utils import logging
 
-    shown, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
+    shown = logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
     downloads_shown = not hub.are_progress_bars_disabled()
     with warnings.catch_warnings(action="ignore"):  # That an environment variable has the last word.
         logging.disable_progress_bar()
@@ -140,10 +141,8 @@ def _loading(name: str) -> Iterator[None]:
             raise
         cause = " ".join(str(error).split())[:400]
         if "mismatched" in cause:
-            cause, remedy = (
-                "its weights have other shapes.",
-                "Undo the change in model.config, or set pretrained=false.",
-            )
+            cause = "its weights have other shapes."
+            remedy = "Undo the change in model.config, or set pretrained=false."
         elif "safetensors" in cause:
             remedy = "If it has only pickled weights and you trust them, set model.allow_pickle=true."
         elif "trust_remote_code" in cause:

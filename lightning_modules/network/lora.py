@@ -21,6 +21,11 @@ from lightning_modules.network.optional_imports import import_bitsandbytes
 class Lora:
     """Train low-rank adapters and freeze the rest. An export has them merged into the weights.
 
+    Example:
+        ```python
+        model = metalm.CausalLM("distilbert/distilgpt2", lora=metalm.Lora(rank=16))
+        ```
+
     Args:
         rank: The adapters' rank.
         alpha: An adapter's output is scaled by alpha / rank.

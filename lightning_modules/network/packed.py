@@ -67,7 +67,8 @@ class PackedRunner:
         self._has_dropout = any(getattr(config, name, 0) for name in dropouts)
         self._short_length = longrope.short_length(config)
         self.first_position = first_position(model)
-        self.isolates, self.per_chunk = True, False
+        self.isolates = True
+        self.per_chunk = False
         maskable = self._layer_types <= _MASKABLE_LAYERS and (
             causal or not self._window or config.model_type == "modernbert"
         )
@@ -110,7 +111,8 @@ class PackedRunner:
             with self._rotating(network, batch):
                 return network(**inputs, **mask, **options)[0]
         inputs["position_ids"] = batch.position_ids + self.first_position
-        device, (rows, length) = batch.input_ids.device, batch.input_ids.shape
+        device = batch.input_ids.device
+        (rows, length) = batch.input_ids.shape
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else network.dtype
         if isinstance(batch, BranchingBatch):
             behind = batch.position_ids[:, None, :, None] - batch.position_ids[:, None, None, :]
@@ -139,7 +141,8 @@ class PackedRunner:
 
     def _chunks(self, network: Any, batch: PackedRows, dtype: torch.dtype) -> Chunks | None:
         """The batch's chunks, or None where a mask is the only way or the faster one."""
-        device, length = batch.input_ids.device, batch.input_ids.shape[1]
+        device = batch.input_ids.device
+        length = batch.input_ids.shape[1]
         lengths = batch.info.lengths.tolist()
         if self._seen is not None:
             return dataclasses.replace(Chunks.of(lengths, self.causal, device), slides=True, seen=self._seen)
@@ -197,8 +200,10 @@ class PackedRunner:
 
     def _passes_trial(self, model: Any) -> bool:
         """The second chunk of a row must not depend on the first at all, and must come out as it does alone."""
-        device, was_training = model.device, model.training
-        lengths, avoid = np.array([3, 4, 3, 4]), max(self.first_position, 1)
+        device = model.device
+        was_training = model.training
+        lengths = np.array([3, 4, 3, 4])
+        avoid = max(self.first_position, 1)
         trial = _Trial(
             torch.tensor([[1, 2, 3, 4, 5, 6, 7, 0], [8, 9, 10, 4, 5, 6, 7, 0]], device=device) + avoid,
             torch.tensor([[0, 1, 2, 0, 1, 2, 3, 0]] * 2, device=device),
@@ -216,7 +221,8 @@ class PackedRunner:
             model.train(was_training)
         rounding = float(alone.abs().max()) * torch.finfo(model.dtype).eps
         exact = model.dtype.itemsize >= 4
-        leak, error = float((one - other).abs().max()), float((one - alone).abs().max())
+        leak = float((one - other).abs().max())
+        error = float((one - alone).abs().max())
         return leak <= rounding * (32 if exact else 2) and error <= rounding * (1000 if exact else 16)
 
     def _passes_tree_trial(self, model: Any) -> bool:

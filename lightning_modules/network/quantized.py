@@ -19,7 +19,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from datamodules.errors import MetalmError
+from datamodules.errors import MetalmError, missing_extra
 from lightning_modules.network.loading import blocks, load_model, load_pretrained
 from lightning_modules.network.optional_imports import import_bitsandbytes
 
@@ -140,9 +140,7 @@ def _quantizing(plain: Any, quantization: str) -> Iterator[dict[str, Any]]:
     from transformers import BitsAndBytesConfig, modeling_utils
 
     if not import_bitsandbytes():
-        raise MetalmError(
-            f"model.weights_dtype={quantization} needs bitsandbytes. In a clone of metalm: pip install '.[quantize]'"
-        )
+        raise missing_extra(f"model.weights_dtype={quantization} needs bitsandbytes", "quantize")
     if getattr(plain.config, "quantization_config", None):
         raise MetalmError("This model's weights are quantised already. Name the plain model that it was made from.")
     chosen = layers_to_quantize(plain)

@@ -114,7 +114,8 @@ def _shards(tensor: Any) -> Iterator[Tensor]:
     if len(tensor.placements) > 1 or not tensor.placements[0].is_shard(0):
         yield tensor.full_tensor()
         return
-    group, own = tensor.device_mesh.get_group(), tensor.to_local().reshape(-1)
+    group = tensor.device_mesh.get_group()
+    own = tensor.to_local().reshape(-1)
     step = _PIECE_BYTES // tensor.element_size()
     for rank, shard in enumerate(torch.empty(tensor.shape, device="meta").chunk(group.size())):
         for start in range(0, shard.numel(), step):

@@ -109,7 +109,8 @@ def random_states(module: L.LightningModule) -> dict[str, Tensor]:
 
 
 def restore_random_states(module: L.LightningModule, states: Mapping[str, Tensor]) -> None:
-    device, rank = module.trainer.strategy.root_device, module.global_rank
+    device = module.trainer.strategy.root_device
+    rank = module.global_rank
     if rank >= len(states["cpu"]):
         return  # A rank that the saved run did not have keeps its own stream.
     torch.set_rng_state(states["cpu"][rank].cpu().clone())

@@ -16,7 +16,8 @@ class ClassMetrics(SumMetric):
 
     def __init__(self, names: Sequence[str], classes: int, positive: int | None) -> None:
         super().__init__(sums=1, counts=0)
-        self._names, self._positive = names, positive
+        self._names = names
+        self._positive = positive
         self.add_state("counts", torch.zeros(3, classes, dtype=torch.int64), dist_reduce_fx="sum")
 
     def update(self, losses: Tensor, logits: Tensor, labels: Tensor, scored: Tensor) -> None:
@@ -28,7 +29,8 @@ class ClassMetrics(SumMetric):
     def compute(self) -> dict[str, float]:
         (loss,), counts = self.read()
         true, predicted, right = np.array(counts, np.float64)
-        total, seen = true.sum(), true + predicted > 0
+        total = true.sum()
+        seen = true + predicted > 0
         f1 = 2 * right / np.maximum(true + predicted, 1)
         spread = math.sqrt((total**2 - true @ true) * (total**2 - predicted @ predicted))
         figures = {

@@ -29,7 +29,8 @@ class SumMetric(Metric):
 
     def reset(self) -> None:
         super().reset()
-        if needs_fixed_shapes(device := self.sums.device):
+        device = self.sums.device
+        if needs_fixed_shapes(device):
             # Sent from the host. Copying the zeros on the device is one more graph, first met at the first logged step.
             self.sums, self.counts = (torch.zeros(t.shape, dtype=t.dtype).to(device) for t in (self.sums, self.counts))
 

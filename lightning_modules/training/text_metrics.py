@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lightning_modules.training.metrics import SumMetric
 
-_BLEU_COUNTS, _CHRF_COUNTS = 10, 18
+_BLEU_COUNTS = 10
+_CHRF_COUNTS = 18
 
 
 class MaskedMetrics(SumMetric):
@@ -44,7 +45,9 @@ class TargetMetrics(SumMetric):
         # The target tokens, the examples, the exact matches, BLEU's counts and chrF's.
         super().__init__(sums=2, counts=3 + _BLEU_COUNTS + _CHRF_COUNTS)
         # `force` only silences a warning about text that looks tokenised.
-        self._smoothed, self._bleu, self._chrf = smoothed, BLEU(force=True), CHRF()
+        self._smoothed = smoothed
+        self._bleu = BLEU(force=True)
+        self._chrf = CHRF()
 
     def update(self, plain: Tensor, smoothed: Tensor, tokens: Tensor) -> None:
         self.add([plain, smoothed], [tokens, *[torch.zeros_like(tokens)] * (len(self.counts) - 1)])

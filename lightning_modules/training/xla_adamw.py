@@ -25,10 +25,12 @@ class XLAAdamW(torch.optim.AdamW):
 
 def update_group(group: dict[str, Any], states: Any) -> None:
     """One AdamW step for a parameter group, with `states` as the optimizer keeps them."""
-    rate, (beta1, beta2) = float(group["lr"]), group["betas"]
+    rate = float(group["lr"])
+    (beta1, beta2) = group["betas"]
     factors: dict[int, tuple[torch.Tensor, ...]] = {}
     for weight in group["params"]:
-        if (gradient := weight.grad) is None:
+        gradient = weight.grad
+        if gradient is None:
             continue
         state = states[weight]
         if not state:

@@ -78,7 +78,8 @@ class ShardedStrategy(DDPStrategy):
                 register_fsdp_forward_method(module, "extra_loss")  # It gathers the weights as `forward` does.
         self.model_to_device()
         if self._load_when_sharded is not None:
-            load, self._load_when_sharded = self._load_when_sharded, None
+            load = self._load_when_sharded
+            self._load_when_sharded = None
             load()
         # FSDP keeps the buffers that it gathers into, and one made in inference mode could not be trained with later.
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):

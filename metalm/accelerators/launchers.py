@@ -33,7 +33,8 @@ def check_process_count(devices: int, num_nodes: int) -> None:
     wanted = devices * num_nodes
     settings = f"trainer.devices={devices} and trainer.num_nodes={num_nodes} make {wanted}"
     if TorchElasticEnvironment.detect():
-        started, per_node = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+        started = int(os.environ["WORLD_SIZE"])
+        per_node = int(os.environ["LOCAL_WORLD_SIZE"])
         if started != wanted:
             raise MetalmError(
                 f"torchrun started {started} processes, but {settings}. "

@@ -203,13 +203,15 @@ def _with_our_settings(records: Iterator[Record | BadRecord]) -> Iterator[Record
 
 def _groups(documents: Iterator[Document], size: int) -> Iterator[list[Document]]:
     """Enough short documents to fill the model's batches, but never many long ones at once."""
-    group, characters = [], 0
+    group = []
+    characters = 0
     for document in documents:
         group.append(document)
         characters += len(document.text)
         if len(group) >= size or characters >= _GROUP_CHARACTERS:
             yield group
-            group, characters = [], 0
+            group = []
+            characters = 0
     if group:
         yield group
 

@@ -56,7 +56,8 @@ class Annotator:
     sites: SiteDescriptions | None
 
     def document(self, fields: Mapping[str, Any]) -> Document:
-        html, text = _string(fields, self.html_field), _string(fields, self.text_field)
+        html = _string(fields, self.html_field)
+        text = _string(fields, self.text_field)
         if html is None and text is None:
             raise RecordError(
                 f"the record has no text in {self.html_field!r} or {self.text_field!r} "
@@ -66,13 +67,18 @@ class Annotator:
         if "text" in others:
             others["original_text"] = others.pop("text")
         document = Document(text or "", others)
-        url, title, tags = _string(fields, self.url_field) or _url_elsewhere(fields), None, []
+        url = _string(fields, self.url_field) or _url_elsewhere(fields)
+        title = None
+        tags = []
         if html:
             page = extract(html)
             if page.text != text and _has_spans(fields):
                 raise RecordError("the record has spans into its text, which the text of its HTML would replace")
-            document.text, document.simplified = page.text, page.simplified
-            url, title, tags = url or page.url, page.title, page.tags
+            document.text = page.text
+            document.simplified = page.simplified
+            url = url or page.url
+            title = page.title
+            tags = page.tags
         values = {"url": url, "title": title, "length": str(len(document.text))} | self._from_url(url or "")
         document.entries = [
             {"key": key, "type": "global", "value": value}
@@ -84,7 +90,8 @@ class Annotator:
         return document
 
     def _from_url(self, url: str) -> dict[str, str | None]:
-        host, date = domain(url), url_date(url)
+        host = domain(url)
+        date = url_date(url)
         return {
             "domain": host,
             "datasource": datasource(url) if host else None,

@@ -89,7 +89,8 @@ class EntityLabeller:
     def _predict(self, rows: list[list[int]]) -> list[list[tuple[str, float]]]:
         import torch
 
-        width, pad = max(map(len, rows)), self._tokenizer.pad_token_id or 0
+        width = max(map(len, rows))
+        pad = self._tokenizer.pad_token_id or 0
         inputs: dict[str, Any] = {
             "input_ids": [row + [pad] * (width - len(row)) for row in rows],
             "attention_mask": [[1] * len(row) + [0] * (width - len(row)) for row in rows],
@@ -114,7 +115,8 @@ def plan_windows(count: int, room: int, overlap: int) -> Iterator[tuple[int, ran
     while decided < count:
         stop = count if start + room >= count else start + room - overlap // 2
         yield start, range(decided, stop)
-        start, decided = start + room - overlap, stop
+        start = start + room - overlap
+        decided = stop
 
 
 def group_entities(text: str, tokens: Iterable[Labelled]) -> Iterator[Labelled]:

@@ -86,7 +86,8 @@ def _flattened(html: str) -> str:
             open_item = None
         elif name in _LISTS:
             # An item closes an open item of its own kind of list, but nests in one of the other kind.
-            closes, open_item = open_item in (None, _LISTS[name]), _LISTS[name]
+            closes = open_item in (None, _LISTS[name])
+            open_item = _LISTS[name]
             if closes:
                 return tag[0]
         too_deep = depth >= MAX_DEPTH or (name in _FORMATTING and opened[name] >= _MAX_UNCLOSED)
@@ -198,7 +199,8 @@ class _Layout:
             self._place_waiting()
         self.parts.append(words)
         self._length += len(words)
-        self._gap, self._order = after, 0
+        self._gap = after
+        self._order = 0
 
     def _place_waiting(self) -> None:
         for tag, offset, order in self._waiting:

@@ -31,7 +31,8 @@ def predict(arguments: Sequence[str]) -> None:
     if settings.model.class_path.endswith(".CausalLM"):
         raise MetalmError(f"{predictions.NO_PREDICTIONS} For another task, give its --config.")
     settings.trainer.logger = settings.trainer.logger or False  # Nothing is logged, so no run folder is made.
-    trainer, data = config.build("trainer"), config.build("data")
+    trainer = config.build("trainer")
+    data = config.build("data")
     if data.sources["test"] is None:
         raise MetalmError("There are no inputs. Set data.test to them.")
     if os.path.realpath(settings.output) == os.path.realpath(str(data.sources["test"])):

@@ -59,7 +59,8 @@ def out_of_memory_advice(trainer: Trainer, module: LightningModule) -> str:
     """What `metalm doctor` would say of this run. It never raises, because it is called in place of an error."""
     device = trainer.strategy.root_device
     try:
-        workload, estimator = from_trainer(trainer, module), Estimator()
+        workload = from_trainer(trainer, module)
+        estimator = Estimator()
         estimate = estimator(workload)
         capacity: float | None = device_memory(device, trainer.num_devices)
         work = "Predicting" if workload.predicts else "Training"
@@ -173,7 +174,8 @@ def _first_that_fits(variants: Iterator[Workload], machine: Machine, estimator: 
             continue
         # Divisors only, so that accumulation restores the same rows per step.
         for parts in (parts for parts in range(1, variant.batch_size + 1) if variant.batch_size % parts == 0):
-            batch_size, accumulation = variant.batch_size // parts, variant.accumulate_grad_batches * parts
+            batch_size = variant.batch_size // parts
+            accumulation = variant.accumulate_grad_batches * parts
             accumulation = variant.accumulate_grad_batches if variant.predicts else accumulation
             candidate = replace(variant, batch_size=batch_size, accumulate_grad_batches=accumulation)
             if fits(candidate, machine, estimator):

@@ -108,7 +108,8 @@ def find_problems(versions: Mapping[str, str | None], devices: list[Device]) -> 
 
 def xla_mismatch(versions: Mapping[str, str | None]) -> str | None:
     """Explain why this torch_xla cannot work with this torch, if it cannot."""
-    torch_version, xla_version = versions.get("torch"), versions.get("torch_xla")
+    torch_version = versions.get("torch")
+    xla_version = versions.get("torch_xla")
     if torch_version is None or xla_version is None:
         return None
     release = ".".join(xla_version.split(".")[:2])

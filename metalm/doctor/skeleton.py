@@ -40,7 +40,8 @@ class Skeleton:
     """
 
     def __init__(self, workload: Workload) -> None:
-        config, dtype = copy.deepcopy(workload.model_config), weights_dtype(workload)
+        config = copy.deepcopy(workload.model_config)
+        dtype = weights_dtype(workload)
         # A live module has switched to attention by chunk, which keeps no more than this does.
         config._attn_implementation = None
         with torch.device("meta"):
@@ -121,7 +122,8 @@ class Skeleton:
         """A gated block with fused attention keeps about twenty tensors as wide as the model."""
         width = self.model.get_input_embeddings().weight.shape[1]
         size = 2 if workload.precision in _AUTOCAST else weights_dtype(workload).itemsize
-        hidden, layers = rows * workload.seq_len * width * size, len(self.blocks)
+        hidden = rows * workload.seq_len * width * size
+        layers = len(self.blocks)
         return Saved(20 * hidden * layers, 20 * hidden, hidden * layers, 2 * hidden)
 
 
@@ -140,7 +142,8 @@ def _make_fake(model: nn.Module) -> None:
 def _quiet() -> Iterator[None]:
     # torch logs a traceback for each operator that fails on fake tensors, before it raises.
     logger = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, logger.disabled = logger.disabled, True
+    was_disabled = logger.disabled
+    logger.disabled = True
     try:
         with quiet_transformers(errors_only=True):
             yield

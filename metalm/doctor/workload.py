@@ -61,11 +61,15 @@ class Workload:
 
 def from_config(config: Mapping[str, Any], visible: Mapping[str, int], predicts: bool = False) -> Workload:
     """`config` is LightningCLI's, as nested dicts. `visible` counts this machine's devices by type."""
-    trainer, model, data = config.get("trainer") or {}, _arguments(config, "model"), _arguments(config, "data")
-    accelerator, strategy = trainer.get("accelerator", "auto"), trainer.get("strategy", "auto")
+    trainer = config.get("trainer") or {}
+    model = _arguments(config, "model")
+    data = _arguments(config, "data")
+    accelerator = trainer.get("accelerator", "auto")
+    strategy = trainer.get("strategy", "auto")
     if not isinstance(accelerator, str):
         raise MetalmError("The estimate needs trainer.accelerator as a name: tpu, gpu, cpu, mlu or auto.")
-    device_type, devices = named_device_type(accelerator), trainer.get("devices", "auto")
+    device_type = named_device_type(accelerator)
+    devices = trainer.get("devices", "auto")
     # The config may be meant for another machine, so a stated count is believed.
     most = max(1, visible.get(device_type, 1)) if str(devices) in ("auto", "-1") else 2**16
     name = model.get("name_or_path") and str(model["name_or_path"])

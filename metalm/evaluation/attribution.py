@@ -50,6 +50,12 @@ def attribute(
 ) -> "Attribution":
     """Score each text under each candidate value of a key, and say how often the true value is the likeliest.
 
+    Example:
+        ```python
+        report = metalm.attribute("distilbert/distilgpt2", "train.jsonl", "source")
+        print(report.data["accuracy"])
+        ```
+
     Args:
         model: A module, a checkpoint, an export, or a Hub name.
         records: The texts. Those that have a value for the key count for the accuracy.

@@ -35,6 +35,12 @@ def score(
 ) -> pd.DataFrame:
     """Give each record's loss: a row with `nll`, the summed nats of its text, and its `tokens` and `bytes`.
 
+    Example:
+        ```python
+        frame = metalm.score("distilbert/distilgpt2", "train.jsonl", metadata={"source": "log"})
+        print(frame["nll"].sum() / frame["tokens"].sum())
+        ```
+
     Args:
         model: A module, a checkpoint, an export, or a Hub name.
         records: The texts, from any source. If they have an `id`, so do the rows.

@@ -7,7 +7,7 @@ from typing import Any
 
 import lightning as L
 
-from datamodules.errors import MetalmError
+from datamodules.errors import missing_extra
 from lightning_modules.causal_lm import CausalLM
 from metalm.evaluation.scorer import BATCH_TOKENS, Scorer
 
@@ -32,7 +32,7 @@ def harness_model(
         trainer: Chooses the device and the precision. By default, as the model last ran.
     """
     if importlib.util.find_spec("lm_eval") is None:
-        raise MetalmError('lm-evaluation-harness is not installed. In a clone of metalm, run: pip install ".[harness]"')
+        raise missing_extra("harness_model needs lm-evaluation-harness", "harness")
     from metalm.evaluation.harness_adapter import HarnessAdapter
 
     scorer = Scorer(model, metadata or (), seq_len=seq_len, batch_tokens=batch_tokens, trainer=trainer)

@@ -38,6 +38,13 @@ def evaluate(
 ) -> "Evaluation":
     """Score a causal language model on multiple choice, cloze and minimal pairs.
 
+    Example:
+        ```python
+        quiz = [{"query": "Gulls eat", "choices": ["fish", "ledgers"], "gold": 0}]
+        report = metalm.evaluate("distilbert/distilgpt2", {"quiz": quiz})
+        print(report.data["tasks"]["quiz"]["accuracy"])
+        ```
+
     Args:
         model: A module, a checkpoint, an export, or a Hub name.
         tasks: The source of each task's items, by name. An item is `{"query": ..., "choices": [...], "gold": 0}`.

@@ -32,7 +32,8 @@ def require_yaml(path: str) -> None:
 
 
 def explain(message: str, command: str, files: Sequence[str], arguments: Sequence[str]) -> str:
-    if not (found := list(_UNKNOWN.finditer(message))):
+    found = list(_UNKNOWN.finditer(message))
+    if not found:
         keys = _WRONG_VALUE.findall(message)
         place = _place(keys[-1], files, arguments) if keys else ""
         cause = message.strip().replace('in "<unicode string>", ', "at ")

@@ -23,7 +23,8 @@ def find_config(name: str) -> str:
         return _local_copy(name)
     if Path(name).is_file():
         return name
-    if (stem := name.removesuffix(".yaml")) in recipe_names():
+    stem = name.removesuffix(".yaml")
+    if stem in recipe_names():
         return str(_FOLDER / f"{stem}.yaml")
     raise MetalmError(
         f"{name!r} is neither a file nor a recipe.{suggestion(name, recipe_names())} "

@@ -41,6 +41,13 @@ def compare(
 ) -> Comparison:
     """Score a language model with its real metadata, under each control, and with each key left out or shuffled.
 
+    Example:
+        ```python
+        data = metalm.MetadataDataModule(validation="train.jsonl", metadata={"keys": ["title"]}, seq_len=128)
+        report = metalm.compare("distilbert/distilgpt2", data)
+        print(report.data["conditions"]["shuffled"]["perplexity"])
+        ```
+
     Args:
         model: A module, a checkpoint, an export, or a Hub name.
         data: The text. If it has no metadata keys or no tokenizer, the model's own are used.

@@ -23,6 +23,13 @@ from metalm.studies.study import Study
 def experiment(config: str | Path, overrides: Mapping[str, Any] | None = None) -> Findings:
     """Run an experiment's YAML, or a recipe by name, and save its report in its folder.
 
+    Example:
+        ```python
+        settings = {"data.train": "train.jsonl", "arms": ["absent", "real"], "seeds": [0, 1], "trainer.max_steps": 100}
+        report = metalm.experiment("metadata_study", settings)
+        print(list(report.tables))
+        ```
+
     Args:
         config: A run's YAML, with `arms` and `seeds`.
         overrides: Settings that replace the file's, such as `{"data.train": "train.jsonl", "seeds": [0, 1]}`.

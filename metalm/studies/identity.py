@@ -101,7 +101,8 @@ def _is_moved(stored: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
     if _MODEL_FILES in stored:
         return stored[_MODEL_FILES] == current.get(_MODEL_FILES)
     # Format 1 has only the path to go by.
-    old, new = stored["model.name_or_path"], current["model.name_or_path"]
+    old = stored["model.name_or_path"]
+    new = current["model.name_or_path"]
     return bool(old and _MODEL_FILES in current and Path(old).name == Path(new).name)
 
 

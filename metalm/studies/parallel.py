@@ -19,7 +19,7 @@ from typing import Any
 import fsspec
 from lightning.pytorch.utilities import rank_zero_info
 
-from datamodules.errors import MetalmError
+from datamodules.errors import MetalmError, missing_extra
 
 _LINES_SHOWN = 12
 
@@ -92,7 +92,7 @@ class DaskPool:
         try:
             from distributed import Client
         except ImportError:
-            raise MetalmError("scheduler needs Dask. Install it with: pip install distributed") from None
+            raise missing_extra("scheduler needs Dask", "dask") from None
         try:
             self._client = Client(address, set_as_default=False)
         except (OSError, ValueError) as error:

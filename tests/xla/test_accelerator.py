@@ -120,7 +120,7 @@ def test_a_mesh_after_one_device_asks_for_a_new_process(monkeypatch):
 
 def test_without_torch_xla_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setattr(xla_runtime, "torch_xla_is_installed", lambda: False)
-    with pytest.raises(MetalmError, match=r"pip install 'lightning-metalm\[xla\]'"):
+    with pytest.raises(MetalmError, match=r"pip install '\.\[xla\]'"):
         stock_trainer()
 
 

@@ -120,7 +120,8 @@ def _has_too_many_values(text: str) -> bool:
         return False
     values = start = 0
     for string in _STRING.finditer(text):
-        between, start = text[start : string.start()], string.end()
+        between = text[start : string.start()]
+        start = string.end()
         # A string with no comma before it counts as well, or a line of bare strings would be scanned to its end.
         values += between.count(",") + between.count("[") + between.count("{") or ":" not in between
         if values > MAX_RECORD_VALUES:
@@ -206,7 +207,8 @@ class _Cursor:
         size = min(max(_BLOCK, held), MAX_RECORD_CHARACTERS + 1 - held)
         block = self._file.read(size, self._line + self._text.count("\n", self._at))
         if block:
-            self._text, self._at = self._text[self._at :] + block, 0
+            self._text = self._text[self._at :] + block
+            self._at = 0
             if _has_too_many_values(self._text):
                 raise self.broken(TOO_MANY_VALUES)
         return bool(block)

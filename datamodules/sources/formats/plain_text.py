@@ -16,10 +16,12 @@ def read_text(file: TextFile, unit: TextUnit) -> Iterator[Record | BadRecord]:
 
 def _whole(file: TextFile) -> Iterator[Record | BadRecord]:
     blocks = []
-    size, line = 0, 1
+    size = 0
+    line = 1
     while block := file.read(1 << 20, line):
         blocks.append(block)
-        size, line = size + len(block), line + block.count("\n")
+        size = size + len(block)
+        line = line + block.count("\n")
         if size > MAX_RECORD_CHARACTERS:
             raise too_large(file.name, _SPLIT_IT)
     # Editors differ on whether a file ends with a newline, and the document should not.
@@ -39,7 +41,9 @@ def _lines(file: TextFile) -> Iterator[Record | BadRecord]:
 
 
 def _paragraphs(file: TextFile) -> Iterator[Record | BadRecord]:
-    paragraph, first, damage = io.StringIO(), 0, None
+    paragraph = io.StringIO()
+    first = 0
+    damage = None
     for number, line in enumerate(file.lines(), 1):
         if line and not line.isspace():
             first = first or number
@@ -49,11 +53,14 @@ def _paragraphs(file: TextFile) -> Iterator[Record | BadRecord]:
                 raise too_large(f"{file.name}, line {first}", "Set data.read.documents=line, or add blank lines.")
         elif first:
             yield _document(file, first, paragraph.getvalue(), damage)
-            paragraph, first, damage = io.StringIO(), 0, None
+            paragraph = io.StringIO()
+            first = 0
+            damage = None
     if first:
         yield _document(file, first, paragraph.getvalue(), damage)
 
 
 def _document(file: TextFile, line: int, text: str, damage: str | None) -> Record | BadRecord:
-    place, text = f"{file.name}, line {line}", text.removesuffix("\n")
+    place = f"{file.name}, line {line}"
+    text = text.removesuffix("\n")
     return BadRecord(place, damage, text) if damage else Record(place, {"text": text})

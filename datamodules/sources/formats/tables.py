@@ -112,7 +112,8 @@ def _quoted_rows(name: str, lines: Iterator[tuple[int, str]], dialect: Dialect) 
         nonlocal first, size
         for number, line in lines:
             if not held:
-                first, size = number, 0
+                first = number
+                size = 0
             held.append(line)
             size += len(line)
             if size > MAX_RECORD_CHARACTERS or len(held) > MAX_RECORD_VALUES:

@@ -36,7 +36,8 @@ class MLUAccelerator(Accelerator):
         mlu_backend().set_device(device)
 
     def setup(self, trainer: Trainer) -> None:
-        strategy, precision = trainer.strategy, trainer.precision_plugin
+        strategy = trainer.strategy
+        precision = trainer.precision_plugin
         if type(strategy) is DDPStrategy:
             raise MetalmError(
                 "Lightning's DDP strategy needs CUDA streams. Use metalm.Trainer, or pass strategy=MLUDDPStrategy()."

@@ -101,5 +101,6 @@ def _require_tpu() -> None:
             "In a notebook, choose a TPU runtime. To rehearse, set accelerator=xla and PJRT_DEVICE=CPU."
         )
     # Left unset, torch_xla would fall back to its CPU backend when libtpu is missing.
-    if (backend := os.environ.setdefault("PJRT_DEVICE", "TPU")) != "TPU":
+    backend = os.environ.setdefault("PJRT_DEVICE", "TPU")
+    if backend != "TPU":
         raise MetalmError(f"accelerator=tpu, but PJRT_DEVICE={backend}. Set PJRT_DEVICE=TPU, or accelerator=xla.")

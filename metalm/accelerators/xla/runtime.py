@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from datamodules.errors import MetalmError
+from datamodules.errors import MetalmError, missing_extra
 from datamodules.preparation.cache import cache_folder
 from lightning_modules.devices import count_tpu_chips, skip_metadata_server, torch_xla_is_installed
 
@@ -20,10 +20,7 @@ def tpu_is_available() -> bool:
 def require_torch_xla() -> None:
     """Import torch_xla, or say what is wrong with the installation or the environment."""
     if not torch_xla_is_installed():
-        raise MetalmError(
-            f"TPU and XLA runs need torch_xla, and this Python has {installed_versions()}. "
-            "Install it with: pip install 'lightning-metalm[xla]'"
-        )
+        raise missing_extra(f"TPU and XLA runs need torch_xla, and this Python has {installed_versions()}", "xla")
     for name in ("XLA_USE_BF16", "XLA_USE_F16", "XLA_USE_FP16", "XLA_DOWNCAST_BF16"):
         if os.environ.get(name, "0").lower() not in ("", "0", "false"):
             raise MetalmError(
