@@ -70,10 +70,7 @@ class Writer:
         model.eval()
         try:
             with torch.random.fork_rng(others, device_type=device.type if others else "cuda"), torch.no_grad():
-                if device.type == "cuda":  # torch.cuda.manual_seed would seed the current GPU, which may be another.
-                    torch.cuda.default_generators[device.index].manual_seed(seed)
-                else:
-                    (getattr(torch, device.type).manual_seed if others else torch.default_generator.manual_seed)(seed)
+                _seed_only(device, seed)
                 written = model.generate(
                     ids,
                     attention_mask=torch.ones_like(ids),
@@ -99,6 +96,15 @@ class Writer:
             raise MetalmError("A conversation has no local metadata. Leave `announce` out.")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         return chat_tokens(metadata, messages, self.template, self.config, self.seq_len), []
+
+
+def _seed_only(device: torch.device, seed: int) -> None:
+    if device.type == "cpu":
+        torch.default_generator.manual_seed(seed)
+    elif device.type == "cuda":  # torch.cuda.manual_seed would seed the current GPU, which may be another.
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    else:
+        getattr(torch, device.type).manual_seed(seed)
 
 
 def _continuation(vocabulary: Vocabulary, prompt: list[int], written: list[int]) -> str:

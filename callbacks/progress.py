@@ -14,7 +14,7 @@ class Progress(TQDMProgressBar):
 
     @property
     def total_train_batches(self) -> int | float:
-        """Lightning's is the steps that remain, beside a count of batches that starts where a resumed run does."""
+        """Includes the batches done before a resume. Lightning's total leaves them out, though its count has them."""
         trainer = self.trainer
         if trainer.max_steps < 0:
             return trainer.num_training_batches

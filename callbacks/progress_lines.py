@@ -23,7 +23,8 @@ class ProgressLines(Progress):
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._last_line = self._epoch_began = time.monotonic()
-        self._batches_before = self._batches = 0
+        self._batches_before = 0
+        self._batches = 0
 
     @property
     def is_disabled(self) -> bool:

@@ -61,7 +61,9 @@ class Samples(L.Callback):
             self._log(trainer)
 
     def _log(self, trainer: L.Trainer) -> None:
-        for number, values in enumerate(self.metadata if trainer.is_global_zero else ()):
+        if not trainer.is_global_zero:
+            return
+        for number, values in enumerate(self.metadata):
             text = self._writer.write(values, self.prompt, max_new_tokens=self.max_new_tokens)
             between = "\n\n" if self._writer.template else ""
             log_text(trainer, f"samples/{number}", f"{values}\n\n{self.prompt}{between}{text}")

@@ -3,10 +3,10 @@
 import os
 import time
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import lightning as L
-import numpy as np
 import torch
 from lightning.fabric.utilities.throughput import get_available_flops
 from torch import nn
@@ -14,7 +14,16 @@ from torch import nn
 from lightning_modules import devices
 from lightning_modules.training.logging import log_scalars, logs_now
 
-_TEXT, _PADDING, _POSITIONS, _SECONDS, _WAITING = range(5)
+
+@dataclass
+class _Totals:
+    """Summed over some batches."""
+
+    text_tokens: int = 0
+    padding: int = 0
+    positions: int = 0
+    seconds: float = 0.0
+    seconds_waiting: float = 0.0
 
 
 class Throughput(L.Callback):
@@ -37,8 +46,8 @@ class Throughput(L.Callback):
         self.peak_flops = peak_flops
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._recent = np.zeros(5)
-        self._overall = np.zeros(5)
+        self._recent = _Totals()
+        self._overall = _Totals()
         self._warm_after = trainer.global_step + self.warmup_steps
         self._mark = time.perf_counter()
         self._waited = 0.0
@@ -57,7 +66,7 @@ class Throughput(L.Callback):
         self._waited = time.perf_counter() - self._mark
         if not self._warm and trainer.global_step >= self._warm_after:
             self._warm = True
-            self._recent = np.zeros(5)
+            self._recent = _Totals()
 
     def on_train_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -66,29 +75,35 @@ class Throughput(L.Callback):
         if info is None:
             return
         now = time.perf_counter()
-        self._recent += (info.text_tokens, info.padding, info.positions, now - self._mark, self._waited)
+        self._recent.text_tokens += info.text_tokens
+        self._recent.padding += info.padding
+        self._recent.positions += info.positions
+        self._recent.seconds += now - self._mark
+        self._recent.seconds_waiting += self._waited
         self._mark = now
         if logs_now(trainer, batch_idx):
             self._log(trainer, pl_module.device)
 
     def _log(self, trainer: L.Trainer, device: torch.device) -> None:
         recent = self._recent
-        self._recent = np.zeros(5)
+        self._recent = _Totals()
         if trainer.world_size > 1:
-            counts = torch.tensor(recent[:_SECONDS], dtype=torch.int64, device=device)
-            recent[:_SECONDS] = trainer.strategy.reduce(counts, reduce_op="sum").cpu().numpy()
+            counts = torch.tensor([recent.text_tokens, recent.padding, recent.positions], device=device)
+            summed = trainer.strategy.reduce(counts, reduce_op="sum")
+            recent.text_tokens, recent.padding, recent.positions = summed.tolist()
         figures = {
-            "padding_share": recent[_PADDING] / recent[_POSITIONS],
-            "data_wait_share": recent[_WAITING] / recent[_SECONDS],
+            "padding_share": recent.padding / recent.positions,
+            "data_wait_share": recent.seconds_waiting / recent.seconds,
             "peak_memory_gb": devices.peak_memory(device) / 1e9,
         }
         if self._warm:
-            self._overall += recent
-            figures["useful_tokens_per_s"] = recent[_TEXT] / recent[_SECONDS]
-            figures["useful_tokens_per_s_overall"] = self._overall[_TEXT] / self._overall[_SECONDS]
+            self._overall.text_tokens += recent.text_tokens
+            self._overall.seconds += recent.seconds
+            figures["useful_tokens_per_s"] = recent.text_tokens / recent.seconds
+            figures["useful_tokens_per_s_overall"] = self._overall.text_tokens / self._overall.seconds
             if self._peak:
-                computed = (recent[_POSITIONS] - recent[_PADDING]) * self._flops_per_token
-                figures["mfu"] = computed / recent[_SECONDS] / self._peak
+                computed = (recent.positions - recent.padding) * self._flops_per_token
+                figures["mfu"] = computed / recent.seconds / self._peak
         log_scalars(trainer, {f"throughput/{name}": float(value) for name, value in figures.items()})
 
 
@@ -108,7 +123,11 @@ def _known_peak(trainer: L.Trainer) -> float | None:
     # Asking an XLA backend that is no TPU for its type would go to the cloud's metadata server.
     if device.type != "cuda" and not (device.type == "xla" and os.environ.get("PJRT_DEVICE") == "TPU"):
         return None
-    dtype = torch.bfloat16 if "bf16" in precision else torch.float16 if "16" in precision else torch.float32
+    dtype = torch.float32
+    if "bf16" in precision:
+        dtype = torch.bfloat16
+    elif "16" in precision:
+        dtype = torch.float16
     with warnings.catch_warnings(action="ignore"):
         try:
             return get_available_flops(device, dtype)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import fsspec
 from lightning import Callback, LightningModule, Trainer
@@ -39,23 +39,34 @@ class XLACounts:
 
     @classmethod
     def read(cls) -> "XLACounts":
+        compiling = _timing("CompileTime")
+        executing = _timing("ExecuteTime", "ExecuteReplicatedTime")
         return cls(
-            *_timings("CompileTime"),
-            *_timings("ExecuteTime", "ExecuteReplicatedTime"),
-            _timings("TransferToDeviceTime")[0],
-            _timings("TransferFromDeviceTime")[0],
-            fallback_operations().total(),
+            compilations=compiling.calls,
+            compile_seconds=compiling.seconds,
+            executions=executing.calls,
+            execute_seconds=executing.seconds,
+            transfers_to_device=_timing("TransferToDeviceTime").calls,
+            transfers_to_host=_timing("TransferFromDeviceTime").calls,
+            fallbacks=fallback_operations().total(),
         )
 
     def __sub__(self, earlier: "XLACounts") -> "XLACounts":
         return XLACounts(*(getattr(self, field.name) - getattr(earlier, field.name) for field in fields(self)))
 
 
-def _timings(*names: str) -> tuple[int, float]:
+class _Timing(NamedTuple):
+    calls: int
+    seconds: float
+
+
+def _timing(*names: str) -> _Timing:
     from torch_xla.debug import metrics
 
-    found = [data for name in names if (data := metrics.metric_data(name))]
-    return sum(data[0] for data in found), sum(data[1] for data in found) / 1e9
+    found = [data for data in map(metrics.metric_data, names) if data]
+    calls = sum(count for count, *_ in found)
+    nanoseconds = sum(total for _, total, *_ in found)
+    return _Timing(calls, nanoseconds / 1e9)
 
 
 def fallback_operations() -> Counter[str]:
@@ -172,7 +183,8 @@ class XLAReport(Callback):
         return self._seen - before
 
     def _begin(self, trainer: Trainer, phase: str, batch: Any) -> None:
-        if not self._active or not (count := self._new_compilations()):
+        count = self._new_compilations() if self._active else 0
+        if not count:
             return
         # Logging, or the end of a validation, may first happen at any step. So each kind of gap has its own warm-up.
         gap = (self._previous, phase)

@@ -1,4 +1,4 @@
-"""Signals and clocks differ between ranks, and saving takes all of them."""
+"""Make all ranks save at the same step, though each has its own signals and its own clock."""
 
 from typing import NamedTuple
 
@@ -37,9 +37,12 @@ class Agreement:
         if self._on_its_way is not None:
             earlier, arrived = self._on_its_way
             arrived.synchronize()
-            answer = Answer(int(earlier[0]), bool(earlier[1]) and not self._saved_since)
-        self._on_its_way = _over_ranks(trainer, signal, due).to("cpu", non_blocking=True), torch.cuda.Event()
-        self._on_its_way[1].record()
+            earlier_signal, was_due = earlier.tolist()
+            answer = Answer(earlier_signal, bool(was_due) and not self._saved_since)
+        copy = _over_ranks(trainer, signal, due).to("cpu", non_blocking=True)
+        copied = torch.cuda.Event()
+        copied.record()
+        self._on_its_way = (copy, copied)
         self._saved_since = False
         return answer
 

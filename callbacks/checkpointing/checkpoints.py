@@ -61,7 +61,8 @@ class Checkpoints(Checkpoint):
         self.mode = mode
         self.sharded = sharded
         self._shards = ShardWriter()
-        self.best_model_path = self.last_model_path = ""  # Lightning's names; it reads the first for ckpt_path="best".
+        self.best_model_path = ""  # Lightning reads it for ckpt_path="best".
+        self.last_model_path = ""
         self._signals = StopSignals()
         self._agreement = Agreement()
         self._state = RunState()
@@ -99,7 +100,8 @@ class Checkpoints(Checkpoint):
         if self._folder.holds(path):
             self.last_model_path = path
         else:
-            self._state.best, self._state.started_from = None, path  # That best file is in another run's folder.
+            self._state.best = None  # That best file is in another run's folder.
+            self._state.started_from = path
         if self._state.monitor != [self.monitor, self.mode]:
             self._state.best = None
         self.best_model_path = "" if self._state.best is None else self._folder.best
@@ -119,8 +121,12 @@ class Checkpoints(Checkpoint):
         self._state.monitor = [self.monitor, self.mode]
         self._saved_at = time.monotonic()
         self._stopping = 0  # The signal that all ranks have agreed on, once the run is saved.
-        self._improved = self._held_stop = self._ends_epoch = self._out_of_steps = False
-        self._between_steps = self._training = True
+        self._improved = False
+        self._held_stop = False
+        self._ends_epoch = False
+        self._out_of_steps = False
+        self._between_steps = True
+        self._training = True
         self._signals.listen(announce=trainer.local_rank == 0)
         share_sigterm(trainer, False)
 
@@ -135,7 +141,7 @@ class Checkpoints(Checkpoint):
     def on_train_batch_start(
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        # Not at the save itself: the module's hook, which logs the step, runs after ours.
+        # The run exits here and not right after the save, so that the module can still log the saved step.
         if self._training and self._stopping:
             self._leave(trainer)
 
@@ -231,7 +237,8 @@ class Checkpoints(Checkpoint):
             )
         score = trainer.strategy.broadcast(float(metrics[self.monitor]))
         best = self._state.best
-        if math.isfinite(score) and (best is None or (score < best if self.mode == "min" else score > best)):
+        is_better = best is None or (score < best if self.mode == "min" else score > best)
+        if is_better and math.isfinite(score):
             self._state.best = score
             self._improved = True
 
@@ -250,7 +257,10 @@ class Checkpoints(Checkpoint):
     def _save(self, trainer: L.Trainer) -> None:
         for logger in trainer.loggers:
             logger.save()  # The steps up to here will not be logged again.
-        (self._save_shards if self.sharded else self._save_file)(trainer)
+        if self.sharded:
+            self._save_shards(trainer)
+        else:
+            self._save_file(trainer)
         self.last_model_path = self._folder.at(trainer.global_step)
         self._saved_at = time.monotonic()
         self._agreement.note_save()

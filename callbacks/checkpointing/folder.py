@@ -76,14 +76,16 @@ class CheckpointFolder:
         log.warning("%s is damaged (%s). It is renamed to .damaged, and its steps are redone.", self.at(step), damage)
         if self._local:
             self._remove(f"{_name(step)}.damaged")  # A rename cannot replace a folder.
-        (os.replace if self._local else self._filesystem.mv)(self._file(step), f"{self._file(step)}.damaged")
+        rename = os.replace if self._local else self._filesystem.mv
+        rename(self._file(step), f"{self._file(step)}.damaged")
 
     def link_best(self, step: int) -> bool:
         """Make the best file that step's file too, where the file system has hard links."""
         if not self._local:
             return False
+        partial = partial_name(self._file(step))
         try:
-            os.link(f"{self._path}/best.ckpt", partial := partial_name(self._file(step)))
+            os.link(f"{self._path}/best.ckpt", partial)
             rename_durably(partial, self._file(step))
         except OSError:
             return False
@@ -94,7 +96,7 @@ class CheckpointFolder:
             self._remove(_name(step))
 
     def remove_partials(self) -> None:
-        """What a process that was killed while saving left."""
+        """Remove the files that a process left when it was killed while saving."""
         for name in self._names():
             is_our_folder = (name == "best.ckpt" or _STEP.fullmatch(name)) and self._is_folder(name)
             if name.endswith(PARTIAL) or (is_our_folder and self._is_unfinished(name)):

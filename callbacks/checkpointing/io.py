@@ -36,7 +36,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
                 if local:
                     file.flush()
                     os.fsync(file.fileno())
-            (rename_durably if local else filesystem.mv)(partial, name)
+            rename = rename_durably if local else filesystem.mv
+            rename(partial, name)
         except OSError as error:
             raise MetalmError(
                 f"Cannot write the checkpoint {path}: {error.strerror or error}. Earlier checkpoints are intact.\n"

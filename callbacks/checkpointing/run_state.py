@@ -67,7 +67,8 @@ def stopped_for_good(trainer: L.Trainer) -> bool:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, EarlyStopping) and callback.stopping_reason_message:
             return True
-        if isinstance(callback, Timer) and (left := callback.time_remaining()) is not None and left <= 0:
+        seconds_left = callback.time_remaining() if isinstance(callback, Timer) else None
+        if seconds_left is not None and seconds_left <= 0:
             return True
     return False
 

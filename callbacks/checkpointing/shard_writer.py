@@ -53,14 +53,15 @@ class ShardWriter:
                     _commit(Path(path), folder, written.getvalue())
                 then()
 
-        self._writing = dcp.async_save(shards, storage_writer=Committing(folder), process_group=self._group), paths[0]
+        future = dcp.async_save(shards, storage_writer=Committing(folder), process_group=self._group)
+        self._writing = (future, paths[0])
 
     def wait(self) -> None:
         if self._writing is None:
             return
         from torch.distributed.checkpoint import CheckpointException
 
-        (future, path) = self._writing
+        future, path = self._writing
         self._writing = None
         try:
             future.result()
@@ -100,7 +101,7 @@ def _link_or_copy(source: str, destination: str) -> None:
 
 
 def remove_stale(path: Path, current: str | None) -> None:
-    """Of a checkpoint's folder: what an earlier or an interrupted write left."""
+    """Remove from a checkpoint's folder what an earlier or an interrupted write left."""
     for entry in path.iterdir():
         if entry.name.startswith(SHARDS) and entry.name != current:
             shutil.rmtree(entry)

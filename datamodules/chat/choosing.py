@@ -11,8 +11,9 @@ from datamodules.vocabulary import Vocabulary
 
 def chat_template(vocabulary: Vocabulary, given: str | None = None) -> ChatTemplate:
     """The one that is `given`, as Jinja or as a file; or else the tokenizer's; or else a plain one."""
-    own = vocabulary.tokenizer.chat_template
-    source = _read(given) if given else own.get("default") if isinstance(own, dict) else own
+    source = _read(given) if given else vocabulary.tokenizer.chat_template
+    if isinstance(source, dict):  # A tokenizer may have several, by name.
+        source = source.get("default")
     return _build(vocabulary, without_prefix(source) if source else None)
 
 

@@ -21,7 +21,7 @@ class Opening(NamedTuple):
     in_value: np.ndarray
 
     def within(self, length: int) -> "Opening":
-        """Entries give way, from the end. The end of the prefix survives, so that the model can tell where it is."""
+        """Cut to `length` by dropping the entries' last tokens. The tokens that close the prefix are kept."""
         order = np.lexsort((-np.arange(len(self.ids)), ~self.in_prefix, self.keys == NO_KEY))
         dropped = order[: max(len(self.ids) - length, 0)]
         return Opening(*(np.delete(column, dropped) for column in self))
@@ -41,7 +41,8 @@ def opening(
         if key == "timestamp":  # Its month and day follow separators, which may be control tokens.
             value = value.replace(config.separator, swapped(config.separator))
         head = swapped(opener + format_of(key).label(key, config))
-        entries.append((index, len(text), len(text) + len(head), len(text) + len(head) + len(value)))
+        value_start = len(text) + len(head)
+        entries.append((index, len(text), value_start, value_start + len(value)))
         text += head + value
         opener = config.separator
     text += swapped(("" if entries else config.prefix_start) + closing(config))
@@ -49,13 +50,14 @@ def opening(
     text += first_word or "".join(template.controls.stand_ins[token] for token in lead[bool(template.bos) :])
 
     ((ids, ranges),) = template.controls.encode([text])
+    token_starts, token_stops = ranges.T
     keys = np.full(len(ids), NO_KEY)
     in_value = np.zeros(len(ids), bool)
     for index, entry_start, value_start, entry_stop in entries:
-        keys[(ranges[:, 1] > entry_start) & (ranges[:, 0] < entry_stop)] = index
-        in_value |= (ranges[:, 1] > value_start) & (ranges[:, 0] < entry_stop)
+        keys[(token_stops > entry_start) & (token_starts < entry_stop)] = index
+        in_value |= (token_stops > value_start) & (token_starts < entry_stop)
     is_after_bos = np.arange(len(ids)) >= bool(template.bos)
-    return Opening(ids, is_after_bos & (ranges[:, 1] <= stop), keys, in_value)
+    return Opening(ids, is_after_bos & (token_stops <= stop), keys, in_value)
 
 
 def closing(config: MetadataConfig) -> str:

@@ -88,7 +88,8 @@ def batch_rows(batch: Any, vocabulary: Encoder) -> list[Row]:
     rows: list[Row] = [[] for _ in batch.input_ids]
     for number, (ids, kinds) in enumerate(sequences(batch)):
         for row, row_ids, row_kinds in zip(rows, ids.tolist(), kinds.tolist(), strict=True):
-            row += [(" → ", Kind.BOS)] * bool(number)
+            if number > 0:
+                row.append((" → ", Kind.BOS))
             for kind, run in itertools.groupby(zip(row_ids, row_kinds, strict=True), key=lambda pair: pair[1]):
                 tokens = [token for token, _ in run]
                 text = f"[{len(tokens)} padding]" if kind == Kind.PADDING else vocabulary.decode(tokens)
