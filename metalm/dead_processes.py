@@ -11,14 +11,14 @@ from lightning.pytorch.strategies import Strategy
 
 from datamodules.errors import MetalmError
 
-_VARIABLE = "METALM_FIRST_RANK_PID"
+_PID_VARIABLE = "METALM_FIRST_RANK_PID"
 # Taken out of the environment, so that this process's own children do not mistake it for theirs.
-_STARTED_BY = os.environ.pop(_VARIABLE, None)
+_STARTED_BY = os.environ.pop(_PID_VARIABLE, None)
 
 
 @contextlib.contextmanager
 def explaining_deaths() -> Iterator[None]:
-    """Reword torch's errors about a dead data worker or rank. The first can come from anywhere, even the clean-up."""
+    """Reword torch's errors about a dead data worker or rank. A worker's death can surface anywhere in a run."""
     try:
         yield
     except RuntimeError as error:
@@ -37,17 +37,21 @@ def explaining_deaths() -> Iterator[None]:
 
 @contextlib.contextmanager
 def ending_with_the_first_rank(strategy: Strategy) -> Iterator[None]:
-    """Lightning watches in the other direction only. An orphan would wait in a collective, holding its device."""
+    """End this rank if the first rank, which started it, dies. It would wait in a collective, holding its device.
+
+    Lightning only has the first rank watch the others.
+    """
     done = threading.Event()
+    cluster = getattr(strategy, "cluster_environment", None)
     if _STARTED_BY and os.environ.get("LOCAL_RANK", "0") != "0":
         threading.Thread(target=_watch, args=(int(_STARTED_BY), done), daemon=True).start()
-    elif (cluster := getattr(strategy, "cluster_environment", None)) and not cluster.creates_processes_externally:
-        os.environ[_VARIABLE] = str(os.getpid())
+    elif cluster and not cluster.creates_processes_externally:
+        os.environ[_PID_VARIABLE] = str(os.getpid())
     try:
         yield
     finally:
         done.set()
-        os.environ.pop(_VARIABLE, None)
+        os.environ.pop(_PID_VARIABLE, None)
 
 
 def _watch(parent: int, done: threading.Event) -> None:
@@ -60,7 +64,7 @@ def _watch(parent: int, done: threading.Event) -> None:
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """On Ctrl-C Lightning exits, and ignores any further one. A notebook's kernel wants neither."""
+    """Let Ctrl-C raise KeyboardInterrupt, as a notebook expects. Lightning exits instead, and ignores later ones."""
     on_interrupt = signal.getsignal(signal.SIGINT)
     try:
         yield

@@ -21,7 +21,7 @@ from metalm.trainer import Trainer
 
 _PACKAGES = ("numpy", "torch", "matplotlib", "pyarrow", "asyncio", "lightning")
 _PER_PACKAGE = 60
-_CHARS = range(200, 500)
+_DOCSTRING_LENGTHS = range(200, 500)
 
 
 def run_demo(model: str = "distilbert/distilgpt2", steps: int = 100, accelerator: str = "auto") -> None:
@@ -62,7 +62,7 @@ def run_demo(model: str = "distilbert/distilgpt2", steps: int = 100, accelerator
 
 
 def _command(name: str) -> str:
-    """By its full path, since `make demo` leaves its environment inactive."""
+    """A program's full path, since `make demo` does not activate its virtual environment."""
     path = Path(sys.executable).with_name(name)
     return shlex.quote(str(path)) if path.exists() else name
 
@@ -80,8 +80,10 @@ def demo_records() -> list[dict[str, str]]:
 
 def _docstrings_of(package: str) -> Iterator[dict[str, str]]:
     spec = importlib.util.find_spec(package)
-    root = Path(spec.origin).parent if spec and spec.origin else None
-    files = sorted(path for path in (root.rglob("*.py") if root else ()) if "tests" not in path.parts)
+    if spec is None or not spec.origin:
+        return
+    root = Path(spec.origin).parent
+    files = sorted(path for path in root.rglob("*.py") if "tests" not in path.parts)
     random.Random(0).shuffle(files)
     for path in files:
         try:
@@ -90,9 +92,9 @@ def _docstrings_of(package: str) -> Iterator[dict[str, str]]:
         except (SyntaxError, ValueError):
             continue
         for node in ast.walk(tree):
-            if (
-                isinstance(node, ast.FunctionDef | ast.ClassDef)
-                and len(text := ast.get_docstring(node) or "") in _CHARS
-            ):
+            if not isinstance(node, ast.FunctionDef | ast.ClassDef):
+                continue
+            text = ast.get_docstring(node) or ""
+            if len(text) in _DOCSTRING_LENGTHS:
                 # Without the indentation, which GPT-2 would spell a space at a time.
                 yield {"text": " ".join(text.split()), "source": package, "title": node.name}

@@ -34,19 +34,19 @@ def as_a_command() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _exiting_at_sigterm() -> Iterator[None]:
-    """By default the signal would end the process on the spot, leaving its partial files and its workers."""
+    """Turn SIGTERM into SystemExit. By default it ends the process at once, leaving partial files and workers."""
     is_main_thread = threading.current_thread() is threading.main_thread()
     if not is_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return
-    command = os.getpid()
+    command_pid = os.getpid()
 
     def exit_now(number: int, frame: FrameType | None) -> None:
-        # Within its loops Lightning calls this from a handler of its own, and they stop between batches.
+        # During a run Lightning installs its own handler, which calls this one. Its loops then stop between batches.
         if signal.getsignal(number) is not exit_now:
             return
         signal.signal(number, signal.SIG_DFL)
-        if os.getpid() != command:  # A forked process has nothing of its own to clear up.
+        if os.getpid() != command_pid:  # A forked process has nothing of its own to clear up.
             signal.raise_signal(number)
         raise SystemExit(128 + number)
 

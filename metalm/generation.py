@@ -62,8 +62,11 @@ def generate(
         raise MetalmError("The model has no chat template. Give a prompt in place of the messages.")
     if is_chat and not messages and not prompt:
         raise MetalmError("The model was trained on conversations. Give the user's turn as the prompt, or messages.")
-    turns = [*(messages or ()), *([{"role": "user", "content": prompt}] if prompt else ())]
-    writer = Writer(module.model, vocabulary, config, stored["seq_len"], chat_template(vocabulary) if is_chat else None)
+    turns = list(messages or ())
+    if prompt:
+        turns.append({"role": "user", "content": prompt})
+    template = chat_template(vocabulary) if is_chat else None
+    writer = Writer(module.model, vocabulary, config, stored["seq_len"], template)
     return writer.write(
         metadata or {},
         turns if is_chat else prompt,

@@ -41,7 +41,8 @@ def locked(url: str, refusal: str) -> Iterator[None]:
     if key in _held:
         yield
         return
-    with _system_lock(path, refusal) if is_local else _lease(filesystem, path, url, refusal):
+    lock = _system_lock(path, refusal) if is_local else _lease(filesystem, path, url, refusal)
+    with lock:
         _held.add(key)
         try:
             yield
@@ -51,7 +52,7 @@ def locked(url: str, refusal: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _system_lock(path: str, refusal: str) -> Iterator[None]:
-    descriptor = _take(path, refusal)
+    descriptor = _open_and_lock(path, refusal)
     try:
         yield
     finally:
@@ -61,8 +62,11 @@ def _system_lock(path: str, refusal: str) -> Iterator[None]:
             os.close(descriptor)
 
 
-def _take(path: str, refusal: str) -> int | None:
-    """None in a folder that cannot be written. A finished run may be read there, and any write says what is wrong."""
+def _open_and_lock(path: str, refusal: str) -> int | None:
+    """The locked file's descriptor, or None if the file cannot be made.
+
+    That is no error: a finished run may be read from a read-only folder, and a write there fails with its own message.
+    """
     while True:
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -86,7 +90,7 @@ def _take(path: str, refusal: str) -> int | None:
 
 @contextlib.contextmanager
 def _lease(filesystem: Any, path: str, url: str, refusal: str) -> Iterator[None]:
-    """A bucket has no locks, so the holder shows that it lives by rewriting a file."""
+    """A bucket has no locks, so the holder shows that it is alive by a heartbeat: it keeps rewriting a file."""
     done = threading.Event()
 
     def keep_beating() -> None:
@@ -106,14 +110,14 @@ def _lease(filesystem: Any, path: str, url: str, refusal: str) -> Iterator[None]
     if written is None:  # As for a local folder that cannot be written.
         yield
         return
-    heart = threading.Thread(target=keep_beating, daemon=True)
-    heart.start()
+    heartbeat = threading.Thread(target=keep_beating, daemon=True)
+    heartbeat.start()
     try:
         yield
     finally:
         done.set()
-        heart.join()
-        with contextlib.suppress(Exception):  # It lapses by itself.
+        heartbeat.join()
+        with contextlib.suppress(Exception):  # A lease that is left behind expires without its heartbeat.
             filesystem.rm_file(path)
 
 
@@ -123,7 +127,7 @@ def _has_live_holder(filesystem: Any, path: str) -> bool:
         return False
     if holder.get("host") == socket.gethostname():
         return holder.get("started") == _start_time(holder["pid"])
-    # Machines' clocks may differ, so the file is watched and its time is not read.
+    # Machines' clocks may differ, so wait for the file to change instead of trusting its modification time.
     log.info("Waiting up to a minute, to see whether the process on %s is still running.", holder.get("host"))
     for _ in range(10 * _MISSED_BEATS):
         time.sleep(_BEAT_SECONDS / 10)
@@ -154,7 +158,7 @@ def _read(filesystem: Any, path: str) -> dict[str, Any] | None:
 
 
 def _start_time(pid: int) -> float | None:
-    """It tells a process from a later one with the same number."""
+    """When a process started, or None if it has ended. This tells it from a later process with the same pid."""
     try:
         process = psutil.Process(pid)
         return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time()

@@ -53,13 +53,20 @@ def _is_file(name: str) -> bool:
 def stored_description(module: TaskModule) -> dict[str, Any] | None:
     """The data that a module was trained on, or that the export which it came from was."""
     name = module.settings["name_or_path"]
-    known = module.trained_on
-    stored = known.to_dict() if known else (name and read_description(name)) or None
-    stored = stored or (module.description.to_dict() if module.description else None)
-    for key in (key for key in (stored or {}).get("custom_formats", ()) if not is_custom(key)):
-        raise MetalmError(
-            f"The model was trained with a custom format for {key!r}. Call register_format first, in Python."
-        )
+    stored = None
+    if module.trained_on:
+        stored = module.trained_on.to_dict()
+    elif name:
+        stored = read_description(name)
+    if not stored and module.description:
+        stored = module.description.to_dict()
+    if not stored:
+        return None
+    for key in stored.get("custom_formats", ()):
+        if not is_custom(key):
+            raise MetalmError(
+                f"The model was trained with a custom format for {key!r}. Call register_format first, in Python."
+            )
     return stored
 
 

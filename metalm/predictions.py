@@ -39,7 +39,8 @@ def predict(model: TaskModule, data: DataModule, trainer: L.Trainer | None = Non
 
     split = data.prediction_split()
     documents = split.documents()
-    records = documents.record[documents.number.searchsorted(split.table[:]["number"])].tolist()
+    document_of_example = documents.number.searchsorted(split.table[:]["number"])
+    records = documents.record[document_of_example].tolist()
     if len(outputs) < len(records):
         raise MetalmError(
             "Some inputs were not predicted. Remove trainer.limit_predict_batches, or set data.max_documents."
@@ -55,8 +56,11 @@ def predict(model: TaskModule, data: DataModule, trainer: L.Trainer | None = Non
 
 def _warn_of_other_keys(model: TaskModule, data: DataModule) -> None:
     """Leaving metadata out is a fair thing to try, and an easy thing to do by mistake."""
-    known = stored_description(model)
-    if known and (keys := known["metadata"]["keys"]) != data.metadata.keys:
+    stored = stored_description(model)
+    if not stored:
+        return
+    keys = stored["metadata"]["keys"]
+    if keys != data.metadata.keys:
         rank_zero_warn(
             f"The model was trained with the metadata {keys}, and data.metadata.keys is {data.metadata.keys}."
         )

@@ -12,20 +12,22 @@ from lightning_modules.training.checkpoint import read_index
 
 @dataclass(frozen=True)
 class Start:
-    path: str | None = None
-    step: int | None = None  # Known for the folder's own checkpoints.
+    """Where a run starts from."""
+
+    path: str | None = None  # The checkpoint to load, if any.
+    step: int | None = None  # 0 for a new named run. None if the checkpoint is not from the run's own folder.
     finished: bool = False
-    damaged: dict[int, str] = field(default_factory=dict)
+    damaged: dict[int, str] = field(default_factory=dict)  # By step, what is wrong with each unusable checkpoint.
 
 
 def find_start(trainer: L.Trainer, folder: CheckpointFolder, given: str | None) -> Start:
     """`given` is the caller's `ckpt_path`. Every rank finds the same, because nothing is changed here."""
     step, damaged = folder.newest_whole()
     if step is None:
-        return Start(given, None if given else 0, damaged=damaged)
+        return Start(path=given, step=None if given else 0, damaged=damaged)
     path = folder.at(step)
     state = RunState.read(read_index(path)) or RunState()
-    # The command that began the run from another's checkpoint is also the command that carries it on.
+    # A run that began from another run's checkpoint is resumed by the same command, with the same `ckpt_path`.
     if given and given != state.started_from and not folder.holds(given, step):
         raise MetalmError(
             f"ckpt_path is {given}, but this run has checkpoints of its own, up to {path}.\n"

@@ -29,7 +29,7 @@ class RunKeeper:
 
     @contextlib.contextmanager
     def holding_the_name(self, trainer: L.Trainer) -> Iterator[None]:
-        """The first rank holds the folder for all, from before it starts any other."""
+        """Lock the run's folder. The first rank does so for all ranks, before it starts the others."""
         self._refusal = None
         with contextlib.ExitStack() as stack:
             if self.name is not None and trainer.is_global_zero and _writes_files(trainer):
@@ -39,7 +39,7 @@ class RunKeeper:
                     cluster = getattr(trainer.strategy, "cluster_environment", None)
                     if trainer.world_size == 1 or not (cluster and cluster.creates_processes_externally):
                         raise
-                    # A launcher's other ranks are waiting for this one, and can be told only once they have met.
+                    # A launcher's other ranks are waiting for this one. `run_loop` tells them once they are connected.
                     self._refusal = str(error)
             yield
 
@@ -65,7 +65,7 @@ class RunKeeper:
             self._fitted = model
 
     def run_loop(self, trainer: L.Trainer, loop: Callable[[], Any]) -> Any:
-        """By now the ranks have met, and the checkpoint is loaded."""
+        """Run the loop, unless the run has finished. By now the ranks are connected, and the checkpoint is loaded."""
         if trainer.state.fn != "fit" or (self.name is None and not saves_checkpoints(trainer)):
             return loop()
         folder = CheckpointFolder(str(trainer.log_dir))

@@ -33,7 +33,7 @@ class RunLogger(TensorBoardLogger):
             return
         for summary in hparams(_columns(values), dict.fromkeys(_COMPARED, 0)):
             self.experiment._get_file_writer().add_summary(summary)  # `file_writer` is None after a run.
-        # Lightning keeps a file that is there, and `Tuner` leaves an empty one.
+        # Lightning does not overwrite an existing hparams.yaml, and `Tuner` leaves an empty one.
         save_hparams_to_yaml(f"{self.log_dir}/{self.NAME_HPARAMS_FILE}", values)
 
 
@@ -43,7 +43,7 @@ class BucketLogger(RunLogger):
     def __init__(self, save_dir: str, **options: Any) -> None:
         super().__init__(save_dir, **options)
         self._staging = Path(tempfile.gettempdir(), f"metalm-events-{uuid.uuid4().hex}")
-        self._opening = False
+        self._opening = False  # While Lightning opens the writer, `log_dir` points it at the local folder.
         self._uploaded: dict[Path, int] = {}  # The size that the bucket has of each file.
 
     @property
@@ -66,7 +66,7 @@ class BucketLogger(RunLogger):
 
     @rank_zero_only
     def save(self) -> None:
-        """Lightning calls this after each of its logged steps, and would ask the bucket for hparams.yaml."""
+        """Do nothing. Lightning calls this after each logged step, and would ask the bucket for hparams.yaml."""
 
     @rank_zero_only
     def upload(self) -> None:

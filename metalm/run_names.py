@@ -28,6 +28,7 @@ def claiming(folder: str) -> Iterator[None]:
     """Keep other processes out of a run's folder."""
     refusal = f"The run {folder} is in use by another process.\nWait for that one or stop it, or choose another name."
     with locked(folder, refusal):
-        for scratch in Path(folder).glob(".export-*") if os.path.isdir(folder) else ():  # Of a killed export.
-            shutil.rmtree(scratch, ignore_errors=True)
+        if os.path.isdir(folder):
+            for scratch in Path(folder).glob(".export-*"):  # Left by an export that was killed.
+                shutil.rmtree(scratch, ignore_errors=True)
         yield

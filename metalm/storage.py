@@ -32,7 +32,7 @@ def resolve_url(url: str) -> tuple[Any, str]:
 
 @contextlib.contextmanager
 def reaching(url: str) -> Iterator[None]:
-    """Each bucket's client has exceptions of its own."""
+    """Report any failure as a `MetalmError` about `url`, since each bucket's client has exceptions of its own."""
     try:
         yield
     except MetalmError:
@@ -47,7 +47,8 @@ def disk_fault(error: BaseException | None) -> OSError | None:
     while error is not None and not isinstance(error, MetalmError):
         rust = _RUST_ERROR.search(str(error))
         if rust and not isinstance(error, OSError):
-            error = OSError(int(rust[1]), os.strerror(int(rust[1])))
+            code = int(rust[1])
+            error = OSError(code, os.strerror(code))
         if isinstance(error, PermissionError) or (isinstance(error, OSError) and error.errno in _REMEDIES):
             return error
         error = error.__cause__
@@ -56,7 +57,7 @@ def disk_fault(error: BaseException | None) -> OSError | None:
 
 @contextlib.contextmanager
 def explaining_disks(place: str, note: str = "") -> Iterator[None]:
-    """`place` is named where the system names no file."""
+    """Report a disk fault as a `MetalmError` with a remedy. It names `place` if the system's error names no file."""
     try:
         yield
     except Exception as error:

@@ -201,7 +201,7 @@ class Trainer(HookedTrainer):
                 if isinstance(error, MetalmError) or not is_out_of_memory(error):
                     raise
                 raise MetalmError(out_of_memory_advice(self, model)) from error
-            if self.received_sigterm:  # Lightning does not look after the last batch.
+            if self.received_sigterm:  # Lightning misses a signal that comes after the last batch.
                 leave(self, signal.SIGTERM)
         return result
 
@@ -214,7 +214,9 @@ def scoring_trainer(module: TaskModule, **options: Any) -> Trainer:
     last = attached_trainer(module)
     placement: dict[str, Any]
     if isinstance(last, Trainer) and last._placement:
-        placement = last._placement | ({"devices": 1, "strategy": "auto"} if last._forks else {})
+        placement = dict(last._placement)
+        if last._forks:
+            placement |= {"devices": 1, "strategy": "auto"}
     elif uses_whole_mesh():
         placement = {"accelerator": "xla"}
     elif nodes := launched_nodes():

@@ -61,7 +61,6 @@ def _callbacks(options: Mapping[str, Any]) -> list[L.Callback]:
         ours.append(Checkpoints())
     if options["enable_progress_bar"] and not any(isinstance(callback, ProgressBar) for callback in given):
         ours.append(Progress() if can_redraw() else ProgressLines())
-    # First, since the others must know a run's last step when it begins.
-    return [TokenBudget(), *given] + [
-        own for own in ours if not any(isinstance(callback, type(own)) for callback in given)
-    ]
+    kept = [own for own in ours if not any(isinstance(callback, type(own)) for callback in given)]
+    # TokenBudget comes first, since the others must know a run's last step when the run begins.
+    return [TokenBudget(), *given, *kept]

@@ -35,7 +35,10 @@ def whole_file(url: str) -> Iterator[IO[bytes]]:
             try:
                 with filesystem.open(partial, "wb") as stream:
                     yield stream
-                (os.replace if is_local else filesystem.mv)(partial, target)
+                if is_local:
+                    os.replace(partial, target)
+                else:
+                    filesystem.mv(partial, target)
             finally:
                 with contextlib.suppress(OSError):
                     filesystem.rm_file(partial)
