@@ -52,7 +52,8 @@ def doctor(
     print("\nDevices")
     for device, count in Counter(devices).items():
         memory = "" if device.memory is None else f", {device.memory / _GIB:.1f} GB"
-        print(f"  {LABELS[device.device_type]}  {f'{count} x ' if count > 1 else ''}{device.name}{memory}")
+        multiple = f"{count} x " if count > 1 else ""
+        print(f"  {LABELS[device.device_type]}  {multiple}{device.name}{memory}")
     problems = environment.find_problems(versions, devices)
     for problem in problems:
         print(f"\nProblem: {problem}")
@@ -71,13 +72,15 @@ def doctor(
     visible = Counter(device.device_type for device in devices)
     settings = load_config(config, overrides).as_dict()
     if device_memory_gb and host_memory_gb and settings["trainer"]["accelerator"] == "auto" and set(visible) == {"cpu"}:
-        settings["trainer"]["accelerator"] = "gpu"  # Two memories describe another machine than this.
+        # Separate sizes for a device and its host describe some other machine, which has an accelerator.
+        settings["trainer"]["accelerator"] = "gpu"
     workload = from_config(settings, visible, predict)
     estimator = Estimator()
     print("", *needs(workload, estimator), sep="\n")
     known = {} if device_memory_gb else _this_machine(devices, workload.device_type, workload.devices)
     known |= {name.removesuffix("_gb"): size * _GIB for name, size in sizes.items() if size}
-    known |= {} if bf16 is None else {"has_bf16": bf16}
+    if bf16 is not None:
+        known["has_bf16"] = bf16
     if "device_memory" not in known:
         print(f"No {LABELS[workload.device_type]} here says how much memory it has. Pass --device_memory_gb.")
         return

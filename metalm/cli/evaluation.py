@@ -1,7 +1,6 @@
 """`metalm evaluate`, `score`, `attribute` and `harness`."""
 
 import contextlib
-import itertools
 import json
 import os
 import re
@@ -10,12 +9,12 @@ from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-import fsspec
 from jsonargparse import ArgumentError, ArgumentParser
 from rich.console import Console
 
 from datamodules.errors import MetalmError, printable, suggestion
 from metalm.accelerators.launchers import launched_nodes
+from metalm.cli.folders import new_folder
 from metalm.evaluation import attribution, documents, tasks
 from metalm.evaluation.harness import harness_model
 from metalm.reports.tables import csv_text
@@ -34,7 +33,7 @@ def score(arguments: Sequence[str]) -> None:
     output = options.pop("output")
     if output and not output.endswith((".csv", ".jsonl")):
         raise MetalmError(f"--output is {output}. Give a name that ends in .csv or .jsonl.")
-    if output and _place(output) == _place(options["records"]):
+    if output and _resolved(output) == _resolved(options["records"]):
         raise MetalmError(f"--output is {output}, which holds the records. Give another name.")
     with contextlib.redirect_stdout(sys.stderr):  # The progress bar, which would land in the table.
         frame = documents.score(**options)
@@ -59,7 +58,7 @@ def evaluate(arguments: Sequence[str]) -> None:
     options |= {name: _named_sources(options[name]) for name in ("tasks", "shots_from")}
     report = tasks.evaluate(**options)
     if options["trainer"].is_global_zero:
-        _publish(report, output or _new_folder("runs/evaluate"))
+        _publish(report, output or new_folder("runs/evaluate"))
 
 
 def attribute(arguments: Sequence[str]) -> None:
@@ -72,7 +71,7 @@ def attribute(arguments: Sequence[str]) -> None:
     output = options.pop("output")
     report = attribution.attribute(**options)
     if options["trainer"].is_global_zero:
-        _publish(report, output or _new_folder("runs/attribute"))
+        _publish(report, output or new_folder("runs/attribute"))
 
 
 def harness(arguments: Sequence[str]) -> None:
@@ -101,13 +100,13 @@ def harness(arguments: Sequence[str]) -> None:
     if options["trainer"].is_global_zero:
         print(json.dumps(results["results"], indent=1, default=str))
         results["metalm"] = {name: options[name] for name in ("model", "metadata", "seq_len")}
-        path = f"{own['output'] or _new_folder('runs/harness')}/results.json"
+        path = f"{own['output'] or new_folder('runs/harness')}/results.json"
         _write(path, json.dumps(results, indent=1, default=str))
         print(f"The results are in {path}")
 
 
 def _parser(command: str, function: Callable[..., Any], own: set[str]) -> ArgumentParser:
-    """The function's arguments as options, but for the command's `own`."""
+    """A parser with an option for each of the function's arguments, except those in `own`, which the caller adds."""
     summary = (function.__doc__ or "").partition("\n")[0]
     parser = ArgumentParser(prog=f"metalm {command}", description=summary, exit_on_error=False)
     add = parser.add_argument
@@ -138,10 +137,14 @@ def _named_sources(arguments: Sequence[str]) -> dict[str, str]:
     sources: dict[str, str] = {}
     for argument in arguments:
         named = _NAMED_SOURCE.fullmatch(argument)
-        name = named[1] if named else PurePosixPath(argument).name.partition(".")[0] or argument
+        if named:
+            name, source = named.groups()
+        else:
+            name = PurePosixPath(argument).name.partition(".")[0] or argument
+            source = argument
         if name in sources:
             raise MetalmError(f"Two tasks are named {name!r}. Give each a name of its own, as NAME=SOURCE.")
-        sources[name] = named[2] if named else argument
+        sources[name] = source
     return sources
 
 
@@ -151,15 +154,10 @@ def _publish(report: Any, folder: str) -> None:
     print(f"The report is {folder}/report.html, and each item's result is in report_tables/items.csv.")
 
 
-def _place(url: str) -> str:
+def _resolved(url: str) -> str:
     return url if "://" in url else os.path.realpath(url)
 
 
 def _write(path: str, text: str) -> None:
     with whole_file(path) as file:
         file.write(text.encode())
-
-
-def _new_folder(stem: str) -> str:
-    filesystem, path = fsspec.core.url_to_fs(stem)
-    return f"{stem}_{next(number for number in itertools.count() if not filesystem.exists(f'{path}_{number}'))}"

@@ -47,7 +47,8 @@ def predict(arguments: Sequence[str]) -> None:
     else:
         model = config.build("model")
     # Opened first, because a path that cannot be written should not cost the whole run.
-    with whole_file(settings.output) if trainer.is_global_zero else contextlib.nullcontext() as file:
+    output_file = whole_file(settings.output) if trainer.is_global_zero else contextlib.nullcontext()
+    with output_file as file:
         try:
             outputs = predictions.predict(model, data, trainer)
         except MisconfigurationException as error:

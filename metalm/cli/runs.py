@@ -19,7 +19,8 @@ from metalm.run_config.parser import RunConfig, add_checkpoint_option
 def fit(arguments: Sequence[str]) -> None:
     config = RunConfig("fit", arguments, add_checkpoint_option)
     trainer = config.build("trainer")
-    next(callback for callback in trainer.callbacks if isinstance(callback, RunRecord)).config = config.dump()
+    record = next(callback for callback in trainer.callbacks if isinstance(callback, RunRecord))
+    record.config = config.dump()
     _run(config, trainer, "fit")
 
 
@@ -47,13 +48,19 @@ def inspect(arguments: Sequence[str]) -> None:
     for split in splits:
         for note in data.pipeline.split(split).notes():
             print(printable(f"{split}: {note}"))
-        Console().print(preview(data.pipeline, split, settings, config.config.rows if split == splits[0] else 0))
+        rows = config.config.rows if split == splits[0] else 0
+        Console().print(preview(data.pipeline, split, settings, rows))
 
 
 def _run_settings(trainer: Any) -> RunSettings:
     """From the config alone, since its devices need not be on this machine. `auto` counts as one."""
     devices = trainer.devices
-    per_node = len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdecimal() else 1
+    if isinstance(devices, list):
+        per_node = len(devices)
+    elif str(devices).isdecimal():
+        per_node = int(devices)
+    else:
+        per_node = 1
     return RunSettings(
         max_steps=trainer.max_steps if trainer.max_steps > 0 else None,
         max_epochs=trainer.max_epochs if (trainer.max_epochs or 0) > 0 else None,
@@ -66,7 +73,9 @@ def _run_settings(trainer: Any) -> RunSettings:
 
 def _run(config: RunConfig, trainer: L.Trainer, method: str) -> Any:
     data = config.build("data")
-    with trainer.init_module() if getattr(trainer.strategy, "fills_blocks", False) else contextlib.nullcontext():
+    # A sharding strategy loads each block's weights only as it shards that block.
+    defers_weights = getattr(trainer.strategy, "fills_blocks", False)
+    with trainer.init_module() if defers_weights else contextlib.nullcontext():
         model = config.build("model")
     try:
         return getattr(trainer, method)(model, datamodule=data, ckpt_path=config.config.ckpt_path, weights_only=True)

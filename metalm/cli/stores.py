@@ -38,22 +38,25 @@ def prepare(arguments: Sequence[str]) -> None:
         pipeline = Pipeline(data.spec, data.vocabulary, executor=executor)
         if part is not None:
             pipeline.opener.prepare_part(*part)
-        for name in SPLITS if part is None else ():
-            split = pipeline.split(name)
-            if split is not None:
-                print(f"{name}: {len(split):,} examples, {split.table.total('text_tokens'):,} text tokens.")
-                for note in split.notes():
-                    _say(f"  {note}")
+        else:
+            for name in SPLITS:
+                split = pipeline.split(name)
+                if split is not None:
+                    print(f"{name}: {len(split):,} examples, {split.table.total('text_tokens'):,} text tokens.")
+                    for note in split.notes():
+                        _say(f"  {note}")
     preparer = pipeline.preparer
     _say(f"Tokenised {len(preparer.tokenised):,} of {len(preparer.shards):,} shards. They are in {preparer.cache}")
 
 
 def _part(text: str) -> tuple[int, int]:
-    """Schedulers count jobs from 0 or from 1, so part 0 and part N are the same."""
+    """A job's index and the number of jobs. Schedulers count from 0 or from 1, so part 0 and part N are the same."""
     found = re.fullmatch(r"(\d+)/(\d+)", text)
-    if not found or int(found[1]) > int(found[2]) or not int(found[2]):
-        raise MetalmError(f"--part is {text!r}. Give this job's number and the number of jobs, as in 3/16.")
-    return int(found[1]) % int(found[2]), int(found[2])
+    if found:
+        job, jobs = map(int, found.groups())
+        if jobs > 0 and job <= jobs:
+            return job % jobs, jobs
+    raise MetalmError(f"--part is {text!r}. Give this job's number and the number of jobs, as in 3/16.")
 
 
 def cache(arguments: Sequence[str]) -> None:

@@ -1,15 +1,14 @@
 """`metalm compare` and `metalm experiment`."""
 
-import itertools
 import json
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
-import fsspec
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities import rank_zero_only
 from rich.console import Console
 
+from metalm.cli.folders import new_folder
 from metalm.models import open_model, stored_description
 from metalm.reports import provenance
 from metalm.run_config.parser import RunConfig, add_checkpoint_option
@@ -25,16 +24,14 @@ _DATA_MODULES = {
 
 def compare(arguments: Sequence[str]) -> None:
     """A model named first brings the settings that it was trained with. The options after it override them."""
-    module = source = None
+    module = None
+    source = None
     defaults = []
     if arguments and not arguments[0].startswith("-"):
         source, *arguments = arguments
         module = open_model(source)
         if stored := stored_description(module):
-            kind = stored.get("objective") or stored["task"]
-            defaults = [f"--data={_DATA_MODULES[kind]}"] if kind in _DATA_MODULES else []
-            defaults += [f"--data.seq_len={stored['seq_len']}", f"--data.metadata={json.dumps(stored['metadata'])}"]
-            defaults += [] if stored["packed"] else ["--data.rows=buckets"]
+            defaults = _data_flags(stored)
     config = RunConfig("compare [MODEL]", [*defaults, *arguments], _compare_options)
     options = config.config
     if module is None:
@@ -44,25 +41,42 @@ def compare(arguments: Sequence[str]) -> None:
         options.model.init_args.name_or_path = None  # So that the tokenizer is that of the model being scored.
     for name, value in {"run_name": None, "callbacks": None, "enable_checkpointing": False, "logger": False}.items():
         options.trainer[name] = value
+    data = config.build("data")
+    trainer = config.build("trainer")
     result = comparison.compare(
         module,
-        config.build("data"),
+        data,
         split=options.split,
         by=options.by,
         each_key=options.each_key,
         exclude_markers=options.exclude_markers,
         id_field=options.id_field,
-        trainer=(trainer := config.build("trainer")),
+        trainer=trainer,
     )
     if trainer.is_global_zero:
         result.data["setup"]["model"] = provenance.model_text(module, source)
         Console().print(result)
-        result.save(folder := options.output or _new_folder(f"{options.trainer.default_root_dir}/compare"))
+        folder = options.output or new_folder(f"{options.trainer.default_root_dir}/compare")
+        result.save(folder)
         print(f"The report is {folder}/report.html")
 
 
 def experiment(arguments: Sequence[str]) -> None:
-    rank_zero_only(Console().print)(run_experiment(arguments))
+    print_on_first_rank = rank_zero_only(Console().print)
+    print_on_first_rank(run_experiment(arguments))
+
+
+def _data_flags(stored: dict[str, Any]) -> list[str]:
+    """The flags that prepare data as a model's stored description says it was trained."""
+    flags = []
+    kind = stored.get("objective") or stored["task"]
+    if kind in _DATA_MODULES:
+        flags.append(f"--data={_DATA_MODULES[kind]}")
+    flags.append(f"--data.seq_len={stored['seq_len']}")
+    flags.append(f"--data.metadata={json.dumps(stored['metadata'])}")
+    if not stored["packed"]:
+        flags.append("--data.rows=buckets")
+    return flags
 
 
 def _compare_options(parser: LightningArgumentParser) -> None:
@@ -74,8 +88,3 @@ def _compare_options(parser: LightningArgumentParser) -> None:
     add("--id_field", type=str | None, default=None, help="The field that identifies a document. Default: id.")
     add("--exclude_markers", type=bool, default=False, help="Take the added marker tokens out of the softmax.")
     add("--output", type=str | None, default=None, help="The report's folder. Default: a new one beside the runs.")
-
-
-def _new_folder(stem: str) -> str:
-    filesystem, path = fsspec.core.url_to_fs(stem)
-    return f"{stem}_{next(number for number in itertools.count() if not filesystem.exists(f'{path}_{number}'))}"

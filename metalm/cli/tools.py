@@ -47,6 +47,7 @@ def annotate(arguments: Sequence[str]) -> None:
 def doctor(arguments: Sequence[str]) -> None:
     from metalm.cli.doctor import doctor
 
+    # The flags that change the config, each with the values after it, reach `doctor` as one list.
     own: list[str] = []
     overrides: list[str] = []
     receiver = own

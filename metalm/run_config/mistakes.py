@@ -53,7 +53,9 @@ def _place(key: str, files: Sequence[str], arguments: Sequence[str]) -> str:
 
 
 def _setting_names() -> set[str]:
-    classes: list[Any] = [value for name in metalm.__all__ if inspect.isclass(value := getattr(metalm, name))]
+    public = [getattr(metalm, name) for name in metalm.__all__]
+    classes: list[Any] = [value for value in public if inspect.isclass(value)]
     constructors = [base.__init__ for kind in classes for base in kind.__mro__ if inspect.isfunction(base.__init__)]
     names = {name for constructor in constructors for name in inspect.signature(constructor).parameters}
-    return names - {"self", "args", "kwargs"} | {"model", "data", "trainer", "seed_everything", "ckpt_path"}
+    top_level = {"model", "data", "trainer", "seed_everything", "ckpt_path"}
+    return (names - {"self", "args", "kwargs"}) | top_level

@@ -9,12 +9,19 @@ from collections.abc import Sequence
 from typing import Any
 
 _FLAG = re.compile(r"(--data\.(?:init_args\.)?(?:mixture|where)\.)([^=]+)(.*)", re.DOTALL)
-_DOT = "\u2192"
+_DOT = "\u2192"  # An arrow, which stands in for a dot while jsonargparse reads the flag.
 
 
 def without_deep_dots(arguments: Sequence[str]) -> list[str]:
-    matches = ((word, _FLAG.fullmatch(word)) for word in arguments)
-    return [flag[1] + flag[2].replace(".", _DOT) + flag[3] if flag else word for word, flag in matches]
+    return [_hide_dots(word) for word in arguments]
+
+
+def _hide_dots(word: str) -> str:
+    flag = _FLAG.fullmatch(word)
+    if flag is None:
+        return word
+    setting, key, value = flag.groups()
+    return setting + key.replace(".", _DOT) + value
 
 
 def merged(name: str, given: dict[Any, Any]) -> dict[Any, Any]:
@@ -24,14 +31,24 @@ def merged(name: str, given: dict[Any, Any]) -> dict[Any, Any]:
     {'web': {'source': 'a', 'where': {'x.y': {'min': 1, 'max': 3}}}}
     """
     result = {key: value for key, value in given.items() if _DOT not in str(key)}
-    for key in (key for key in given if _DOT in str(key)):
+    for key, value in given.items():
+        if _DOT not in str(key):
+            continue
         parts = key.split(_DOT)
-        path, field = (parts[:2], parts[2:]) if name == "mixture" else ([], parts)
-        # A field's own name may have dots.
-        bound = field[-1:] if field[-1:] in (["min"], ["max"]) and len(field) > 1 else []
-        path += [".".join(field[: len(field) - len(bound)]), *bound] if field else []
-        result = _with_value(result, path, given[key])
+        # In a mixture, a source's name and one of its settings come before the field.
+        field_start = 2 if name == "mixture" else 0
+        path = parts[:field_start] + _field_path(parts[field_start:])
+        result = _with_value(result, path, value)
     return result
+
+
+def _field_path(parts: list[str]) -> list[str]:
+    """A field's name, which may have dots of its own, and then `min` or `max` if the flag sets a bound."""
+    if not parts:
+        return []
+    if len(parts) > 1 and parts[-1] in ("min", "max"):
+        return [".".join(parts[:-1]), parts[-1]]
+    return [".".join(parts)]
 
 
 def _with_value(mapping: Any, path: Sequence[str], value: Any) -> Any:

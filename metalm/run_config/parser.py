@@ -45,7 +45,7 @@ class RunConfig(UnseededCLI):
     def __init__(
         self, command: str, arguments: Sequence[str], more: Callable[[LightningArgumentParser], Any] | None = None
     ) -> None:
-        self._more = more
+        self._add_command_options = more
         arguments = _with_recipes(arguments)
         try:
             with warnings.catch_warnings():
@@ -82,8 +82,8 @@ class RunConfig(UnseededCLI):
         parser.add_subclass_arguments(DataModule, "data", default={"class_path": "metalm.MetadataDataModule"})
         parser.add_optimizer_args((Optimizer,))
         parser.add_lr_scheduler_args()
-        if self._more:
-            self._more(parser)
+        if self._add_command_options:
+            self._add_command_options(parser)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         """LightningCLI's `--optimizer` and `--lr_scheduler` are the model's arguments of those names."""
@@ -98,7 +98,7 @@ class RunConfig(UnseededCLI):
                 self.config.data.init_args[name] = nested_flags.merged(name, given)
 
     def instantiate_classes(self) -> None:
-        pass
+        """LightningCLI would build everything here. `build` does so on demand."""
 
     def build(self, part: str) -> Any:
         """Make the `model`, the `data` or the `trainer`."""
@@ -135,12 +135,15 @@ def add_checkpoint_option(parser: LightningArgumentParser) -> None:
 
 
 def _own_error(error: BaseException | None) -> MetalmError | None:
-    """jsonargparse wraps what a constructor raises."""
+    """The `MetalmError` among an error's causes, if any: jsonargparse wraps what a constructor raises."""
     while error is not None and not isinstance(error, MetalmError):
         error = error.__cause__
     return error
 
 
 def _with_recipes(arguments: Sequence[str]) -> list[str]:
-    split = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
-    return [find_config(word) if before in _CONFIG_FLAGS else word for before, word in itertools.pairwise(["", *split])]
+    """The arguments, with the value of each `--config` replaced by a local file's path."""
+    words: list[str] = []
+    for argument in arguments:
+        words += argument.split("=", 1) if argument.startswith("--config=") else [argument]
+    return [find_config(word) if before in _CONFIG_FLAGS else word for before, word in itertools.pairwise(["", *words])]

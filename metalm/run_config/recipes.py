@@ -18,7 +18,7 @@ def recipe_names() -> list[str]:
 
 
 def find_config(name: str) -> str:
-    """A file of that name wins over a recipe."""
+    """The local path of a config that is given as a file, a bucket's URL or a recipe. A file wins over a recipe."""
     if "://" in name and not name.startswith(("http://", "https://")):
         return _local_copy(name)
     if Path(name).is_file():
@@ -33,7 +33,7 @@ def find_config(name: str) -> str:
 
 
 def _local_copy(url: str) -> str:
-    """Of a config in a bucket, such as a run's own. It lasts as long as this process."""
+    """Download a config from a bucket. The copy is removed when this process ends."""
     filesystem, path = resolve_url(url)
     with reaching(url):
         content = filesystem.cat_file(path)
