@@ -1,5 +1,6 @@
 """Sharded training with FSDP2, on CUDA or on CPU ranks."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -30,7 +31,7 @@ from lightning_modules.training.sharded_checkpoint import with_shards
 from metalm.accelerators.tensors import map_tensors
 
 LEAST_TORCH = "2.9"  # The oldest that sharding is tested on. 2.6 can neither shard on CPUs nor load a shard alone.
-_COLUMNS = "exp_avg_sq_col"
+_COLUMN_FACTOR = "exp_avg_sq_col"  # Adafactor's statistic for each column, which every rank keeps whole.
 _MIXED = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
@@ -74,7 +75,8 @@ class ShardedStrategy(DDPStrategy):
         if not isinstance(module, FSDPModule):
             # Sharding takes one block at a time, so the whole model never has to fit on the host or the device.
             shard(module, self._mesh(), mixed_precision(self.precision_plugin.precision), self._materialise)
-            if getattr(type(module), "extra_loss", SummedLossModule.extra_loss) is not SummedLossModule.extra_loss:
+            extra_loss = getattr(type(module), "extra_loss", SummedLossModule.extra_loss)
+            if extra_loss is not SummedLossModule.extra_loss:
                 register_fsdp_forward_method(module, "extra_loss")  # It gathers the weights as `forward` does.
         self.model_to_device()
         if self._load_when_sharded is not None:
@@ -124,13 +126,15 @@ class ShardedStrategy(DDPStrategy):
 
         With a `writer`, every rank hands its checkpoint to that instead, and nothing is gathered.
         """
-        before = self._gathers_late, self._writer
+        gathered_late = self._gathers_late
+        earlier_writer = self._writer
         self._writer = writer or self._writer
         self._gathers_late = self._writer is not None or isinstance(self.checkpoint_io, AtomicCheckpointIO)
         try:
             yield
         finally:
-            self._gathers_late, self._writer = before
+            self._gathers_late = gathered_late
+            self._writer = earlier_writer
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if self._writer is not None:
@@ -210,22 +214,24 @@ def shard(
 
 def _start_factors(optimizer: Optimizer) -> None:
     """Adafactor would make its row and column statistics as ordinary tensors, which do not mix with sharded ones."""
-    for weight in (weight for group in optimizer.param_groups for weight in group["params"] if weight.ndim >= 2):
-        shapes = {"exp_avg_sq_row": weight.shape[:-1], _COLUMNS: weight.shape[:-2] + weight.shape[-1:]}
+    matrices = [weight for group in optimizer.param_groups for weight in group["params"] if weight.ndim >= 2]
+    for weight in matrices:
+        shapes = {"exp_avg_sq_row": weight.shape[:-1], _COLUMN_FACTOR: weight.shape[:-2] + weight.shape[-1:]}
         factors = {name: _split_like(torch.zeros(shape), weight, name) for name, shape in shapes.items()}
         optimizer.state[weight] = {"step": 0, **factors}
 
 
 def _split_like(value: Any, weight: Tensor | None, name: str = "") -> Any:
-    """This rank's part of a whole tensor that belongs to a sharded weight, whose rows are what is split."""
+    """Shard a whole tensor by rows, as `weight` is sharded. `name` is its key, if it is optimizer state."""
     if not isinstance(value, Tensor) or isinstance(value, DTensor):
         return value
     if not isinstance(weight, DTensor) or value.ndim == 0:
         return value.clone()  # Or it would keep the checkpoint's file mapped.
     mesh = weight.device_mesh
-    if name == _COLUMNS:
+    if name == _COLUMN_FACTOR:
         return DTensor.from_local(value.to(weight.device, copy=True), mesh, [Replicate()])
-    rows = -(-len(value) // mesh.size())
-    own = value[rows * mesh.get_local_rank() :][:rows].to(weight.device, copy=True).contiguous()
+    rows_per_rank = math.ceil(len(value) / mesh.size())
+    first_row = rows_per_rank * mesh.get_local_rank()
+    own = value[first_row : first_row + rows_per_rank].to(weight.device, copy=True).contiguous()
     stride = torch.empty(value.shape, device="meta").stride()
     return DTensor.from_local(own, mesh, weight.placements, shape=value.shape, stride=stride)

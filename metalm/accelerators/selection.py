@@ -42,7 +42,7 @@ def device_arguments(
     Raises:
         MetalmError: The device is missing, or cannot run this strategy or precision.
     """
-    plugins = [] if plugins is None else list(plugins) if isinstance(plugins, Iterable) else [plugins]
+    plugins = _as_list(plugins)
     arguments: dict[str, Any] = {
         "accelerator": accelerator,
         "devices": devices,
@@ -81,6 +81,12 @@ def device_arguments(
     if device_type == "cuda":
         _allow_tf32()
     return arguments
+
+
+def _as_list(plugins: Any) -> list[Any]:
+    if plugins is None:
+        return []
+    return list(plugins) if isinstance(plugins, Iterable) else [plugins]
 
 
 @functools.cache
@@ -155,7 +161,9 @@ def _indices(device_type: str, devices: Devices) -> list[int]:
         return device_indices(devices, MLUAccelerator.auto_device_count(), "MLU")
     if device_type == "cuda":
         # A notebook has to fork to use several GPUs, so Lightning takes one unless it is told a number.
-        return device_indices(1 if devices == "auto" and _in_notebook() else devices, torch.cuda.device_count(), "GPU")
+        if devices == "auto" and _in_notebook():
+            devices = 1
+        return device_indices(devices, torch.cuda.device_count(), "GPU")
     if devices == "auto":
         return [0]
     if not str(devices).isdecimal() or int(str(devices)) < 1:
@@ -168,7 +176,9 @@ def _strategy(device_type: str, name: str, indices: list[int], num_nodes: int) -
     if device_type == "mlu":
         if name not in ("auto", "ddp", "ddp_find_unused_parameters_true"):
             raise MetalmError(f"trainer.strategy={name} is not available on an MLU. Set it to auto or ddp.")
-        return SingleMLUStrategy(indices[0]) if alone else MLUDDPStrategy(find_unused_parameters=name.endswith("true"))
+        if alone:
+            return SingleMLUStrategy(indices[0])
+        return MLUDDPStrategy(find_unused_parameters=name == "ddp_find_unused_parameters_true")
     if name == "fsdp":
         # Imported here because DTensor takes a noticeable time to load.
         from metalm.accelerators.fsdp import ShardedStrategy
@@ -225,5 +235,5 @@ def _brings_its_own_precision(strategy: str | Strategy) -> bool:
 
 
 def _in_notebook() -> bool:
-    # Lightning's own test.
+    # The test by which Lightning decides that it is in an interactive session.
     return hasattr(sys, "ps1") or bool(sys.flags.interactive)

@@ -104,6 +104,9 @@ class MLUDDPStrategy(_MLUStrategy, HookedDDPStrategy):
             return tensor
         is_mean = reduce_op.lower() in ("mean", "avg") if isinstance(reduce_op, str) else reduce_op == ReduceOp.AVG
         # CNCL takes MLU tensors only, and its older releases cannot average.
-        total = super().reduce(tensor.to(self.root_device), group, "sum" if is_mean else reduce_op or "sum")
+        operation = "sum" if is_mean or not reduce_op else reduce_op
+        result = super().reduce(tensor.to(self.root_device), group, operation)
+        if is_mean:
+            result = result / torch.distributed.get_world_size(group)
         # Lightning's callers rely on the reduction being in place.
-        return tensor.copy_(total / torch.distributed.get_world_size(group) if is_mean else total)
+        return tensor.copy_(result)

@@ -37,7 +37,9 @@ class PJRTAccelerator(XLAAccelerator):
         """The indices of one device or of all: an SPMD mesh cannot leave a device out."""
         count = xla_runtime.count_devices()
         everything = list(range(count))
-        text = ",".join(map(str, devices)) + "," if isinstance(devices, list | tuple) else str(devices).strip()
+        text = str(devices).strip()
+        if isinstance(devices, list | tuple):
+            text = ",".join(map(str, devices)) + ","  # The last comma tells the index "1," from the count "1".
         if text in ("auto", "-1", str(count)):
             return everything
         if text == "1":

@@ -73,7 +73,7 @@ def _require_one_host() -> None:
 
 
 def installed_versions() -> str:
-    """For a refusal. Nothing is imported."""
+    """The versions of torch, torch_xla and libtpu, for an error message. None of them is imported for this."""
     found = []
     for name in ("torch", "torch_xla", "libtpu"):
         try:

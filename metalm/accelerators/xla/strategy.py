@@ -83,7 +83,7 @@ class PJRTStrategy(SingleDeviceXLAStrategy):
     @precision_plugin.setter
     def precision_plugin(self, plugin: Any) -> None:
         if isinstance(plugin, XLAPrecision):
-            # The stock Trainer builds this plugin, which sets these. torch_xla has not read them yet.
+            # The stock Trainer builds this plugin, which sets these variables. torch_xla has not read them yet.
             os.environ.pop("XLA_USE_BF16", None)
             os.environ.pop("XLA_USE_F16", None)
         if isinstance(plugin, XLAPrecision | MixedPrecision):
@@ -94,8 +94,9 @@ class PJRTStrategy(SingleDeviceXLAStrategy):
     def checkpoint_io(self) -> CheckpointIO:
         plugin = given_checkpoint_io(self)
         if plugin is None:
-            plugin = self.checkpoint_io = AtomicCheckpointIO()
-        elif getattr(plugin, "checkpoint_io", ...) is None:
+            plugin = AtomicCheckpointIO()
+            self.checkpoint_io = plugin
+        elif hasattr(plugin, "checkpoint_io") and plugin.checkpoint_io is None:
             # A wrapper, such as AsyncCheckpointIO, that was given nothing to wrap.
             plugin.checkpoint_io = AtomicCheckpointIO()
         return plugin
@@ -154,7 +155,8 @@ class PJRTStrategy(SingleDeviceXLAStrategy):
         # `seed_everything` does not reach XLA's generator. Seeding by position also gives a resumed run its dropout.
         trainer = self._module.trainer
         position = [torch.initial_seed(), trainer.global_step, batch_idx % trainer.accumulate_grad_batches]
-        torch_xla.manual_seed(int(np.random.SeedSequence(position).generate_state(1)[0]))
+        seed = np.random.SeedSequence(position).generate_state(1)[0]
+        torch_xla.manual_seed(int(seed))
 
     def post_backward(self, closure_loss: Tensor) -> None:
         if self._weight_mesh:
