@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from datamodules.errors import MetalmError, RecordError
 from datamodules.sources import BadRecord, ReadOptions, Record, Source, read_records
@@ -21,6 +21,12 @@ from metalm.annotate.sites import SiteDescriptions
 _OUTPUT = re.compile(r"\.(jsonl|ndjson|json)(\.gz|\.zst)?$", re.IGNORECASE)
 _GROUP_CHARACTERS = 200_000
 _DEFAULT_READ = ReadOptions()
+
+
+class _FieldNames(NamedTuple):
+    text: str
+    html: str
+    url: str
 
 
 @dataclass
@@ -102,12 +108,13 @@ def annotate(
 
     _check_numbers(entity_threshold, batch_size, max_documents)
     wanted = _wanted_keys(keys, site_descriptions, entity_model)
-    records = _records(source, os.fspath(output), read, split, (text_field, html_field, url_field))
+    records = _records(source, os.fspath(output), read, split, _FieldNames(text_field, html_field, url_field))
     sites = SiteDescriptions(site_descriptions) if site_descriptions else None
     annotator = Annotator(wanted, text_field, html_field, url_field, sites)
     labeller = EntityLabeller(entity_model, device, batch_size) if entity_model else None
     summary = Summary(os.fspath(output), coverage=Counter(dict.fromkeys(wanted, 0)), entity_model=entity_model)
-    available: set[str] = set()
+    # The keys that were asked for by name, and that no record has come with so far.
+    absent = list(keys or ())
 
     with ExitStack() as stack:
         write = stack.enter_context(json_lines(summary.output))
@@ -120,11 +127,12 @@ def annotate(
             for document in group:
                 write(document.record())
                 summary.documents += 1
-                summary.simplified += document.simplified
+                if document.simplified:
+                    summary.simplified += 1
                 summary.coverage.update({entry["key"] for entry in document.entries})
-                available.update(key for key in keys or () if key not in available and document.has(key))
+                absent = [key for key in absent if not document.has(key)]
             progress.update(len(group))
-        _check_result(summary, [key for key in keys or () if key not in available], html_field, url_field)
+        _check_result(summary, absent, html_field, url_field)
     return summary
 
 
@@ -139,7 +147,8 @@ def _check_numbers(threshold: float, batch_size: int, max_documents: int | None)
 def _wanted_keys(keys: Sequence[Key] | None, site_descriptions: str | None, entity_model: str | None) -> list[Key]:
     needs = {"website_description": ("site_descriptions", site_descriptions), "entity": ("entity_model", entity_model)}
     if keys is None:
-        return [key for key in get_args(Key) if key not in needs or needs[key][1]]
+        impossible = {key for key, (_, value) in needs.items() if not value}
+        return [key for key in get_args(Key) if key not in impossible]
     if unknown := [key for key in keys if key not in get_args(Key)]:
         raise MetalmError(f"keys: {unknown[0]!r} cannot be made. Choose from {', '.join(get_args(Key))}.")
     for key, (setting, value) in needs.items():
@@ -149,7 +158,7 @@ def _wanted_keys(keys: Sequence[Key] | None, site_descriptions: str | None, enti
 
 
 def _records(
-    source: Source, output: str, options: ReadOptions, split: str, fields: tuple[str, str, str]
+    source: Source, output: str, options: ReadOptions, split: str, fields: _FieldNames
 ) -> Iterator[Record | BadRecord]:
     """List the files at once, so that a mistyped path does not wait for a model to load."""
     if not _OUTPUT.search(output) or os.path.isdir(output):
@@ -163,7 +172,7 @@ def _records(
         return read_records(source, options, split=split, expected=fields)
     if others := [file.name for file in files if not is_page(file)]:
         raise MetalmError(f"{others[0]}: not an HTML file, unlike others in the source. Annotate the two kinds apart.")
-    return (read_page(file, options, fields[1]) for file in files)
+    return (read_page(file, options, fields.html) for file in files)
 
 
 def _documents(
@@ -191,7 +200,7 @@ def _documents(
 
 
 def _with_our_settings(records: Iterator[Record | BadRecord]) -> Iterator[Record | BadRecord]:
-    """The readers name settings as a training run has them, under `data`."""
+    """Reword the readers' messages: what a training run calls `data.read.*` is `read.*` in this command."""
     try:
         for record in records:
             if isinstance(record, BadRecord):
@@ -244,9 +253,8 @@ def _check_result(summary: Summary, required: Sequence[str], html_field: str, ur
             "Check text_field and html_field."
         )
     # Finding no entity, or no date in any URL, is a result. Finding no HTML or no URL at all is a wrong field.
-    fields = {"html": f"html_field ({html_field!r})"} | dict.fromkeys(
-        ("domain", "datasource"), f"url_field ({url_field!r})"
-    )
+    url_setting = f"url_field ({url_field!r})"
+    fields = {"html": f"html_field ({html_field!r})", "domain": url_setting, "datasource": url_setting}
     for key in required:
         if key in fields and not summary.coverage[key]:
             raise MetalmError(f"keys: no record has what {key} is made from. Check {fields[key]}.")

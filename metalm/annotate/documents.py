@@ -38,7 +38,7 @@ class Document:
         metadata = record.get("metadata")
         if isinstance(metadata, list) or _is_empty(metadata):
             return record | {"metadata": [*(metadata or []), *self.entries]}
-        # `metadata` is taken, as in Dolma, and the format's other place for entries is a column per key.
+        # `metadata` holds something else, as in Dolma. So use the format's other layout, with a column for each key.
         columns: dict[str, list[Entry]] = {}
         for entry in self.entries:
             columns.setdefault(f"metadata_{entry['key']}", []).append(entry)
@@ -80,11 +80,10 @@ class Annotator:
             title = page.title
             tags = page.tags
         values = {"url": url, "title": title, "length": str(len(document.text))} | self._from_url(url or "")
-        document.entries = [
-            {"key": key, "type": "global", "value": value}
-            for key, value in values.items()
-            if value and (key == "url" or key in self.keys) and not document.has(key)
-        ]
+        for key, value in values.items():
+            is_wanted = key == "url" or key in self.keys
+            if value and is_wanted and not document.has(key):
+                document.entries.append({"key": key, "type": "global", "value": value})
         if "html" in self.keys and not document.has("html"):
             document.entries += tags
         return document

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from datamodules.errors import MetalmError
 
 _MAX_WINDOW = 512
+# A label such as B-LOC. The letter places a word in its entity: Begin, Inside, End or Last, Single or Unit.
 _SCHEME = re.compile(r"([BIESLU])[-_](.+)")
 # Thai and Lao, then Japanese and Chinese: scripts in which an entity can end between any two characters.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u2e80-\u9fff]")
@@ -19,6 +20,15 @@ class Labelled(NamedTuple):
     end: int
     label: str
     score: float
+
+
+class _Window(NamedTuple):
+    """A stretch of one text that the model reads at once."""
+
+    text_index: int
+    start: int  # Its first token's position in the text.
+    kept: range  # The positions in the text that take their labels from this window.
+    input_ids: list[int]  # With the special tokens around them.
 
 
 class EntityLabeller:
@@ -61,22 +71,27 @@ class EntityLabeller:
         """The entities of each text, in order."""
         encoded = self._tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False)
         before, after = self._special_tokens()
-        room = self._window - len(before) - len(after)
+        length = self._window - len(before) - len(after)
         windows = [
-            (index, start, kept, before + ids[start : start + room] + after)
+            _Window(index, start, kept, before + ids[start : start + length] + after)
             for index, ids in enumerate(encoded["input_ids"])
-            for start, kept in plan_windows(len(ids), room, self._overlap)
+            for start, kept in plan_windows(len(ids), length, self._overlap)
         ]
-        windows.sort(key=lambda window: len(window[-1]))
+        windows.sort(key=lambda window: len(window.input_ids))
         predicted = [[("O", 0.0)] * len(ids) for ids in encoded["input_ids"]]
         for first in range(0, len(windows), self._batch_size):
             batch = windows[first : first + self._batch_size]
-            for (index, start, kept, _), row in zip(batch, self._predict([ids for *_, ids in batch]), strict=True):
-                shift = len(before) - start
-                predicted[index][kept.start : kept.stop] = row[kept.start + shift : kept.stop + shift]
+            rows = self._predict([window.input_ids for window in batch])
+            for window, row in zip(batch, rows, strict=True):
+                kept = window.kept
+                shift = len(before) - window.start
+                predicted[window.text_index][kept.start : kept.stop] = row[kept.start + shift : kept.stop + shift]
         entities = []
         for text, encoding, row in zip(texts, encoded.encodings, predicted, strict=True):
-            tokens = (Labelled(span[0], span[1], *best) for span, best in zip(encoding.offsets, row, strict=True))
+            tokens = (
+                Labelled(start, end, label, score)
+                for (start, end), (label, score) in zip(encoding.offsets, row, strict=True)
+            )
             entities.append(list(group_entities(text, tokens)))
         return entities
 
@@ -100,22 +115,23 @@ class EntityLabeller:
             scores, labels = self._model(**tensors).logits.float().softmax(-1).max(-1)
         names = self._model.config.id2label
         return [
-            [(names[label], score) for label, score in zip(*row, strict=True)]
-            for row in zip(labels.tolist(), scores.tolist(), strict=True)
+            [(names[label], score) for label, score in zip(row_labels, row_scores, strict=True)]
+            for row_labels, row_scores in zip(labels.tolist(), scores.tolist(), strict=True)
         ]
 
 
-def plan_windows(count: int, room: int, overlap: int) -> Iterator[tuple[int, range]]:
+def plan_windows(count: int, length: int, overlap: int) -> Iterator[tuple[int, range]]:
     """Each window's first token, and the tokens whose labels it decides: those that it sees in the most context.
 
-    >>> list(plan_windows(10, room=6, overlap=2))
+    >>> list(plan_windows(10, length=6, overlap=2))
     [(0, range(0, 5)), (4, range(5, 10))]
     """
-    start = decided = 0
+    start = 0
+    decided = 0
     while decided < count:
-        stop = count if start + room >= count else start + room - overlap // 2
+        stop = count if start + length >= count else start + length - overlap // 2
         yield start, range(decided, stop)
-        start = start + room - overlap
+        start += length - overlap
         decided = stop
 
 
@@ -125,7 +141,8 @@ def group_entities(text: str, tokens: Iterable[Labelled]) -> Iterator[Labelled]:
     kind = ""
     for word in _words(text, tokens):
         scheme = _SCHEME.fullmatch(word.label)
-        position, label = (scheme[1], scheme[2]) if scheme else ("I", word.label)
+        position = scheme[1] if scheme else "I"
+        label = scheme[2] if scheme else word.label
         if words and (label != kind or position in "BSU" or "\n" in text[words[-1].end : word.start]):
             yield _entity(words, kind)
             words = []

@@ -23,7 +23,7 @@ _BLOCKS = _tags(
 )
 _CELLS = _tags("td th")
 _VERBATIM = _tags("pre textarea listing xmp")
-_PARTING = _BLOCKS | _CELLS | {"br"}
+_SEPARATORS = _BLOCKS | _CELLS | {"br"}
 # Void, closed by the next of their kind, or holding raw text: repeating these does not deepen a page.
 _FLAT = _tags(
     "area base br col embed hr img input link meta param source track wbr a p td th tr tbody thead tfoot "
@@ -36,11 +36,11 @@ _MAX_UNCLOSED = 16
 _SPACES = " \t\n\r\f"
 _SPACE_RUN = re.compile(f"[{_SPACES}]+")
 _TAG = re.compile(r"<(/?)([a-zA-Z][^\s/<>]*+)[^<>]*+>")
-_TAGS_WORTH_CHECKING = 4_000
+_TAGS_WORTH_CHECKING = 4_000  # A page with fewer tags parses quickly however deep they are.
 
 
 class Page(NamedTuple):
-    """`tags` are `html` entries in the record format. `simplified` says that a limit cost it tags, never text."""
+    """`tags` are `html` entries in the record format. A `simplified` page lost tags to a limit, but no text."""
 
     text: str
     title: str | None
@@ -67,7 +67,13 @@ def extract(html: str) -> Page:
     if tree.body is not None:
         layout.walk(tree.body)
     simplified = len(shallow) != len(html) or len(layout.tags) >= MAX_TAGS
-    return Page("".join(layout.parts), title or None, url if "://" in url else None, layout.tags, simplified)
+    return Page(
+        text="".join(layout.parts),
+        title=title or None,
+        url=url if "://" in url else None,
+        tags=layout.tags,
+        simplified=simplified,
+    )
 
 
 def _flattened(html: str) -> str:
@@ -79,27 +85,33 @@ def _flattened(html: str) -> str:
 
     def replace(tag: re.Match[str]) -> str:
         nonlocal depth, open_item
+        whole = tag[0]
+        is_end_tag = tag[1] == "/"
         name = tag[2].lower()
-        if name in _FLAT or (tag[0].endswith("/>") and (opened["svg"] or opened["math"] or name == "svg")):
-            return tag[0]
-        if name in ("ul", "ol", "dl") or (tag[1] and name in _LISTS):
+        # Only in SVG and MathML does `/>` close a tag.
+        if name in _FLAT or (whole.endswith("/>") and (opened["svg"] or opened["math"] or name == "svg")):
+            return whole
+        if name in ("ul", "ol", "dl") or (is_end_tag and name in _LISTS):
             open_item = None
         elif name in _LISTS:
             # An item closes an open item of its own kind of list, but nests in one of the other kind.
             closes = open_item in (None, _LISTS[name])
             open_item = _LISTS[name]
             if closes:
-                return tag[0]
+                return whole
         too_deep = depth >= MAX_DEPTH or (name in _FORMATTING and opened[name] >= _MAX_UNCLOSED)
-        if tag[1] and removed[name]:
+        if is_end_tag and removed[name]:
             removed[name] -= 1
-        elif not tag[1] and too_deep and (name not in _DROPPED or opened[name]):
+        elif not is_end_tag and too_deep and (name not in _DROPPED or opened[name]):
             removed[name] += 1
         else:
-            step = -min(opened[name], 1) if tag[1] else 1
-            opened[name] += step
-            depth += step
-            return tag[0]
+            if not is_end_tag:
+                opened[name] += 1
+                depth += 1
+            elif opened[name]:
+                opened[name] -= 1
+                depth -= 1
+            return whole
         return "\n" if name in _BLOCKS else ""
 
     return _TAG.sub(replace, html)
@@ -116,10 +128,11 @@ class _Layout:
         self.parts: list[str] = []
         self.tags: list[dict[str, Any]] = []
         self._length = 0
-        self._gap = ""
+        self._gap = ""  # The whitespace to write before the next text, if any text follows.
+        # Each tag that waits, with the names of the fields that will take its offset and its order.
         self._waiting: list[tuple[dict[str, Any], str, str]] = []
-        self._order = 0
-        self._verbatim = 0
+        self._order = 0  # How many starts and ends of tags have been placed at the current offset.
+        self._verbatim_depth = 0
 
     def walk(self, body: LexborNode) -> None:
         # A loop, since recursion would end at Python's limit.
@@ -129,19 +142,22 @@ class _Layout:
             if node is None:
                 node, name, tag = stack.pop()
                 self._close(name, tag)
-            elif (name := node.tag or "-") == "-text":
-                self._write(node.text_content or "")
-            elif name[0].isalpha() and name not in _DROPPED:
-                stack.append((node, name, self._open(node, name)))
-                node = node.first_child
-                continue
+            else:
+                name = node.tag or "-"  # The parser's names for text and comments begin with a dash.
+                if name == "-text":
+                    self._write(node.text_content or "")
+                elif name[0].isalpha() and name not in _DROPPED:
+                    stack.append((node, name, self._open(node, name)))
+                    node = node.first_child
+                    continue
             node = node.next
         self._place_waiting()
 
     def _open(self, node: LexborNode, name: str) -> dict[str, Any] | None:
-        if name in _PARTING:
-            self._part(name)
-            self._verbatim += name in _VERBATIM
+        if name in _SEPARATORS:
+            self._separate(name)
+            if name in _VERBATIM:
+                self._verbatim_depth += 1
         if len(self.tags) >= MAX_TAGS:
             return None
         attributes = node.attributes
@@ -160,22 +176,23 @@ class _Layout:
         return tag
 
     def _close(self, name: str, tag: dict[str, Any] | None) -> None:
-        if name in _PARTING and name != "br":
-            self._part(name)
-            self._verbatim -= name in _VERBATIM
+        if name in _SEPARATORS and name != "br":
+            self._separate(name)
+            if name in _VERBATIM:
+                self._verbatim_depth -= 1
         if tag is not None:
             self._waiting.append((tag, "char_end_idx", "relative_end_pos"))
             if tag["char_start_idx"] is not None:
                 self._place_waiting()
 
-    def _part(self, name: str) -> None:
+    def _separate(self, name: str) -> None:
         if name == "br":
             self._gap = "\n\n" if "\n" in self._gap else "\n"
         elif "\n" not in self._gap:
             self._gap = " " if name in _CELLS else "\n"
 
     def _write(self, text: str) -> None:
-        if self._verbatim:
+        if self._verbatim_depth:
             words = text.rstrip("\n")
             after = text[len(words) :]
             if not words:
@@ -203,8 +220,8 @@ class _Layout:
         self._order = 0
 
     def _place_waiting(self) -> None:
-        for tag, offset, order in self._waiting:
-            tag[offset] = self._length
-            tag[order] = self._order
+        for tag, offset_field, order_field in self._waiting:
+            tag[offset_field] = self._length
+            tag[order_field] = self._order
             self._order += 1
         self._waiting.clear()

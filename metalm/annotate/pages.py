@@ -15,19 +15,22 @@ from datamodules.sources.hub import is_hub_name
 
 _PAGE = re.compile(r"\.x?html?(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
 _CHARSET = re.compile(rb"<meta[^<>]{0,200}charset\s*=\s*[\"']?\s*([\w\-]+)", re.IGNORECASE)
-# Pages declare the smaller encoding and use the larger. A declaration that reads as ASCII is not in UTF-16.
+# Pages often declare an encoding and use a superset of it. A page whose declaration reads as ASCII is not in UTF-16.
 _AS_BROWSERS_DO = {"iso8859-1": "cp1252", "ascii": "cp1252", "shift_jis": "cp932", "gb2312": "gbk", "utf-16": None}
 
 
 def source_files(source: Source, options: ReadOptions, split: str) -> list[SourceFile]:
-    """The files behind a source, if it is made of files. Of a local folder with pages in it, the pages."""
+    """The files behind a source, if it is made of files. A local folder of mostly HTML pages gives only those."""
     locations = source if isinstance(source, list) else [source]
     paths = [os.fspath(location) for location in locations if isinstance(location, str | os.PathLike)]
-    if len(paths) < len(locations) or (isinstance(source, str) and is_hub_name(source) and not _PAGE.search(source)):
+    if len(paths) < len(locations):
+        return []
+    if isinstance(source, str) and is_hub_name(source) and not _PAGE.search(source):
         return []
     files = []
     for path in paths:
-        inside = files_under(os.path.expanduser(path)) if os.path.isdir(os.path.expanduser(path)) else []
+        expanded = os.path.expanduser(path)
+        inside = files_under(expanded) if os.path.isdir(expanded) else []
         pages = [file for file in inside if is_page(file)]
         # A saved site has its robots.txt and search index, but a corpus may also hold a stray index.html.
         records = [file for file in inside if format_of(file.name) not in (None, "text")]
@@ -47,7 +50,8 @@ def read_page(file: SourceFile, options: ReadOptions, html_field: str) -> Record
             (record,) = read_text(text, "file")
     except MetalmError as error:
         # Here a file is one record, and one broken page need not end the run over a whole crawl.
-        return BadRecord(file.name, str(error).removeprefix(file.name).lstrip(":, ").rstrip("."), "")
+        cause = str(error).removeprefix(file.name).lstrip(":, ").rstrip(".")
+        return BadRecord(file.name, cause, "")
     return record._replace(fields={html_field: record.fields["text"]}) if isinstance(record, Record) else record
 
 
@@ -58,7 +62,7 @@ def _declared_encoding(head: bytes) -> str | None:
         return None
     try:
         name = codecs.lookup(declared[1].decode()).name
-        "".encode(name)
+        "".encode(name)  # Raises for a codec that is not a text encoding, such as base64.
     except (LookupError, UnicodeError):
         return None
     return _AS_BROWSERS_DO.get(name, name)

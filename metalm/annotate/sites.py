@@ -6,6 +6,7 @@ from datamodules.sources import BadRecord, read_records
 
 _SITE_COLUMNS = ("domain", "site", "host", "url")
 _DESCRIPTION_COLUMNS = ("description", "website_description")
+_MAX_LABELS = 127  # The most that a DNS name can have.
 
 
 class SiteDescriptions:
@@ -32,6 +33,6 @@ class SiteDescriptions:
 
     def find(self, host: str) -> str | None:
         """The description of the host itself or, failing that, of the nearest domain above it."""
-        labels = host.split(".")[-127:]
+        labels = host.split(".")[-_MAX_LABELS:]
         names = (".".join(labels[start:]) for start in range(len(labels)))
         return next((self._descriptions[name] for name in names if name in self._descriptions), None)
