@@ -1,6 +1,5 @@
 """Name the settings that would make a run fit in its machine's memory."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from metalm.doctor.workload import Workload, from_trainer
 
 # Allocators fragment, so the last of a device's memory cannot be counted on.
 USABLE = 0.9
-_SHORTEST = 128
+_SHORTEST_SEQ_LEN = 128
 _MOST_DEVICES = 256
 _MESSAGES = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
 _GENERAL_ADVICE = (
@@ -36,14 +35,16 @@ class Machine:
     disk: float = math.inf
     has_bf16: bool = True
 
-    def hosts(self, workload: Workload, estimator: Estimator) -> bool:
+    def has_host_memory_for(self, workload: Workload, estimator: Estimator) -> bool:
         if workload.device_type == "cpu" or self.host_memory == math.inf:
             return True
         return host_memory_needed(workload, estimator)["running"] <= USABLE * self.host_memory
 
 
 def fits(workload: Workload, machine: Machine, estimator: Estimator) -> bool:
-    return machine.hosts(workload, estimator) and estimator(workload).total <= USABLE * machine.device_memory
+    if not machine.has_host_memory_for(workload, estimator):
+        return False
+    return estimator(workload).total <= USABLE * machine.device_memory
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -68,9 +69,11 @@ def out_of_memory_advice(trainer: Trainer, module: LightningModule) -> str:
         if capacity is None or estimate.total <= USABLE * capacity:
             if capacity is not None:
                 lines.append(f"That should fit in {capacity / GIB:.1f} GB, so check for other processes that use it.")
-            # The run has just shown that there is less room than that.
+            # The run has just failed, so advise as if only 80% of the estimate were usable.
             capacity = 0.8 * estimate.total / USABLE
-        return "\n".join([*lines, advice(workload, Machine(capacity, has_bf16=has_bf16(device.type)), estimator)])
+        machine = Machine(capacity, has_bf16=has_bf16(device.type))
+        lines.append(advice(workload, machine, estimator))
+        return "\n".join(lines)
     except Exception:
         return f"{device} ran out of memory. {_GENERAL_ADVICE}"
 
@@ -82,28 +85,29 @@ def advice(workload: Workload, machine: Machine, estimator: Estimator) -> str:
     if here is None:
         options["The fewest devices that would do"] = on_more_devices(workload, machine, estimator, drastic=True)
     # More devices are worth naming only where they spare a change to what is learned.
-    if not any(option and _learning(option) == _learning(workload) for option in options.values()):
+    if not any(option and _learns_the_same(option, workload) for option in options.values()):
         title = "With more devices, and no change to the model or its training"
         options[title] = on_more_devices(workload, machine, estimator, drastic=False)
-    lines = (
-        [] if here else [f"No settings make this model fit in {machine.device_memory / GIB:.1f} GB on these devices."]
-    )
+    lines = []
+    if here is None:
+        lines.append(f"No settings make this model fit in {machine.device_memory / GIB:.1f} GB on these devices.")
     for title, option in options.items():
         if option is not None:
             size = f"{option.devices} x {estimator(option).total / GIB:.1f} GB"
             lines += [f"{title} (about {size}):", f"  {flags(workload, option)}"]
-    return "\n".join(lines if any(options.values()) else [*lines, "Choose a smaller model."])
+    if not any(options.values()):
+        lines.append("Choose a smaller model.")
+    return "\n".join(lines)
 
 
 def smaller_run(workload: Workload, machine: Machine, estimator: Estimator) -> Workload | None:
     """The mildest change that fits the same devices. Rows get shorter only when nothing else helps."""
     seq_len = workload.seq_len
     while True:
-        fitting = _first_that_fits(
-            _variants(replace(workload, seq_len=seq_len), machine, drastic=True), machine, estimator
-        )
+        variants = _variants(replace(workload, seq_len=seq_len), machine, drastic=True)
+        fitting = _first_that_fits(variants, machine, estimator)
         seq_len //= 2
-        if fitting is not None or seq_len < _SHORTEST:
+        if fitting is not None or seq_len < _SHORTEST_SEQ_LEN:
             return fitting
 
 
@@ -116,7 +120,8 @@ def on_more_devices(workload: Workload, machine: Machine, estimator: Estimator, 
     counts = (2**power for power in range(workload.devices.bit_length(), most.bit_length()))
     wider = (replace(workload, devices=count, sharded=True) for count in counts)
     machine = replace(machine, host_memory=math.inf)  # It would be another host.
-    return _first_that_fits((v for run in wider for v in _variants(run, machine, drastic)), machine, estimator)
+    variants = (variant for run in wider for variant in _variants(run, machine, drastic))
+    return _first_that_fits(variants, machine, estimator)
 
 
 def flags(before: Workload, after: Workload) -> str:
@@ -137,23 +142,31 @@ def flags(before: Workload, after: Workload) -> str:
     return " ".join(flag for name, flag in settings.items() if getattr(before, name) != getattr(after, name))
 
 
-def _learning(workload: Workload) -> tuple[Any, ...]:
-    return workload.optimizer, workload.lora, workload.seq_len, workload.weights_dtype in QUANTIZATIONS
+def _learns_the_same(one: Workload, other: Workload) -> bool:
+    return (
+        one.optimizer == other.optimizer
+        and one.lora == other.lora
+        and one.seq_len == other.seq_len
+        and (one.weights_dtype in QUANTIZATIONS) == (other.weights_dtype in QUANTIZATIONS)
+    )
 
 
 def _variants(workload: Workload, machine: Machine, drastic: bool) -> Iterator[Workload]:
     """Mildest first. Only the `drastic` changes alter the model or what it learns."""
     if workload.loss == "full":
         workload = replace(workload, loss="chunked")
-    mild: list[dict[str, Any]] = []
+    # Every combination of the mild changes, starting with none.
+    mild_changes: list[dict[str, Any]] = [{}]
     if workload.devices > 1 and not workload.sharded and workload.device_type != "mlu":
-        mild.append({"sharded": True})
+        mild_changes.append({"sharded": True})
     if not workload.activation_checkpointing and not workload.predicts:
-        mild.append({"activation_checkpointing": True})
-    for harsh in [{}, *_drastic_changes(workload, machine)] if drastic else [{}]:
-        for chosen in itertools.product((False, True), repeat=len(mild)):
-            changes = {k: v for change in itertools.compress(mild, reversed(chosen)) for k, v in change.items()}
-            variant = replace(workload, **harsh, **changes)
+        mild_changes += [change | {"activation_checkpointing": True} for change in mild_changes]
+    drastic_changes: list[dict[str, Any]] = [{}]
+    if drastic:
+        drastic_changes += _drastic_changes(workload, machine)
+    for drastic_change in drastic_changes:
+        for mild_change in mild_changes:
+            variant = replace(workload, **drastic_change, **mild_change)
             if not (variant.sharded and variant.weights_dtype in QUANTIZATIONS):
                 yield variant
 
@@ -170,13 +183,17 @@ def _drastic_changes(workload: Workload, machine: Machine) -> list[dict[str, Any
 
 def _first_that_fits(variants: Iterator[Workload], machine: Machine, estimator: Estimator) -> Workload | None:
     for variant in variants:
-        if estimator.floor(variant) > USABLE * machine.device_memory or not machine.hosts(variant, estimator):
+        if estimator.floor(variant) > USABLE * machine.device_memory:
+            continue
+        if not machine.has_host_memory_for(variant, estimator):
             continue
         # Divisors only, so that accumulation restores the same rows per step.
-        for parts in (parts for parts in range(1, variant.batch_size + 1) if variant.batch_size % parts == 0):
-            batch_size = variant.batch_size // parts
-            accumulation = variant.accumulate_grad_batches * parts
-            accumulation = variant.accumulate_grad_batches if variant.predicts else accumulation
+        divisors = [number for number in range(1, variant.batch_size + 1) if variant.batch_size % number == 0]
+        for divisor in divisors:
+            batch_size = variant.batch_size // divisor
+            accumulation = variant.accumulate_grad_batches
+            if not variant.predicts:
+                accumulation *= divisor
             candidate = replace(variant, batch_size=batch_size, accumulate_grad_batches=accumulation)
             if fits(candidate, machine, estimator):
                 return candidate

@@ -60,7 +60,8 @@ def find_devices() -> list[Device]:
         devices.append(Device("cuda", properties.name, properties.total_memory))
     if torch_mlu_is_installed() and _mlu_problem() is None:
         mlu = mlu_backend()
-        devices += [Device("mlu", mlu.get_device_name(i), mlu.mem_get_info(i)[1]) for i in range(mlu.device_count())]
+        for index in range(mlu.device_count()):
+            devices.append(Device("mlu", mlu.get_device_name(index), _mlu_memory(index)))
     if chips := count_tpu_chips():
         devices += [Device("xla", "TPU chip", _tpu_memory())] * chips
     return devices
@@ -74,12 +75,15 @@ def device_memory(device: torch.device, ranks_per_node: int) -> int | None:
         return xla_memory().get("bytes_limit")
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return mlu_backend().mem_get_info(device)[1] if device.type == "mlu" else None
+    return _mlu_memory(device) if device.type == "mlu" else None
 
 
 def has_bf16(device_type: str) -> bool:
-    """Of a device that is here. Older GPUs, such as the T4, only emulate it."""
-    return device_type != "cuda" or not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] >= 8
+    """Whether this machine's device of that type computes in bfloat16. Older GPUs, such as the T4, only emulate it."""
+    if device_type != "cuda" or not torch.cuda.is_available():
+        return True
+    major, _minor = torch.cuda.get_device_capability()
+    return major >= 8
 
 
 def host_memory() -> int:
@@ -128,6 +132,11 @@ def _mlu_problem() -> str | None:
     except MetalmError as error:
         return str(error)
     return None
+
+
+def _mlu_memory(device: torch.device | int) -> int:
+    _free, total = mlu_backend().mem_get_info(device)
+    return total
 
 
 def _tpu_memory() -> int | None:

@@ -21,27 +21,28 @@ def host_memory_needed(workload: Workload, estimator: Estimator) -> dict[str, fl
     skeleton = estimator.skeleton(workload)
     processes = 1 if workload.device_type == "xla" else min(workload.devices, DEVICES_PER_NODE)
     # A tensor is read whole, and may be copied to change its type and to transpose it.
-    in_passing = 3 * 4 * max(weight.numel() for weight in skeleton.weights)
+    temporaries = 3 * 4 * max(weight.numel() for weight in skeleton.weights)
     is_quantized = workload.weights_dtype in QUANTIZATIONS
     if workload.device_type == "cpu":
-        each = estimator(workload).total
+        per_process = estimator(workload).total
     elif is_quantized:
-        # It is loaded straight to the device, but Lightning brings it to the host when the run ends.
-        each = _RUNTIME + in_passing + sum(state_bytes(workload, skeleton))
+        # A quantised model is loaded straight to the device, but Lightning brings it to the host when the run ends.
+        per_process = _RUNTIME + temporaries + sum(state_bytes(workload, skeleton))
     else:
         # Each process loads the whole model here, and Lightning brings its state back when the run ends.
-        each = _RUNTIME + max(skeleton.weight_bytes, sum(state_bytes(workload, skeleton)))
+        per_process = _RUNTIME + max(skeleton.weight_bytes, sum(state_bytes(workload, skeleton)))
     if may_be_pickled(workload):
-        each = max(each, _RUNTIME + _stored_bytes(workload, estimator))
+        per_process = max(per_process, _RUNTIME + _stored_bytes(workload, estimator))
+    running = processes * per_process
     if workload.predicts:
-        return {"running": processes * each}
+        return {"running": running}
     if is_quantized:
-        copies = SHARD_BYTES + in_passing
+        copies = SHARD_BYTES + temporaries
     elif workload.lora:
         copies = 4 * skeleton.weight_count  # Adapters are merged into a float32 copy.
     else:
         copies = 0
-    return {"running": processes * each, "exporting": processes * each + copies}
+    return {"running": running, "exporting": running + copies}
 
 
 def disk_needed(workload: Workload, estimator: Estimator) -> dict[str, float]:
@@ -51,15 +52,18 @@ def disk_needed(workload: Workload, estimator: Estimator) -> dict[str, float]:
     needed: dict[str, float] = {"download": download if _must_download(workload.weights_from) else 0}
     if workload.predicts:
         return needed
-    _, trained, optimizer = (size * workload.shards for size in state_bytes(workload, skeleton))
-    whole = workload.save_frozen_weights and workload.weights_dtype not in QUANTIZATIONS
-    checkpoint = (skeleton.weight_bytes if whole else trained) + optimizer
+    state = state_bytes(workload, skeleton)
+    if workload.save_frozen_weights and workload.weights_dtype not in QUANTIZATIONS:
+        weights: float = skeleton.weight_bytes
+    else:
+        weights = state.gradients * workload.shards  # The trained weights, which are as large as their gradients.
+    checkpoint = weights + state.optimizer * workload.shards
     export = 4 * skeleton.weight_count if workload.lora else skeleton.weight_bytes
     return needed | {"checkpoints": workload.checkpoint_files * checkpoint, "export": export}
 
 
 def may_be_pickled(workload: Workload) -> bool:
-    """Only safetensors can be read one weight at a time."""
+    """Whether the weights may be in a pickle, which is read whole. Safetensors are read one weight at a time."""
     name = workload.weights_from
     return name is not None and workload.allow_pickle and not any(Path(name, file).exists() for file in _WEIGHT_FILES)
 

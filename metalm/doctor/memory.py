@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import astuple, dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -39,6 +39,14 @@ class Estimate:
         return "\n".join(f"  {name:<12}{size / GIB:>8.2f} GB" for name, size in rows if size)
 
 
+class StateBytes(NamedTuple):
+    """What one device holds whatever the batch."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+
+
 class Estimator:
     """Estimates for variants of one model's run. It keeps the skeletons, so later ones are quick."""
 
@@ -58,10 +66,10 @@ class Estimator:
     def __call__(self, workload: Workload) -> Estimate:
         skeleton = self.skeleton(workload)
         # A quantised layer's weight in float32, and again in 16 bits or as a backend's own temporary.
-        restored = 2 * 4 * skeleton.largest_quantized
+        dequantized = 2 * 4 * skeleton.largest_quantized
         if workload.predicts:
             activations = skeleton.peak_in_prediction(workload)
-            workspace = _prediction_logits(workload, skeleton) + restored + _gathered(workload, skeleton)
+            workspace = _prediction_logits(workload, skeleton) + dequantized + _gathered(workload, skeleton)
             runtime = _runtime(workload) + _heap_gaps(workload, skeleton, activations)
             return Estimate(*state_bytes(workload, skeleton), activations, workspace, runtime)
         saved = skeleton.saved(workload)
@@ -71,7 +79,7 @@ class Estimator:
             activations = saved.elsewhere + saved.block_inputs + saved.largest_block
         else:
             activations = saved.elsewhere + saved.in_blocks
-        during_step = max(_loss(workload, skeleton), in_backward + restored) + _gathered(workload, skeleton)
+        during_step = max(_loss(workload, skeleton), in_backward + dequantized) + _gathered(workload, skeleton)
         # The activations are gone by the time the optimizer runs.
         workspace = max(during_step, _optimizer_temporaries(workload, skeleton) - activations)
         runtime = _runtime(workload) + _heap_gaps(workload, skeleton, activations)
@@ -85,7 +93,8 @@ def _runtime(workload: Workload) -> float:
 def _heap_gaps(workload: Workload, skeleton: Skeleton, activations: float) -> float:
     """malloc keeps the gaps that freed tensors leave between live ones. Larger tensors get pages of their own."""
     width = skeleton.model.get_input_embeddings().weight.shape[1]
-    on_heap = workload.device_type == "cpu" and 4 * workload.batch_size * workload.seq_len * width < _LARGEST_ON_HEAP
+    hidden_state_bytes = 4 * workload.batch_size * workload.seq_len * width
+    on_heap = workload.device_type == "cpu" and hidden_state_bytes < _LARGEST_ON_HEAP
     # Measured at between none and all of the activations' size.
     return activations / 2 if on_heap else 0
 
@@ -94,22 +103,21 @@ def _trained(skeleton: Skeleton) -> list[nn.Parameter]:
     return [weight for weight in skeleton.weights if weight.requires_grad]
 
 
-def state_bytes(workload: Workload, skeleton: Skeleton) -> tuple[float, float, float]:
-    """Weights, gradients and optimizer state."""
+def state_bytes(workload: Workload, skeleton: Skeleton) -> StateBytes:
     weights = skeleton.weight_bytes / workload.shards
     if workload.predicts:
-        return weights, 0, 0
+        return StateBytes(weights, gradients=0, optimizer=0)
     gradients = sum(weight.nbytes for weight in _trained(skeleton)) / workload.shards
     if workload.optimizer == "adamw":
-        return weights, gradients, 2 * gradients
+        return StateBytes(weights, gradients, optimizer=2 * gradients)
     if workload.optimizer == "muon":  # One moment for a hidden matrix, and AdamW's two for the rest.
         hidden = sum(weight.nbytes for weight in hidden_matrices(skeleton.model) if weight.requires_grad)
-        return weights, gradients, 2 * gradients - hidden / workload.shards
+        return StateBytes(weights, gradients, optimizer=2 * gradients - hidden / workload.shards)
     # Adafactor keeps a float32 for each row and each column of a matrix, which is too little to divide by ranks.
     factors = (
         math.prod(weight.shape[:-2]) * sum(weight.shape[-2:]) if weight.ndim else 1 for weight in _trained(skeleton)
     )
-    return weights, gradients, 4 * sum(factors)
+    return StateBytes(weights, gradients, optimizer=4 * sum(factors))
 
 
 def _loss(workload: Workload, skeleton: Skeleton) -> float:
@@ -129,7 +137,7 @@ def _loss(workload: Workload, skeleton: Skeleton) -> float:
 
 
 def _prediction_logits(workload: Workload, skeleton: Skeleton) -> float:
-    """Scoring makes them a block at a time. Generation makes fewer."""
+    """The bytes of one block of logits, which is what scoring holds at once. Generation holds fewer."""
     head = skeleton.model.get_output_embeddings()
     if head is None:
         return 0
@@ -153,4 +161,7 @@ def _gathered(workload: Workload, skeleton: Skeleton) -> float:
         return 0
     sizes = [sum(weight.nbytes for weight in block.parameters()) for block in skeleton.blocks]
     root = sum(weight.nbytes for weight in skeleton.weights) - sum(sizes)
-    return (root + max(sizes, default=0)) * (1 if workload.lora else 2) + max(sizes, default=0)
+    largest_block = max(sizes, default=0)
+    gathered = root + largest_block
+    gradients = 0 if workload.lora else gathered
+    return gathered + gradients + largest_block

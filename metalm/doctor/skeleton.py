@@ -24,7 +24,7 @@ _TRUE_PRECISION = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-tr
 
 
 def weights_dtype(workload: Workload) -> torch.dtype:
-    """Of the weights that are not quantised."""
+    """The type of the weights that are not quantised."""
     if workload.weights_dtype in QUANTIZATIONS:
         return torch.float32
     return _TRUE_PRECISION.get(workload.precision) or getattr(torch, workload.weights_dtype)
@@ -72,8 +72,10 @@ class Skeleton:
 
     def saved(self, workload: Workload) -> Saved:
         """What one batch keeps. It is linear in the rows, so two traces serve every batch size."""
-        two, four = (astuple(self._saved(workload, rows)) for rows in (2, 4))
-        return Saved(*(a + (b - a) * (workload.batch_size - 2) / 2 for a, b in zip(two, four, strict=True)))
+        two_rows = astuple(self._saved(workload, rows=2))
+        four_rows = astuple(self._saved(workload, rows=4))
+        sizes = [_extrapolate(two, four, workload.batch_size) for two, four in zip(two_rows, four_rows, strict=True)]
+        return Saved(*sizes)
 
     def _saved(self, workload: Workload, rows: int) -> Saved:
         key = (workload.device_type, workload.precision, workload.seq_len, workload.target_len, rows)
@@ -87,7 +89,7 @@ class Skeleton:
         if key not in self._peaks:
             self._peaks[key] = [self._peak(workload, rows) for rows in (2, 4)]
         two, four = self._peaks[key]
-        return two + (four - two) * (workload.batch_size * workload.beams - 2) / 2
+        return _extrapolate(two, four, workload.batch_size * workload.beams)
 
     def _peak(self, workload: Workload, rows: int) -> float:
         formula = self._formula(workload, rows)
@@ -124,7 +126,16 @@ class Skeleton:
         size = 2 if workload.precision in _AUTOCAST else weights_dtype(workload).itemsize
         hidden = rows * workload.seq_len * width * size
         layers = len(self.blocks)
-        return Saved(20 * hidden * layers, 20 * hidden, hidden * layers, 2 * hidden)
+        return Saved(
+            in_blocks=20 * hidden * layers,
+            largest_block=20 * hidden,
+            block_inputs=hidden * layers,
+            elsewhere=2 * hidden,
+        )
+
+
+def _extrapolate(at_two_rows: float, at_four_rows: float, rows: int) -> float:
+    return at_two_rows + (at_four_rows - at_two_rows) * (rows - 2) / 2
 
 
 def _make_fake(model: nn.Module) -> None:

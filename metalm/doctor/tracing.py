@@ -1,8 +1,8 @@
 """Count what a model keeps for its backward pass, or holds at once without one, on tensors that have no data."""
 
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,11 @@ class Saved:
 def trace(
     model: nn.Module, inputs: dict[str, Any], device_type: str, autocast: torch.dtype | None, whole: nn.Module
 ) -> Saved:
-    """Run `model` under the fake-tensor mode that it and `inputs` were made in. `whole` owns the weights."""
+    """Count what a forward pass of `model` saves for the backward pass.
+
+    Call this under the fake-tensor mode that `model` and `inputs` were made in. `whole` is the model with its head,
+    whose weights are not counted.
+    """
     layers = list(blocks(model))
     seen = {weight.untyped_storage()._cdata for weight in whole.parameters()}
     # Holding the tensors stops a freed storage's address from being taken for one that was counted.
@@ -61,13 +65,15 @@ def trace(
             stack.enter_context(layer.register_forward_hook(leave))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor))
-        stack.enter_context(torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False))
-        stack.enter_context(_KernelsOf(device_type))
-        if device_type == "xla":
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.enter_context(_computing_as(device_type, autocast))
         model(**inputs)
     elsewhere = by_block.pop(None)
-    return Saved(sum(by_block.values()), max(by_block.values(), default=0), block_inputs, elsewhere)
+    return Saved(
+        in_blocks=sum(by_block.values()),
+        largest_block=max(by_block.values(), default=0),
+        block_inputs=block_inputs,
+        elsewhere=elsewhere,
+    )
 
 
 def peak_without_gradients(
@@ -79,13 +85,21 @@ def peak_without_gradients(
         stack.callback(whole.train, whole.training)
         whole.eval()
         stack.enter_context(torch.no_grad())
+        stack.enter_context(_computing_as(device_type, autocast))
+        stack.enter_context(live)
+        model(**inputs)
+    return live.peak
+
+
+@contextmanager
+def _computing_as(device_type: str, autocast: torch.dtype | None) -> Iterator[None]:
+    """Give fake CPU tensors the precision and the kernels that the device would use."""
+    with ExitStack() as stack:
         stack.enter_context(torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False))
         stack.enter_context(_KernelsOf(device_type))
         if device_type == "xla":
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        stack.enter_context(live)
-        model(**inputs)
-    return live.peak
+        yield
 
 
 class _LiveTensors(TorchDispatchMode):
@@ -96,8 +110,9 @@ class _LiveTensors(TorchDispatchMode):
         self._sizes: dict[int, int] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        output = func(*args, **kwargs or {})
-        for tensor in output if isinstance(output, tuple | list) else [output]:
+        output = func(*args, **(kwargs or {}))
+        outputs = output if isinstance(output, tuple | list) else [output]
+        for tensor in outputs:
             if isinstance(tensor, Tensor):
                 self._count(tensor.untyped_storage())
         return output

@@ -14,10 +14,11 @@ def needs(workload: Workload, estimator: Estimator) -> Iterator[str]:
     estimate = estimator(workload)
     skeleton = estimator.skeleton(workload)
     label = LABELS[workload.device_type]
+    holder = "CPU process" if label == "CPU" else label
     trained = sum(weight.numel() for weight in skeleton.weights if weight.requires_grad)
     use = "predicting" if workload.predicts else f"{trained / 1e6:,.1f}M trained"
     yield (
-        f"Memory per {label}{' process' if label == 'CPU' else ''}: {skeleton.weight_count / 1e6:,.1f}M weights in "
+        f"Memory per {holder}: {skeleton.weight_count / 1e6:,.1f}M weights in "
         f"{workload.weights_dtype}, {use}, {workload.batch_size} x {workload.seq_len} tokens, {workload.precision}"
     )
     yield estimate.table()
@@ -34,12 +35,13 @@ def verdict(workload: Workload, machine: Machine, estimator: Estimator) -> Itera
     else:
         if estimator(workload).total > USABLE * machine.device_memory:
             yield f"It will not fit in {machine.device_memory / GIB:.1f} GB, of which {USABLE:.0%} can be counted on."
-        if workload.device_type != "cpu" and not machine.hosts(workload, estimator):
+        if workload.device_type != "cpu" and not machine.has_host_memory_for(workload, estimator):
             yield f"It will not fit in the host's {machine.host_memory / GIB:.1f} GB."
             if may_be_pickled(workload):
                 yield "Pickled weights are read whole. Name a copy in safetensors, and leave out model.allow_pickle."
         yield advice(workload, machine, estimator)
-        workload = smaller_run(workload, machine, estimator) or workload  # What follows is of the advised run.
+        # The checks below are for the advised settings, if there are any.
+        workload = smaller_run(workload, machine, estimator) or workload
     if host_memory_needed(workload, estimator).get("exporting", 0) > USABLE * machine.host_memory:
         yield f"Exporting will not fit in the host's {machine.host_memory / GIB:.1f} GB. Do that elsewhere."
     yield from _disk_verdict(workload, machine, estimator)

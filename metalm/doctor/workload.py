@@ -22,6 +22,17 @@ AUTO_CLASSES = {
     "SequenceClassifier": "AutoModelForSequenceClassification",
 }
 
+# The model's settings that a `Workload` takes as they are.
+_MODEL_SETTINGS = (
+    "optimizer",
+    "activation_checkpointing",
+    "weights_dtype",
+    "loss",
+    "trust_remote_code",
+    "beams",
+    "save_frozen_weights",
+    "allow_pickle",
+)
 _KEEP_LAST = 2
 _CHECKPOINT_FILES = 2  # Beside those that are kept: the best, and the one being written.
 
@@ -76,14 +87,16 @@ def from_config(config: Mapping[str, Any], visible: Mapping[str, int], predicts:
     changes = model.get("config") or {}
     model_config = load_config(name, changes, bool(model.get("trust_remote_code")))
     is_new = name is None or not model.get("pretrained", True)
-    if is_new and "vocab_size" not in changes and (tokenizer := data.get("tokenizer") or name):
+    tokenizer = data.get("tokenizer") or name
+    if is_new and "vocab_size" not in changes and tokenizer:
         model_config.vocab_size = Vocabulary(tokenizer, ()).size
+    strategy_text = json.dumps(strategy, default=str).lower()  # A name, or a class with its arguments.
     return Workload(
         model_config=model_config,
         auto_class=_auto_class(config["model"]["class_path"]),
         device_type=device_type,
         devices=len(device_indices(devices, most, "device")) * trainer.get("num_nodes", 1),
-        sharded=any(word in json.dumps(strategy, default=str).lower() for word in ("fsdp", "shardedstrategy")),
+        sharded="fsdp" in strategy_text or "shardedstrategy" in strategy_text,
         precision=precision_name(trainer.get("precision")),
         accumulate_grad_batches=trainer.get("accumulate_grad_batches", 1),
         adds_tokens=bool((data.get("metadata") or {}).get("special_tokens")),
@@ -115,19 +128,17 @@ def from_trainer(trainer: Trainer, module: LightningModule) -> Workload:
 
 
 def _shared_settings(model: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
-    names: tuple[str, ...] = ("optimizer", "activation_checkpointing", "weights_dtype", "loss", "trust_remote_code")
-    names += ("beams", "save_frozen_weights", "allow_pickle")
-    settings = {name: model[name] for name in names if name in model}
+    settings = {name: model[name] for name in _MODEL_SETTINGS if name in model}
     settings |= {name: data[name] for name in ("batch_size", "seq_len") if name in data}
     if not isinstance(settings.get("optimizer", ""), str):
         settings["optimizer"] = "adamw"  # Of a user's own optimizer, two moments for each weight are the best guess.
     settings["target_len"] = data.get("target_len")
     if "noise_density" in data:
         keyed = data["span_key"] is not None
-        settings["target_len"] = Corruption(
-            data["noise_density"], data["mean_span_length"], keyed, data["seq_len"]
-        ).target_len
-    settings["lora"] = Lora(**lora) if isinstance(lora := model.get("lora"), Mapping) else lora
+        corruption = Corruption(data["noise_density"], data["mean_span_length"], keyed, data["seq_len"])
+        settings["target_len"] = corruption.target_len
+    lora = model.get("lora")
+    settings["lora"] = Lora(**lora) if isinstance(lora, Mapping) else lora
     return settings
 
 
