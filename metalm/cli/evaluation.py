@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -13,8 +12,9 @@ from jsonargparse import ArgumentError, ArgumentParser
 from rich.console import Console
 
 from datamodules.errors import MetalmError, printable, suggestion
+from datamodules.sources import ReadOptions
 from metalm.accelerators.launchers import launched_nodes
-from metalm.cli.folders import new_folder
+from metalm.cli.outputs import is_an_input, new_folder
 from metalm.evaluation import attribution, documents, tasks
 from metalm.evaluation.harness import harness_model
 from metalm.reports.tables import csv_text
@@ -33,7 +33,7 @@ def score(arguments: Sequence[str]) -> None:
     output = options.pop("output")
     if output and not output.endswith((".csv", ".jsonl")):
         raise MetalmError(f"--output is {output}. Give a name that ends in .csv or .jsonl.")
-    if output and _resolved(output) == _resolved(options["records"]):
+    if output and is_an_input(output, options["records"], ReadOptions()):
         raise MetalmError(f"--output is {output}, which holds the records. Give another name.")
     with contextlib.redirect_stdout(sys.stderr):  # The progress bar, which would land in the table.
         frame = documents.score(**options)
@@ -152,10 +152,6 @@ def _publish(report: Any, folder: str) -> None:
     Console().print(report)
     report.save(folder)
     print(f"The report is {folder}/report.html, and each item's result is in report_tables/items.csv.")
-
-
-def _resolved(url: str) -> str:
-    return url if "://" in url else os.path.realpath(url)
 
 
 def _write(path: str, text: str) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Sequence
 
 from lightning.pytorch.cli import LightningArgumentParser
@@ -11,6 +10,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from datamodules.errors import MetalmError
 from lightning_modules.network.quantized import QUANTIZATIONS
 from metalm import predictions
+from metalm.cli.outputs import is_an_input
 from metalm.models import load_checkpoint
 from metalm.run_config.parser import RunConfig, add_checkpoint_option
 from metalm.whole_files import whole_file
@@ -35,7 +35,7 @@ def predict(arguments: Sequence[str]) -> None:
     data = config.build("data")
     if data.sources["test"] is None:
         raise MetalmError("There are no inputs. Set data.test to them.")
-    if os.path.realpath(settings.output) == os.path.realpath(str(data.sources["test"])):
+    if is_an_input(settings.output, data.sources["test"], data.spec.read):
         raise MetalmError(f"--output would write over the inputs, {settings.output}. Choose another file.")
     if settings.ckpt_path:
         given = settings.model.init_args

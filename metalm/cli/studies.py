@@ -8,7 +8,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities import rank_zero_only
 from rich.console import Console
 
-from metalm.cli.folders import new_folder
+from metalm.cli.outputs import new_folder
 from metalm.models import open_model, stored_description
 from metalm.reports import provenance
 from metalm.run_config.parser import RunConfig, add_checkpoint_option

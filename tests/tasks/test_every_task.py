@@ -103,6 +103,15 @@ def test_predicting_without_the_metadata_of_training_is_pointed_out(arguments):
         predict(model, build(arguments, max_documents=2)[1], trainer())
 
 
+@pytest.mark.parametrize("source", ["inputs/a.jsonl", "inputs", "inputs/*.jsonl", "[inputs/a.jsonl]"])
+def test_predictions_never_replace_an_input(tmp_path, capsys, source):
+    (tmp_path / "inputs").mkdir()
+    path = tiny.write_jsonl(tmp_path / "inputs/a.jsonl", tiny_tasks.examples(2))
+    with pytest.raises(SystemExit):
+        main(["predict", "--config", "classification", f"--data.test={source}", f"--output={path}"])
+    assert "would write over the inputs" in capsys.readouterr().err
+
+
 def test_predict_points_a_causal_model_to_generate(capsys):
     with pytest.raises(SystemExit):
         main(["predict", "--config", "causal_lm"])

@@ -73,9 +73,10 @@ def test_the_command_writes_a_table_with_the_records_ids(gpt2, capsys):
     frame = pd.read_csv("out.csv")
     assert frame["id"].tolist() == [7, 9]
     assert frame["nll"][1] == pytest.approx(by_hand(gpt2, "Title: dawn ||| ", "salt"), rel=1e-5)
-    with pytest.raises(SystemExit):
-        main(["score", gpt2, source, "--output", source])
-    assert "holds the records" in capsys.readouterr().err
+    for records in (source, "i*.jsonl"):
+        with pytest.raises(SystemExit):
+            main(["score", gpt2, records, "--output", source])
+        assert "holds the records" in capsys.readouterr().err
 
 
 class Terminate(L.Callback):
