@@ -30,8 +30,9 @@ def cache_folder(cache_dir: str | Path | None) -> Path:
     chosen = str(cache_dir or os.environ.get("METALM_CACHE") or usual)
     # A Path has turned the two slashes of a URL into one.
     if re.match(r"[a-z][a-z0-9+]+:/", chosen):
+        setting = "data.cache_dir" if cache_dir else "METALM_CACHE"
         raise MetalmError(
-            f"{'data.cache_dir' if cache_dir else 'METALM_CACHE'} is {chosen!r}, but stores are mapped into memory, "
+            f"{setting} is {chosen!r}, but stores are mapped into memory, "
             "so they cannot be in a bucket. Give a local or mounted folder."
         )
     return Path(chosen).expanduser().absolute()
@@ -70,7 +71,7 @@ class Lease:
         new = set(keys) - self._keys
         if not new:
             return
-        # A cache that may only be read can be used all the same, and nobody can remove anything from it.
+        # A read-only cache needs no lease, since nothing can be removed from it.
         with contextlib.suppress(OSError):
             if not self._keys:
                 self._file.parent.mkdir(parents=True, exist_ok=True)
@@ -112,7 +113,8 @@ class Entry:
 def list_entries(cache: Path) -> list[Entry]:
     """Only folders with the names of stores count, so a user's own files in the same folder are safe."""
     entries: defaultdict[str, Entry] = defaultdict(Entry)
-    for folder in sorted(cache.iterdir()) if cache.is_dir() else ():
+    folders = sorted(cache.iterdir()) if cache.is_dir() else []
+    for folder in folders:
         store = _STORE.fullmatch(folder.name)
         if not folder.is_dir() or not (store or _FORMAT_1_STORE.fullmatch(folder.name)):
             continue
@@ -135,8 +137,9 @@ def remove_unused(cache: Path, unused_for_days: float = 0) -> list[Entry]:
     latest = time.time() - unused_for_days * 86_400
     unused = [entry for entry in list_entries(cache) if not entry.in_use and entry.last_used <= latest]
     try:
-        for folder in (folder for entry in unused for folder in entry.folders):
-            shutil.rmtree(folder)
+        for entry in unused:
+            for folder in entry.folders:
+                shutil.rmtree(folder)
     except OSError as error:
         raise MetalmError(f"Cannot remove {error.filename}: {error.strerror}. Check who owns {cache}.") from error
     return unused

@@ -80,7 +80,7 @@ def run_all(executor: Executor, jobs: Sequence[Callable[[], None]], activity: st
 
 def _end_with_parent(parent: int) -> None:
     """A killed parent cannot end its workers, which would go on holding their locks."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches them too, and the parent answers it for all.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the workers too, but only the parent handles it.
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -35,7 +35,7 @@ def list_or_recall(source: Source, options: ReadOptions, role: str, downloads: P
         log.warning("%s\nCarrying on with the data as it was when it was last listed.", error)
         return shards
     if all(file.fs is not None for shard in shards for file in shard.files):
-        _keep(path, json.dumps([_entry(shard, locations) for shard in shards]))
+        _save(path, json.dumps([_entry(shard, locations) for shard in shards]))
     return shards
 
 
@@ -48,25 +48,27 @@ def _locations(source: Source) -> list[Any]:
 
 
 def _entry(shard: Shard, locations: list[Any]) -> dict[str, Any]:
-    # A URL that the user gave may hold a password or a signature, so only its number is kept.
-    files = [
-        [file.name, locations.index(file.path) if isinstance(file.fs, WebFiles) else file.path] for file in shard.files
-    ]
-    hub = shard.hub and dataclasses.asdict(shard.hub)
+    files = []
+    for file in shard.files:
+        # A URL that the user gave may hold a password or a signature, so only its index in `locations` is saved.
+        path_or_index = locations.index(file.path) if isinstance(file.fs, WebFiles) else file.path
+        files.append([file.name, path_or_index])
+    hub = dataclasses.asdict(shard.hub) if shard.hub else None
     return {"digest": shard.digest, "size": shard.size, "hub": hub, "files": files}
 
 
 def _shard(entry: dict[str, Any], role: str, locations: list[Any]) -> Shard:
-    files = [
-        SourceFile(name, locations[path] if isinstance(path, int) else path, filesystem_of(name)[0])
-        for name, path in entry["files"]
-    ]
-    hub = entry["hub"] and HubDataset(**entry["hub"])
+    files = []
+    for name, path_or_index in entry["files"]:
+        path = locations[path_or_index] if isinstance(path_or_index, int) else path_or_index
+        filesystem, _ = filesystem_of(name)
+        files.append(SourceFile(name, path, filesystem))
+    hub = HubDataset(**entry["hub"]) if entry["hub"] else None
     return Shard(role=role, digest=entry["digest"], size=entry["size"], files=tuple(files), hub=hub)
 
 
-def _keep(path: Path, text: str) -> None:
-    """A cache that may only be read is used all the same."""
+def _save(path: Path, text: str) -> None:
+    """A failure to write is ignored, so that a read-only cache can be used."""
     partial = path.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
     with contextlib.suppress(OSError):
         if path.is_file() and path.read_text() == text:

@@ -12,7 +12,7 @@ from datamodules.sources.shards import digest_of
 from datamodules.sources.web import WebFiles
 from datamodules.store.arrays import building, find_store
 
-_SIGNS = ("config.json", "adapter_config.json", "tokenizer_config.json")
+_CONFIG_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json")
 Name = TypeVar("Name")
 
 
@@ -45,7 +45,7 @@ def _files(url: str) -> list[SourceFile]:
         raise MetalmError(f"{without_secrets(url)}: a folder cannot be listed over HTTP. Give a Hub name, or fetch it.")
     filesystem.invalidate_cache()
     entries: list[dict[str, Any]] = [entry for entry in filesystem.ls(path, detail=True) if entry["type"] == "file"]
-    if not any(posixpath.basename(entry["name"]) in _SIGNS for entry in entries):
+    if not any(posixpath.basename(entry["name"]) in _CONFIG_FILES for entry in entries):
         raise MetalmError(f"{without_secrets(url)} holds no model or tokenizer. Give an export or a .ckpt file.")
     entries.sort(key=lambda entry: entry["name"])
     return [SourceFile(filesystem.unstrip_protocol(each["name"]), each["name"], filesystem, each) for each in entries]

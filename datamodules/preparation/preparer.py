@@ -57,7 +57,7 @@ class PreparedShard(NamedTuple):
     task: ShardTask
     text: Store
     metadata: list[Store]  # For each of the task's plans.
-    examples: dict[int, Store]
+    examples: dict[int, Store]  # By the index of the plan.
 
 
 class Preparer:
@@ -66,36 +66,39 @@ class Preparer:
     def __init__(self, cache: Path, encoder: Encoder, executor: Executor | None = None) -> None:
         self.cache = cache
         self.share: Share | None = None
-        self.shards: set[str] = set()  # The keys of all that were asked for.
-        self.tokenised: set[str] = set()  # Of those whose text was not in the cache.
+        self.shards: set[str] = set()  # The keys of all shards that were asked for.
+        self.tokenised: set[str] = set()  # The keys of the shards whose text was not in the cache.
         self._encoder = encoder
         self._executor = executor
         self._lease = Lease(cache)
         self._stores: dict[Path, Store] = {}
-        self._has_named_old_stores = False
+        self._has_checked_for_old_stores = False
 
     def prepare(self, origins: Sequence[Origin], recipe: Recipe) -> list[list[PreparedShard]]:
         with self._downloads() as downloads:
             listed = [self._list(origin, downloads) for origin in origins]
             if recipe.max_documents is None:
-                shards = self._divide(origins, listed, split_large=True)
-                each = zip(origins, shards, strict=True)
-                tasks = [self._tasks(origin, own, recipe) for origin, own in each]
-                self._build([task for own in tasks for task in own])
+                divided = self._divide(origins, listed, split_large=True)
+                tasks_by_source = [
+                    self._tasks(origin, shards, recipe) for origin, shards in zip(origins, divided, strict=True)
+                ]
+                self._build([task for tasks in tasks_by_source for task in tasks])
             else:
-                tasks = [self._first_records(origin, own, recipe) for origin, own in zip(origins, listed, strict=True)]
-            return [self._open_all(self._settle_dates(own)) for own in tasks]
+                tasks_by_source = [
+                    self._build_to_limit(origin, shards, recipe) for origin, shards in zip(origins, listed, strict=True)
+                ]
+            return [self._open_all(self._settle_dates(tasks)) for tasks in tasks_by_source]
 
     def recut(
         self, sources: Sequence[Sequence[PreparedShard]], policy: Policy, hashes: Sequence[HashRange]
     ) -> list[list[PreparedShard]]:
-        """The same shards, with examples for other documents of each source. No record is read for this."""
-        tasks = [
-            [dataclasses.replace(shard.task, policy=policy, hashes=own) for shard in shards]
-            for shards, own in zip(sources, hashes, strict=True)
+        """The same shards, with examples of the documents in each source's range of hashes. No record is read."""
+        tasks_by_source = [
+            [dataclasses.replace(shard.task, policy=policy, hashes=hash_range) for shard in shards]
+            for shards, hash_range in zip(sources, hashes, strict=True)
         ]
-        self._build([task for own in tasks for task in own])
-        return [self._open_all(own) for own in tasks]
+        self._build([task for tasks in tasks_by_source for task in tasks])
+        return [self._open_all(tasks) for tasks in tasks_by_source]
 
     def prepare_part(self, origins: Sequence[Origin], recipe: Recipe, part: int, parts: int) -> None:
         """Build every `parts`-th shard, as one job of an array. With enough files, it reads only its own."""
@@ -103,14 +106,18 @@ class Preparer:
             tasks = []
             for number, origin in enumerate(origins):
                 listed = self._list(origin, downloads)
-                # Sources of one shard each go to different jobs.
-                own = slice((part - number) % parts, None, parts)
+                # Each source starts at another job, so that sources with a single shard do not all go to the first.
+                first = (part - number) % parts
                 if recipe.max_documents is not None:
-                    tasks += self._first_records(origin, listed, recipe) if own.start == 0 else []
+                    if first == 0:
+                        tasks += self._build_to_limit(origin, listed, recipe)
                     continue
-                by_file = len(listed) >= 2 * parts
-                (shards,) = self._divide([origin], [listed[own] if by_file else listed], split_large=True)
-                tasks += self._tasks(origin, shards if by_file else shards[own], recipe)
+                if len(listed) >= 2 * parts:
+                    (shards,) = self._divide([origin], [listed[first::parts]], split_large=True)
+                else:
+                    (all_shards,) = self._divide([origin], [listed], split_large=True)
+                    shards = all_shards[first::parts]
+                tasks += self._tasks(origin, shards, recipe)
             self._build(tasks)
             self._open_all(tasks)
 
@@ -133,27 +140,31 @@ class Preparer:
         return self.share(listing) if self.share and is_remote(corpus.source) else listing()
 
     def _divide(self, origins: Sequence[Origin], listed: Sequence[list[Shard]], split_large: bool) -> list[list[Shard]]:
-        tasks = [
+        """Each source's shards, with digests of their content. With `split_large`, a large file becomes several."""
+        tasks_by_source = [
             [self._index_task(origin.corpus, shard, split_large) for shard in shards]
             for origin, shards in zip(origins, listed, strict=True)
         ]
-        self._run([task for own in tasks for task in own], "Reading")
-        return [[shard for task in own for shard in self._parts(task)] for own in tasks]
+        self._run([task for tasks in tasks_by_source for task in tasks], "Reading")
+        return [list(self._parts(tasks)) for tasks in tasks_by_source]
 
     def _index_task(self, corpus: Corpus, shard: Shard, split_large: bool) -> IndexTask:
-        split_large &= corpus.aligned is None
+        split_large = split_large and corpus.aligned is None
         key = digest_of([FORMAT_VERSION, shard.digest, corpus.settings(), split_large])
         expected = corpus.text_fields
         return IndexTask(
             cache=self.cache, key=key, shard=shard, options=corpus.options, expected=expected, split_large=split_large
         )
 
-    def _parts(self, task: IndexTask) -> Iterator[Shard]:
-        for digest, size, part in self._store(task.folders[0]).facts["divisions"]:
-            yield dataclasses.replace(task.shard, digest=digest, size=size, part=part and Part(*part))
+    def _parts(self, tasks: Sequence[IndexTask]) -> Iterator[Shard]:
+        for task in tasks:
+            (folder,) = task.folders
+            for digest, size, stored_part in self._store(folder).facts["divisions"]:
+                part = Part(*stored_part) if stored_part else None
+                yield dataclasses.replace(task.shard, digest=digest, size=size, part=part)
 
-    def _first_records(self, origin: Origin, listed: list[Shard], recipe: Recipe) -> list[ShardTask]:
-        """Shard after shard, until `max_documents` records have been read."""
+    def _build_to_limit(self, origin: Origin, listed: list[Shard], recipe: Recipe) -> list[ShardTask]:
+        """Build one shard after another, until `max_documents` records have been read."""
         tasks = []
         left = recipe.max_documents or 0
         for whole in listed:
@@ -175,9 +186,10 @@ class Preparer:
         if store is not None:
             return store.facts["counts"].get("records", 0) <= records
         try:
-            return next(itertools.islice(task.corpus.records(task.shard), records, None), None) is None
+            beyond_limit = itertools.islice(task.corpus.records(task.shard), records, None)
+            return next(beyond_limit, None) is None
         except MetalmError:
-            return False  # If the damage is within the limit, reading it says so.
+            return False  # If the damage is within the limit, building the shard raises the error again.
 
     def _tasks(self, origin: Origin, shards: list[Shard], recipe: Recipe, limit: int | None = None) -> list[ShardTask]:
         plans: dict[str, MetadataPlan] = {}
@@ -207,22 +219,22 @@ class Preparer:
         ]
 
     def _settle_dates(self, tasks: list[ShardTask]) -> list[ShardTask]:
-        """A date such as 03/04/2021 is read as the other dates of its field, in any shard of the source, prove."""
+        """Build again the metadata of shards that have ambiguous dates, such as 03/04/2021.
+
+        Whether the day or the month comes first is taken from the field's other dates, in any shard of the source.
+        """
         shards = self._open_all(tasks)
-        plans = [list(task.plans) for task in tasks]
-        for index in range(len(tasks[0].plans) if tasks else 0):
-            facts = [shard.metadata[index].facts for shard in shards]
-            orders: dict[str, str] = {}
-            for task, own in zip(tasks, facts, strict=True):
-                for key, (place, value) in own["ambiguous_dates"].items():
-                    orders[key] = orders.get(key) or _proven_order(facts, key, task.shard.locate(place), value)
-            for own_plans, own in zip(plans, facts, strict=True):
-                if own["ambiguous_dates"]:
-                    plan = own_plans[index]
-                    own_plans[index] = plan._replace(key=digest_of([plan.key, orders]), date_orders=orders)
+        plans_by_shard = [list(task.plans) for task in tasks]
+        plan_count = len(tasks[0].plans) if tasks else 0
+        for index in range(plan_count):
+            orders = _date_orders(shards, index)
+            for shard, plans in zip(shards, plans_by_shard, strict=True):
+                if shard.metadata[index].facts["ambiguous_dates"]:
+                    plan = plans[index]
+                    plans[index] = plan._replace(key=digest_of([plan.key, orders]), date_orders=orders)
         settled = [
-            task if tuple(own) == task.plans else dataclasses.replace(task, plans=tuple(own))
-            for task, own in zip(tasks, plans, strict=True)
+            task if tuple(plans) == task.plans else dataclasses.replace(task, plans=tuple(plans))
+            for task, plans in zip(tasks, plans_by_shard, strict=True)
         ]
         self._build(settled)
         return settled
@@ -240,7 +252,7 @@ class Preparer:
         # The first rank to come builds everything, with all cores, and the others wait.
         with writing(self.cache, digest_of([folder.name for task in tasks for folder in task.folders])):
             missing = self._unfinished(tasks)
-            self._name_old_stores()
+            self._report_old_stores()
             portable = [task for task in missing if task.shard.is_portable]
             if portable and (self._executor or executors.is_worth_workers([self._work(task) for task in portable])):
                 self._run_elsewhere(portable, activity)
@@ -248,7 +260,7 @@ class Preparer:
                 task.run()
 
     def _work(self, task: IndexTask | ShardTask) -> int:
-        """In bytes of text to tokenise. Hashing and cutting are some twenty times faster."""
+        """A task's cost, in bytes of text to tokenise. Hashing and cutting are some twenty times faster than that."""
         reads_records = isinstance(task, ShardTask) and not all(map(self._find, task.metadata_folders))
         return task.shard.size if reads_records else task.shard.size // 20
 
@@ -268,14 +280,14 @@ class Preparer:
     def _unfinished(self, tasks: Sequence[Any]) -> list[Any]:
         return [task for task in tasks if not all(map(self._find, task.folders))]
 
-    def _name_old_stores(self) -> None:
-        if not self._has_named_old_stores and has_format_1_stores(self.cache):
+    def _report_old_stores(self) -> None:
+        if not self._has_checked_for_old_stores and has_format_1_stores(self.cache):
             log.info(
                 "%s has token stores of format 1, which are not used: the data is tokenised again from its source. "
                 "`metalm cache --remove` frees their space.",
                 self.cache,
             )
-        self._has_named_old_stores = True
+        self._has_checked_for_old_stores = True
 
     def _open_all(self, tasks: Sequence[ShardTask]) -> list[PreparedShard]:
         shards = []
@@ -303,6 +315,17 @@ class Preparer:
             self._stores[folder] = store
             note_use(folder)
         return self._stores[folder]
+
+
+def _date_orders(shards: Sequence[PreparedShard], plan_index: int) -> dict[str, str]:
+    """The order of day and month, for each field that has an ambiguous date in any of the shards."""
+    facts_by_shard = [shard.metadata[plan_index].facts for shard in shards]
+    orders: dict[str, str] = {}
+    for shard, facts in zip(shards, facts_by_shard, strict=True):
+        for key, (place, value) in facts["ambiguous_dates"].items():
+            if key not in orders:
+                orders[key] = _proven_order(facts_by_shard, key, shard.task.shard.locate(place), value)
+    return orders
 
 
 def _proven_order(shards: Sequence[dict[str, Any]], key: str, place: str, value: str) -> str:

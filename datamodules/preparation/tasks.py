@@ -33,7 +33,7 @@ from datamodules.store.tokenising import TextTokenizer, TokenizersDisagree
 
 @dataclass(frozen=True, kw_only=True)
 class IndexTask:
-    """Read a listed shard through, and keep the digests of its parts under its size and time."""
+    """Read a listed shard through, and store the digests of its parts. The key covers its files' sizes and times."""
 
     cache: Path
     key: str
@@ -58,15 +58,15 @@ class IndexTask:
 class MetadataPlan(NamedTuple):
     """One format of a source's metadata."""
 
-    key: str  # A digest of all that decides its store, but for the shard.
+    key: str  # A digest of everything that its store depends on, except the shard.
     config: MetadataConfig
     date_orders: Mapping[str, str]
-    has_examples: bool  # A format that is only matched needs none.
+    has_examples: bool  # False for a format that is only in `matched_with`: the cuts just leave space for it.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShardTask:
-    """Tokenise a shard, write its metadata in each format, and cut it into examples. What is there is kept."""
+    """Tokenise a shard, write its metadata in each format, and cut it into examples. Finished stores are kept."""
 
     cache: Path
     key: str  # A digest of the shard's content, how it is read, and the tokenizer.
@@ -113,7 +113,7 @@ class ShardTask:
         encoder = self.encoder if isinstance(self.encoder, Encoder) else _load_encoder(self.encoder)
         for key, metadata_format in self.custom_formats.items():
             register_format(key, metadata_format)
-        with writing(self.cache, self.key), _without_collections():
+        with writing(self.cache, self.key), _without_garbage_collection():
             try:
                 self._tokenise(TextTokenizer(encoder, allow_fast=True, shard_bytes=self.shard.size))
             except TokenizersDisagree as cause:
@@ -138,8 +138,17 @@ class ShardTask:
                 writer = stack.enter_context(building(folder))
                 writer.facts["source"] = self._name
                 bad = BadRecords(self.shard, writer.folder, self.stop_at_bad_records)
-                arguments = (plan.config, self.where, plan.date_orders, self.corpus.keeps_value_texts)
-                writers.append(MetadataWriter(writer, tokenizer, self.shard, bad, *arguments))
+                metadata_writer = MetadataWriter(
+                    writer,
+                    tokenizer,
+                    self.shard,
+                    bad,
+                    config=plan.config,
+                    where=self.where,
+                    date_orders=plan.date_orders,
+                    keeps_texts=self.corpus.keeps_value_texts,
+                )
+                writers.append(metadata_writer)
             if stored:
                 text = StoredText(stored, self._name, self.corpus.paired)
                 self._read(text, BadRecords(self.shard, None, stop=False), writers)
@@ -152,17 +161,20 @@ class ShardTask:
         with building(self.text_folder) as writer:
             bad = BadRecords(self.shard, writer.folder, self.stop_at_bad_records)
             pairs = PairWriter(writer, tokenizer, self.shard) if self.corpus.paired else None
-            text = TextWriter(writer, tokenizer, bad, pairs, self.corpus.own_tokens(writer, tokenizer, self.shard, bad))
+            own_tokens = self.corpus.own_tokens(writer, tokenizer, self.shard, bad)
+            text = TextWriter(writer, tokenizer, bad, pairs, own_tokens)
             counts = self._read(text, bad, writers)
             counts.update(empty_texts=text.emptied, bad_records=bad.count)
             writer.facts |= {"source": self._name, "counts": counts, "first_bad": bad.first}
-            writer.facts |= pairs.facts() if pairs else {}
+            if pairs:
+                writer.facts |= pairs.facts()
 
     def _read(self, text: TextWriter | StoredText, bad: BadRecords, writers: list[MetadataWriter]) -> Counter[str]:
         counts: Counter[str] = Counter()
         records = self.corpus.records(self.shard, self.other_fields)
         in_a_worker = isinstance(self.encoder, Path)
-        with tqdm(desc="Preparing", unit=" documents", delay=2, leave=False, disable=in_a_worker or None) as bar:
+        disable = True if in_a_worker else None  # With None, tqdm shows the bar only on a terminal.
+        with tqdm(desc="Preparing", unit=" documents", delay=2, leave=False, disable=disable) as bar:
             for block in document_blocks(self.corpus, records, self.limit, bad, counts):
                 tokenised = text.tokenise(block)
                 for writer in writers:
@@ -176,7 +188,8 @@ class ShardTask:
             Format(Store(folder), Affixes(encoder, plan.config, self.policy.affix_cap))
             for plan, folder in zip(self.plans, self.metadata_folders, strict=True)
         ]
-        if len({tuple(format.metadata.facts["checksums"]["text"]) for format in formats}) > 1:
+        text_checksums = {tuple(format.metadata.facts["checksums"]["text"]) for format in formats}
+        if len(text_checksums) > 1:
             raise MetalmError(
                 f"{self._name}: the matched metadata settings skip different bad records. Mend or remove those records."
             )
@@ -197,8 +210,13 @@ def save_encoder(encoder: Encoder, cache: Path, key: str) -> Path:
     with writing(cache, key):
         if find_store(folder) is None:
             with building(folder) as writer:
-                arguments = [encoder.definition, encoder.markers, encoder.size, encoder.unknown_id]
-                arguments.append(encoder.target_definition)
+                arguments = [
+                    encoder.definition,
+                    encoder.markers,
+                    encoder.size,
+                    encoder.unknown_id,
+                    encoder.target_definition,
+                ]
                 writer.facts |= {"source": "(tokenizers)", "arguments": arguments}
     return folder
 
@@ -213,7 +231,7 @@ def _load_encoder(folder: Path) -> Encoder:
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+def _without_garbage_collection() -> Iterator[None]:
     """Spans are many small objects without cycles, and each collection would walk them all for nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
