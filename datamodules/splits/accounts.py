@@ -17,38 +17,43 @@ Sources = Sequence[Sequence[PreparedShard]]
 
 _LISTED_FILES = 3
 _LISTED_CHARACTERS = 20
-_OF_RECORDS = {
+# For each count, the sentence that reports it.
+_RECORD_NOTES = {
     "bad_records": "{:,} bad records were skipped. They are in {files}.",
     "filtered_out": "{:,} records were left out by `where`, counted for each source that reads them.",
     "unreadable_in_filter": "{:,} of those have neither a number nor a date where a range is asked for.",
 }
-_OF_DOCUMENTS = {
+_DOCUMENT_NOTES = {
     "empty_texts": "{:,} empty texts were skipped.",
-    **_OF_RECORDS,
+    **_RECORD_NOTES,
     "unreadable_dates": "{:,} dates could not be read, so their documents have none.",
     "dropped_tokens": "{:,} text tokens were dropped by data.long_documents or data.min_last_chunk.",
     "chunks_without_spans": "{:,} chunks were skipped, since they have no span to hide.",
     "capped_prefixes": "{:,} chunks had their metadata capped at half of data.seq_len.",
     "capped_tag_tokens": "{:,} tag tokens were cut, where they left no room for text.",
 }
-_OF_EXAMPLES = {
+_EXAMPLE_NOTES = {
     "long_examples": "{:,} examples were too long, and were {fate}: {places}.",
     "empty_examples": "{:,} examples with an empty text were skipped: {places}.",
     "unlabelled_examples": "{:,} examples have the label -1, which means none, and were skipped: {places}.",
-    **_OF_RECORDS,
+    **_RECORD_NOTES,
     "unreadable_dates": "{:,} dates could not be read, so their examples have none.",
     "capped_prefixes": "{:,} examples had their metadata capped at half of the row.",
 }
-_OF_CONVERSATIONS = {
+_CONVERSATION_NOTES = {
     "cut_examples": "{:,} conversations were too long, and were cut at a turn: {places}.",
     "long_examples": "{:,} conversations were too long, and were skipped: {places}.",
     "dropped_tokens": "{:,} of the assistant's tokens were dropped with those.",
     "shortened_by_template": "In {:,} conversations the chat template leaves out a part of the assistant's turns, such "
     "as reasoning: {places}. To train on it, give another in data.chat_template.",
-    **_OF_RECORDS,
+    **_RECORD_NOTES,
     "unreadable_dates": "{:,} dates could not be read, so their conversations have none.",
     "capped_prefixes": "{:,} conversations had their metadata capped at half of data.seq_len.",
 }
+
+
+def all_shards(sources: Sources) -> list[PreparedShard]:
+    return [shard for shards in sources for shard in shards]
 
 
 def reading_counts(shards: Sequence[PreparedShard]) -> Counter[str]:
@@ -61,26 +66,32 @@ def reading_counts(shards: Sequence[PreparedShard]) -> Counter[str]:
 
 
 def summary(spec: DataSpec, sources: Sources, is_held_out: bool) -> dict[str, Any]:
-    shards = [shard for own in sources for shard in own]
+    shards = all_shards(sources)
     counts = _counts(shards, is_held_out)
     if spec.paired:
-        found: dict[str, Any] = {name: counts[name] for name in ("examples", "text_tokens", *_OF_EXAMPLES)}
+        found: dict[str, Any] = {name: counts[name] for name in ("examples", "text_tokens", *_EXAMPLE_NOTES)}
         found["unknown_characters"] = " ".join(unknown_characters(shards))
     elif isinstance(spec, ChatSpec):
         found = {"conversations": counts["examples"]}
-        found |= {name: counts[name] for name in ("text_tokens", *_OF_CONVERSATIONS)}
+        found |= {name: counts[name] for name in ("text_tokens", *_CONVERSATION_NOTES)}
     else:
         found = {"documents": counts["documents"], "chunks": counts["examples"]}
-        found |= {name: counts[name] for name in ("text_tokens", *_OF_DOCUMENTS)}
-    covered = np.sum([shard.examples[0].facts["coverage"] for shard in shards], axis=0) / max(counts["documents"], 1)
-    return found | {"coverage": dict(zip(spec.metadata.keys, covered.tolist(), strict=True))}
+        found |= {name: counts[name] for name in ("text_tokens", *_DOCUMENT_NOTES)}
+    documents_with_key = np.sum([shard.examples[0].facts["coverage"] for shard in shards], axis=0)
+    coverage = documents_with_key / max(counts["documents"], 1)
+    return found | {"coverage": dict(zip(spec.metadata.keys, coverage.tolist(), strict=True))}
 
 
 def notes(spec: DataSpec, sources: Sources, is_held_out: bool) -> list[str]:
-    shards = [shard for own in sources for shard in own]
+    shards = all_shards(sources)
     counts = _counts(shards, is_held_out)
     fate = "cut" if isinstance(spec, PairedSpec) and spec.long_examples == "cut" else "skipped"
-    sentences = _OF_CONVERSATIONS if isinstance(spec, ChatSpec) else _OF_EXAMPLES if spec.paired else _OF_DOCUMENTS
+    if isinstance(spec, ChatSpec):
+        sentences = _CONVERSATION_NOTES
+    elif spec.paired:
+        sentences = _EXAMPLE_NOTES
+    else:
+        sentences = _DOCUMENT_NOTES
     return [
         note.format(counts[name], files=_bad_files(shards), fate=fate, places=_places(shards, name, counts[name]))
         for name, note in sentences.items()
@@ -89,7 +100,7 @@ def notes(spec: DataSpec, sources: Sources, is_held_out: bool) -> list[str]:
 
 
 def unknown_characters(shards: Sequence[PreparedShard]) -> list[str]:
-    """Some of those that the tokenizer cannot represent."""
+    """Some of the characters that the tokenizer cannot represent."""
     found = (character for shard in shards for character in shard.text.facts["unknown_characters"])
     return list(dict.fromkeys(found))[:_LISTED_CHARACTERS]
 
@@ -111,9 +122,10 @@ def _bad_files(shards: Sequence[PreparedShard]) -> str:
 
 
 def _places(shards: Sequence[PreparedShard], name: str, count: int) -> str:
-    places = [
-        shard.task.shard.locate(place) for shard in shards for place in shard.examples[0].facts["places"].get(name, ())
-    ]
+    places = []
+    for shard in shards:
+        stored_places = shard.examples[0].facts["places"].get(name, ())
+        places += [shard.task.shard.locate(place) for place in stored_places]
     return _listed(places[:LISTED_PLACES], count)
 
 

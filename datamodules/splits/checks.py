@@ -7,7 +7,7 @@ import numpy as np
 from datamodules.errors import MetalmError, suggestion
 from datamodules.metadata.config import MetadataConfig
 from datamodules.preparation.preparer import Origin, PreparedShard
-from datamodules.splits.accounts import Sources, reading_counts
+from datamodules.splits.accounts import Sources, all_shards, reading_counts
 from datamodules.store.conversations import ChatCorpus
 from datamodules.store.pairs import stored_text
 
@@ -33,11 +33,12 @@ def require_documents(origin: Origin, shards: Sequence[PreparedShard]) -> None:
 def _empty_filter(origin: Origin, shards: Sequence[PreparedShard], records: int) -> MetalmError:
     found = _keys_found(shards, 0)
     unknown = [field for field, _ in origin.where if field.partition(".")[0] not in found and field not in found]
-    hint = f"No record has {unknown[0]!r}, only {', '.join(found)}.{suggestion(unknown[0], found)}\n" if unknown else ""
     unreadable = reading_counts(shards)["unreadable_in_filter"]
-    hint += (
-        f"{unreadable:,} records have neither a number nor a date where a range is asked for.\n" if unreadable else ""
-    )
+    hint = ""
+    if unknown:
+        hint += f"No record has {unknown[0]!r}, only {', '.join(found)}.{suggestion(unknown[0], found)}\n"
+    if unreadable:
+        hint += f"{unreadable:,} records have neither a number nor a date where a range is asked for.\n"
     return MetalmError(
         f"{origin.where_setting} keeps none of the {records:,} records of {origin.setting}: "
         f"it asks for {dict(origin.where)}.\n{hint}Widen the filter, or remove it."
@@ -50,13 +51,14 @@ def require_examples(origin: Origin, shards: Sequence[PreparedShard]) -> None:
         return
     if any(each.get("unlabelled_examples") for each in counts):
         raise MetalmError(f"{origin.setting} has no example with a label: -1 means none. Use a split that has labels.")
-    long, empty = (sum(each.get(name, 0) for each in counts) for name in ("long_examples", "empty_examples"))
     if any(each.get("chunks_without_spans") for each in counts):
         raise MetalmError(
             f"{origin.setting} has no span to hide. Check that data.span_key names a local key of its records, "
             "such as the `entity` that metalm annotate writes."
         )
-    if not long + empty:
+    long = sum(each.get("long_examples", 0) for each in counts)
+    empty = sum(each.get("empty_examples", 0) for each in counts)
+    if not long and not empty:
         raise MetalmError(
             f"{origin.setting} has nothing left to train on: its few documents are all held out. "
             "Give it more, set data.validation, or set data.validation_fraction=0."
@@ -74,7 +76,7 @@ def require_examples(origin: Origin, shards: Sequence[PreparedShard]) -> None:
 
 def missing_key(sources: Sources, formats: Sequence[MetadataConfig]) -> MetalmError | None:
     """The error for a configured key that no document of any source has, if there is such a key."""
-    shards = [shard for own in sources for shard in own]
+    shards = all_shards(sources)
     for index, config in enumerate(formats):
         for key in config.keys:
             if any(shard.metadata[index].facts["coverage"].get(key) for shard in shards):
@@ -90,7 +92,7 @@ def missing_key(sources: Sources, formats: Sequence[MetadataConfig]) -> MetalmEr
 
 
 def refuse_spans(sources: Sources) -> None:
-    for shard in (shard for own in sources for shard in own):
+    for shard in all_shards(sources):
         for store in shard.metadata:
             if store.facts["first_with_spans"]:
                 place, key = store.facts["first_with_spans"]
@@ -102,9 +104,9 @@ def refuse_spans(sources: Sources) -> None:
 
 def require_answers(sources: Sources, label_field: str | None) -> None:
     """Refuse to score test data that can only be predicted. Without a label field, the answer is the second text."""
-    for shard in (shard for own in sources for shard in own):
-        lacks = np.isnan(shard.text["label"]) if label_field else shard.text["has_second"] == 0
-        place = first_place(shard, lacks)
+    for shard in all_shards(sources):
+        lacks_answer = np.isnan(shard.text["label"]) if label_field else shard.text["has_second"] == 0
+        place = first_place(shard, lacks_answer)
         if place and label_field:
             raise MetalmError(
                 f"{place}: there is no label in the field {label_field!r}, so it cannot be scored. "
@@ -118,10 +120,13 @@ def require_answers(sources: Sources, label_field: str | None) -> None:
 
 
 def first_place(shard: PreparedShard, chosen: np.ndarray) -> str | None:
-    """Where the first paired record is that is kept and that `chosen`, a mask over the text store, picks."""
+    """The place of the first example that the filter keeps and that `chosen`, a mask over the text store, picks."""
     kept = shard.metadata[0]["document"]
     found = kept[chosen[kept]]
-    return shard.task.shard.locate(stored_text(shard.text, "place", int(found[0]))) if len(found) else None
+    if not len(found):
+        return None
+    stored_place = stored_text(shard.text, "place", int(found[0]))
+    return shard.task.shard.locate(stored_place)
 
 
 def _keys_found(shards: Sequence[PreparedShard], format_index: int) -> list[str]:

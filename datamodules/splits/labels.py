@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datamodules.description import match_label
 from datamodules.errors import MetalmError, printable, suggestion
 from datamodules.preparation.preparer import PreparedShard
-from datamodules.splits.accounts import Sources
+from datamodules.splits.accounts import Sources, all_shards
 from datamodules.splits.checks import first_place
 from datamodules.store.paired_corpus import UNLABELLED, PairedCorpus
 from datamodules.store.pairs import labels_in
@@ -14,12 +14,13 @@ from datamodules.store.pairs import labels_in
 
 def found_labels(sources: Sources) -> list[str]:
     """Sorted. Numbers go by their value, so that class 10 follows class 9."""
-    found = {label for shards in sources for shard in shards for _, label in _labels(shard)}
-    return sorted(found, key=int if all(name.removeprefix("-").isdecimal() for name in found) else None)
+    found = {label for shard in all_shards(sources) for _, label in _labels(shard)}
+    are_numbers = all(name.removeprefix("-").isdecimal() for name in found)
+    return sorted(found, key=int if are_numbers else None)
 
 
 def warn_of_unlabelled(found: Sequence[str]) -> None:
-    """A file cannot say whether -1, beside 0, 1 and so on, is a class."""
+    """Warn if the labels are -1, 0, 1 and so on: -1 may be a class, or may mean that there is no label."""
     others = [str(number) for number in range(len(found) - 1)]
     if len(others) > 1 and list(found) == [UNLABELLED, *others]:
         listed = printable(",".join(others))
@@ -31,7 +32,7 @@ def warn_of_unlabelled(found: Sequence[str]) -> None:
 
 
 def warn_of_misread_sets(found: Sequence[str]) -> None:
-    """For several labels to an example: two ways to write them that would be read as something else."""
+    """In multi-label data, warn of labels that seem to be joined by `;` or `|`, or written as 0/1 flags."""
     joined = [label for label in found if ";" in label or "|" in label]
     if joined:
         warnings.warn(f"{joined[0]!r} becomes one class. Separate an example's labels with commas.", stacklevel=1)
@@ -46,10 +47,12 @@ def warn_of_misread_sets(found: Sequence[str]) -> None:
 def classes_of(sources: Sources, names: Sequence[str], are_declared: bool, strict: bool) -> dict[str, int]:
     """Each label's index among `names`. If `strict`, one that is none of them is an error."""
     classes = {name: index for index, name in enumerate(names)}
-    for shard in (shard for shards in sources for shard in shards):
+    for shard in all_shards(sources):
         for stored, label in _labels(shard):
-            # The order of classes that were merely found in the training data is no one's numbering.
-            index = classes.get(label, match_label(label, list(names)) if are_declared else None)
+            index = classes.get(label)
+            # A label may stand for a class's number only if the user chose the order of the classes.
+            if index is None and are_declared:
+                index = match_label(label, list(names))
             if index is not None:
                 classes[label] = index
             elif strict:
@@ -61,7 +64,7 @@ def classes_of(sources: Sources, names: Sequence[str], are_declared: bool, stric
 
 
 def _labels(shard: PreparedShard) -> list[tuple[int, str]]:
-    """Those of the documents that are kept, each with the index in the text store of an entry that has it."""
+    """The labels of the documents that the filter keeps, each after its index in the text store's fact `labels`."""
     corpus = shard.task.corpus
     assert isinstance(corpus, PairedCorpus)
     stored = shard.text.facts["labels"]

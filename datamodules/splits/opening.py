@@ -28,6 +28,8 @@ class Prepared(NamedTuple):
 
 
 class Opener:
+    """Opens a spec's splits. Each role's sources are prepared once: a held-out split shares those of training."""
+
     def __init__(self, spec: DataSpec, vocabulary: Vocabulary, preparer: Preparer) -> None:
         self._spec = spec
         self._vocabulary = vocabulary
@@ -91,7 +93,7 @@ class Opener:
             formats=_distinct([spec.written_metadata, *in_stages]),
             matched=spec.matched_with,
             policy=spec.policy(self._vocabulary, role),
-            # The edge is known only once all shards are read, and differs from this only where documents are few.
+            # A guess at `_edge`, which is known only once all shards are read. It is wrong only for few documents.
             hashes=HashRange(low=holdout.usual_edge(held_out)),
             max_documents=spec.max_documents,
             stop_at_bad_records=spec.on_bad_record == "error",
@@ -103,8 +105,12 @@ class Opener:
 
     @functools.cached_property
     def _edge(self) -> int:
-        """One for all sources, so that a text which two of them have is held out of both."""
-        return holdout.holdout_edge([hashes for own in self._hashes for hashes in own], self._spec.validation_fraction)
+        """The hash below which documents are held out.
+
+        All sources share it, so that a text which two of them have is held out of both.
+        """
+        hashes_by_shard = [hashes for of_source in self._hashes for hashes in of_source]
+        return holdout.holdout_edge(hashes_by_shard, self._spec.validation_fraction)
 
     def _held_out_ranges(self) -> list[HashRange]:
         spec = self._spec

@@ -1,6 +1,7 @@
 """One split, prepared: a table of examples for each format of its metadata, over all its sources."""
 
 import functools
+import itertools
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -80,28 +81,34 @@ class Split:
         parts = []
         first_records = (first for shards in self.sources for first in _first_records(shards))
         for shard, first_record in zip(self.table.shards, first_records, strict=True):
-            own = shard.examples["documents"]
-            in_text_store = shard.metadata["document"][own]
-            records = first_record + shard.text["record"][in_text_store]
-            hashes = shard.text["hash"][in_text_store]
-            parts.append((np.full(len(own), shard.source), shard.first_number + own, records, hashes))
+            in_metadata_store = shard.examples["documents"]
+            in_text_store = shard.metadata["document"][in_metadata_store]
+            part = Documents(
+                source=np.full(len(in_metadata_store), shard.source),
+                number=shard.first_number + in_metadata_store,
+                record=first_record + shard.text["record"][in_text_store],
+                hash=shard.text["hash"][in_text_store],
+            )
+            parts.append(part)
         return Documents(*map(np.concatenate, zip(*parts, strict=True)))
 
     def records(self, fields: Sequence[str] = ()) -> Iterator[Record]:
         """Read the record of each document again. `fields` are those that the caller will look up."""
         origins = [origin for origin, shards in zip(self.origins, self.sources, strict=True) for _ in shards]
-        prepared = [shard for shards in self.sources for shard in shards]
-        for origin, shard, stores in zip(origins, prepared, self.table.shards, strict=True):
-            wanted = set(stores.text["record"][stores.metadata["document"][stores.examples["documents"]]].tolist())
-            records = origin.corpus.records(shard.task.shard, [*shard.task.other_fields, *fields])
-            for number, record in zip(range(max(wanted, default=-1) + 1), records, strict=False):
+        tasks = [shard.task for shard in accounts.all_shards(self.sources)]
+        for origin, task, stores in zip(origins, tasks, self.table.shards, strict=True):
+            in_text_store = stores.metadata["document"][stores.examples["documents"]]
+            wanted = set(stores.text["record"][in_text_store].tolist())
+            last_wanted = max(wanted, default=-1)
+            records = origin.corpus.records(task.shard, [*task.other_fields, *fields])
+            for number, record in enumerate(itertools.islice(records, last_wanted + 1)):
                 if number in wanted and isinstance(record, Record):
-                    place = shard.task.shard.stored_place(record.place)
-                    yield Record(shard.task.shard.locate(place), record.fields)
+                    place = task.shard.stored_place(record.place)
+                    yield Record(task.shard.locate(place), record.fields)
 
     @property
     def record_count(self) -> int:
-        """All that were read, whether or not they gave a document."""
+        """How many records were read, whether or not they gave a document."""
         return sum(shard.text.facts["counts"].get("records", 0) for shard in self.table.shards)
 
     def digests(self) -> dict[str, str]:
@@ -124,7 +131,8 @@ class Split:
     def _table(self, format_index: int, keys: int) -> ExampleTable:
         stores = []
         for source, (name, shards) in enumerate(zip(self.source_names, self.sources, strict=True)):
-            number = zlib.crc32(name.encode()) % 2**_NAME_BITS << _PLACE_BITS
+            name_hash = zlib.crc32(name.encode()) % 2**_NAME_BITS
+            number = name_hash << _PLACE_BITS
             for shard in shards:
                 metadata = shard.metadata[format_index]
                 stores.append(ShardStores(shard.text, metadata, shard.examples[format_index], source, number))
@@ -133,5 +141,6 @@ class Split:
 
 
 def _first_records(shards: Sequence[PreparedShard]) -> list[int]:
+    """For each shard, how many of its source's records come before it."""
     counts = [shard.text.facts["counts"].get("records", 0) for shard in shards]
     return np.cumsum([0, *counts[:-1]]).tolist()
