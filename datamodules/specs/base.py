@@ -28,11 +28,11 @@ from datamodules.vocabulary import Vocabulary
 SPLITS = ("train", "validation", "test")
 # Checkpoints record which order of the data they follow. Those of format 1 have order 1.
 ORDER = 2
-_LEAST = {"seq_len": 8, "batch_size": 1, "buckets": 1, "seed": 0, "num_workers": 0}
+_MINIMUMS = {"seq_len": 8, "batch_size": 1, "buckets": 1, "seed": 0, "num_workers": 0}
 
 
 class StageSettings(NamedTuple):
-    """A stage, with all that it leaves unsaid filled in."""
+    """A stage, with the run's own weights and metadata settings wherever it gives none."""
 
     share: float
     weights: Weights
@@ -66,14 +66,14 @@ class DataSpec(abc.ABC):
     matched_with: Sequence[MetadataConfig] = ()
     # These are not arguments.
     order: int = ORDER
-    controlled_keys: Sequence[str] | None = None  # Those that `noise` or `shuffled` replaces. The default is all.
+    controlled_keys: Sequence[str] | None = None  # The keys that `noise` or `shuffled` replaces. The default is all.
 
     task: ClassVar[str]
-    paired: ClassVar[bool] = False
-    takes_tags: ClassVar[bool] = True  # Local metadata.
+    paired: ClassVar[bool] = False  # Whether each record is one example, as in classification and text to text.
+    takes_tags: ClassVar[bool] = True  # Whether the task accepts local metadata, which marks spans of the text.
 
     def __post_init__(self) -> None:
-        for name, least in _LEAST.items():
+        for name, least in _MINIMUMS.items():
             require_at_least(f"data.{name}", getattr(self, name), least)
         for name in ("max_documents", "max_held_out"):
             if getattr(self, name) is not None:
@@ -86,7 +86,7 @@ class DataSpec(abc.ABC):
             )
         if self.mixture is not None and self.train is not None:
             raise MetalmError("data.mixture stands in place of data.train. Remove one of them.")
-        cache_folder(self.cache_dir)
+        cache_folder(self.cache_dir)  # Refuses a URL.
 
         self._set("cache_dir", self.cache_dir and Path(self.cache_dir))
         self._set("metadata", _nested("data.metadata", self.metadata, MetadataConfig))
@@ -102,7 +102,7 @@ class DataSpec(abc.ABC):
         for role in ("train", "test"):
             if getattr(self, role) is not None:
                 require_source(f"data.{role}", getattr(self, role))
-        self.stage_settings()
+        self.stage_settings()  # Refuses a mixture whose weights are all 0.
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
@@ -158,12 +158,14 @@ class DataSpec(abc.ABC):
     def validation_sets(self) -> dict[str, Source]:
         """The named sets, if `validation` is a mapping that is no Hub data set."""
         is_named = isinstance(self.validation, Mapping) and "name" not in self.validation
-        if is_named and not self.validation:
+        if not is_named:
+            return {}
+        if not self.validation:
             raise MetalmError("data.validation names no set. Write it as {news: news.jsonl}, or leave it out.")
-        return {str(name): source for name, source in self.validation.items()} if is_named else {}
+        return {str(name): source for name, source in self.validation.items()}
 
     def origins(self, role: str) -> list[Origin]:
-        """The sources of a role. One that is plain has no name."""
+        """The sources of a role. Only those of a mixture and named validation sets have names."""
         shared = tuple((self.where or {}).items())
         if role == "train" and self.mixture:
             return [
@@ -176,7 +178,8 @@ class DataSpec(abc.ABC):
                 )
                 for name, entry in self.mixture.items()
             ]
-        sources = (self.validation_sets if role == "validation" else {}) or {"": self.source(role)}
+        has_named_sets = role == "validation" and self.validation_sets
+        sources = self.validation_sets if has_named_sets else {"": self.source(role)}
         return [
             Origin(name=name, setting=f"data.{role}.{name}".rstrip("."), corpus=self.corpus(source, role), where=shared)
             for name, source in sources.items()
@@ -194,12 +197,13 @@ class DataSpec(abc.ABC):
                 for stage in self.stages
             ]
         first = StageSettings(1 - metadata.cooldown, self._weights(None), metadata)
-        bare = dataclasses.replace(metadata, condition="absent")
-        return [first, first._replace(share=metadata.cooldown, metadata=bare)] if metadata.cooldown else [first]
+        without_metadata = dataclasses.replace(metadata, condition="absent")
+        cooldown = StageSettings(metadata.cooldown, first.weights, without_metadata)
+        return [first, cooldown] if metadata.cooldown else [first]
 
     @property
     def written_metadata(self) -> MetadataConfig:
-        """Under order 1, a `prefix_start` without keys is not written."""
+        """The metadata settings in effect. Checkpoints of format 1 wrote no `prefix_start` if there were no keys."""
         is_ignored = self.order == 1 and has_constant_prefix(self.metadata)
         return dataclasses.replace(self.metadata, prefix_start="") if is_ignored else self.metadata
 
@@ -225,12 +229,14 @@ class DataSpec(abc.ABC):
 
 
 def _nested(setting: str, value: Any, kind: Any) -> Any:
+    """An instance of the dataclass `kind`, from one, from a mapping of its arguments, or from None."""
     if isinstance(value, kind):
         return value
-    if not isinstance(value or {}, Mapping):
+    arguments = value or {}
+    if not isinstance(arguments, Mapping):
         raise MetalmError(f"{setting} is {value!r:.60}. Give a {kind.__name__}, or a dict of its arguments.")
     names = [field.name for field in dataclasses.fields(kind)]
-    for name in value or ():
+    for name in arguments:
         if name not in names:
             raise MetalmError(f"There is no setting {setting}.{name}.{suggestion(name, names)}")
-    return kind(**value or {})
+    return kind(**arguments)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from datamodules.errors import require_choice
 from datamodules.sources import HubDataset
-from datamodules.store.paired_corpus import Fields
+from datamodules.store.paired_corpus import Fields, field_template
 
 _PAIR = ("sentence1", "sentence2")
 _ENTAILMENT = ("entailment", "not_entailment")
@@ -22,10 +22,10 @@ class GlueTask:
 
     @property
     def fields(self) -> Fields:
-        first, *second = ((("", name),) for name in self.texts)
+        is_pair = len(self.texts) > 1
         return Fields(
-            first=first,
-            second=second[0] if second else None,
+            first=field_template(self.texts[0]),
+            second=field_template(self.texts[1]) if is_pair else None,
             label="label",
             numeric=not self.labels,
             no_label=("", "-1"),  # The Hub's test splits have -1 throughout.

@@ -35,14 +35,16 @@ def checked_mixture(mixture: Mapping[str, Any] | None) -> dict[str, WeightedSour
         return None
     if not isinstance(mixture, Mapping) or not mixture:
         raise MetalmError("data.mixture names no source. Write it as {web: {source: web.jsonl, weight: 3}}.")
+    entries = {str(name): entry for name, entry in mixture.items()}
     checked = {}
-    for name, entry in sorted({str(name): entry for name, entry in mixture.items()}.items()):
+    for name, entry in sorted(entries.items()):
         setting = f"data.mixture.{name}"
         require_name(setting, name)
         values = _values(setting, entry, WeightedSource)
         require_source(f"{setting}.source", values.get("source"))
         weight = _weight(f"{setting}.weight", values.get("weight", 1.0))
-        checked[name] = WeightedSource(values["source"], weight, checked_where(f"{setting}.where", values.get("where")))
+        where = checked_where(f"{setting}.where", values.get("where"))
+        checked[name] = WeightedSource(values["source"], weight, where)
     return checked
 
 

@@ -23,7 +23,7 @@ from datamodules.planning.steps import RowMode, Shape
 from datamodules.sources import Record, Source
 from datamodules.specs.base import SPLITS, DataSpec
 from datamodules.specs.glue import find_task
-from datamodules.store.paired_corpus import UNLABELLED, Fields, PairedCorpus, label_text, parse_template
+from datamodules.store.paired_corpus import UNLABELLED, Fields, PairedCorpus, field_template, label_text, parse_template
 from datamodules.vocabulary import Vocabulary
 
 
@@ -39,7 +39,7 @@ class PairedSpec(DataSpec):
         self._set("read", dataclasses.replace(self.read, documents=self.read.documents or "line"))
         require_choice("data.long_examples", self.long_examples, get_args(LongExamples))
         self._refuse_training_on_metadata("In this task metadata is only ever input.")
-        self.fields()
+        self.fields()  # Refuses a broken template or an unknown GLUE task.
 
     @abc.abstractmethod
     def fields(self) -> Fields:
@@ -50,6 +50,7 @@ class PairedSpec(DataSpec):
         """The special tokens of an input row."""
 
     def aligned(self, role: str) -> Source | None:
+        """The file of targets, a line for each line of the role's source, if there is one."""
         return None
 
     def corpus(self, source: Source, role: str) -> PairedCorpus:
@@ -66,7 +67,7 @@ class PairedSpec(DataSpec):
             seq_len=self.seq_len,
             special_tokens=special_tokens,
             long_examples=self.long_examples,
-            # A score must count every line of its file, but a model needs a token to look at.
+            # Scoring keeps empty texts so that every line counts, unless their rows would have no token at all.
             skip_empty=split == "train" or not special_tokens,
         )
 
@@ -92,8 +93,9 @@ class ClassificationSpec(PairedSpec):
         labels = self.labels
         if any(isinstance(label, bool) for label in labels or ()):
             raise MetalmError("YAML reads yes, no, true and false as booleans. Quote them in data.labels.")
-        own = (self.text_field, self.pair_field, self.label_field, labels, self.regression)
-        if self.glue_task is not None and own != ("text", None, "label", None, False):
+        has_default_fields = self.text_field == "text" and self.pair_field is None and self.label_field == "label"
+        has_default_labels = labels is None and not self.regression
+        if self.glue_task is not None and not (has_default_fields and has_default_labels):
             raise MetalmError("data.glue_task sets the fields and the labels. Remove it, or the settings for those.")
         if self.multi_label and (self.regression or self.glue_task is not None):
             raise MetalmError("data.multi_label does not go with data.regression or data.glue_task. Remove one.")
@@ -110,16 +112,18 @@ class ClassificationSpec(PairedSpec):
         return [label_text(str(label)) for label in self.labels or ()]
 
     def source(self, role: str) -> Any:
+        """A GLUE task comes from the Hub, unless a source is given for any split."""
         is_given = any(DataSpec.source(self, split) is not None for split in SPLITS)
-        return super().source(role) if is_given or self.glue_task is None else find_task(self.glue_task).on_hub(role)
+        if is_given or self.glue_task is None:
+            return super().source(role)
+        return find_task(self.glue_task).on_hub(role)
 
     def fields(self) -> Fields:
         if self.glue_task is not None:
             return find_task(self.glue_task).fields
-        second = (("", self.pair_field),) if self.pair_field else None
         return Fields(
-            first=(("", self.text_field),),
-            second=second,
+            first=field_template(self.text_field),
+            second=field_template(self.pair_field) if self.pair_field else None,
             label=self.label_field,
             numeric=self.regression,
             multi_label=self.multi_label,
@@ -129,10 +133,12 @@ class ClassificationSpec(PairedSpec):
         """-1 is no label in a `datasets.ClassLabel` column, or where the classes are listed without it."""
         corpus = super().corpus(source, role)
         declared = self.declared_labels
-        feature = (getattr(source, "features", None) or {}).get(self.label_field)
-        if UNLABELLED in declared or corpus.fields.numeric or not (declared or hasattr(feature, "names")):
+        features = getattr(source, "features", None) or {}
+        is_class_label = hasattr(features.get(self.label_field), "names")
+        if UNLABELLED in declared or corpus.fields.numeric or not (declared or is_class_label):
             return corpus
-        return dataclasses.replace(corpus, fields=dataclasses.replace(corpus.fields, unlabelled=(UNLABELLED,)))
+        fields = dataclasses.replace(corpus.fields, unlabelled=(UNLABELLED,))
+        return dataclasses.replace(corpus, fields=fields)
 
     def policy(self, vocabulary: Vocabulary, split: str) -> FitPolicy:
         return dataclasses.replace(super().policy(vocabulary, split), skip_unlabelled=split != "test")
@@ -148,11 +154,14 @@ class ClassificationSpec(PairedSpec):
         )
 
     def described(self, vocabulary: Vocabulary) -> dict[str, Any]:
-        metrics = ["pearson", "spearman"] if self.regression else ["accuracy", "f1", "matthews"]
-        if self.glue_task is not None:
-            metrics = list(find_task(self.glue_task).metrics)
         if self.multi_label:
             metrics = ["accuracy", "f1", "micro_f1"]
+        elif self.glue_task is not None:
+            metrics = list(find_task(self.glue_task).metrics)
+        elif self.regression:
+            metrics = ["pearson", "spearman"]
+        else:
+            metrics = ["accuracy", "f1", "matthews"]
         return {"regression": self.fields().numeric, "multi_label": self.multi_label, "metrics": metrics}
 
 
@@ -219,16 +228,20 @@ class TextToTextSpec(PairedSpec):
         return Vocabulary(tokenizer, self.metadata.special_tokens, self.languages)
 
     def _training_characters(self, tokens: Sequence[str]) -> set[str]:
-        """Of the inputs and targets, outside these tokens."""
-        spelt = re.compile("|".join(map(re.escape, tokens)))
+        """The characters of the training inputs and targets, apart from those within `tokens`."""
+        any_token = re.compile("|".join(map(re.escape, tokens)))
         characters: set[str] = set()
-        for corpus in (origin.corpus for origin in self.origins("train")):
+        for origin in self.origins("train"):
+            corpus = origin.corpus
             assert isinstance(corpus, PairedCorpus)
             for record in itertools.islice(corpus.all_records(), self.max_documents):
-                with contextlib.suppress(RecordError):  # Bad records are reported when the store is built.
-                    texts = corpus.texts(record.fields)[:2] if isinstance(record, Record) else ()
-                    for text in filter(None, texts):
-                        characters.update(spelt.sub("", text) if tokens else text)
+                # Bad records are reported when the store is built.
+                if not isinstance(record, Record):
+                    continue
+                with contextlib.suppress(RecordError):
+                    texts = corpus.texts(record.fields)
+                    for text in (texts.first, texts.second or ""):
+                        characters.update(any_token.sub("", text) if tokens else text)
         return characters
 
     def aligned(self, role: str) -> Source | None:
@@ -244,10 +257,10 @@ class TextToTextSpec(PairedSpec):
         return dataclasses.replace(fields, headerless=headerless, aliases={"text": "input", "label": "target"})
 
     def frame(self, vocabulary: Vocabulary) -> Frame:
-        return Frame(vocabulary.tokenizer("a"), 1, vocabulary.eos_id)
+        return Frame(vocabulary.tokenizer("a"), texts=1, end=vocabulary.eos_id)
 
     def target_frame(self, vocabulary: Vocabulary) -> Frame:
-        return Frame(vocabulary.tokenizer(text_target="a"), 1, vocabulary.eos_id)
+        return Frame(vocabulary.tokenizer(text_target="a"), texts=1, end=vocabulary.eos_id)
 
     def policy(self, vocabulary: Vocabulary, split: str) -> FitPolicy:
         policy = super().policy(vocabulary, split)

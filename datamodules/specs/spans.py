@@ -75,8 +75,11 @@ class SpanCorruptionSpec(CausalSpec):
         return SpanObjective(assembler, policy, _frames(vocabulary), ids, vocabulary.pad_id, self.seed)
 
     def described(self, vocabulary: Vocabulary) -> dict[str, Any]:
-        spelt = list(sentinels(vocabulary.tokenizer))
-        return {"objective": "span_corruption", "target_len": self.limit[1], "allowed_special": spelt}
+        return {
+            "objective": "span_corruption",
+            "target_len": self.corruption.target_len,
+            "allowed_special": list(sentinels(vocabulary.tokenizer)),
+        }
 
     def fixed_settings(self) -> dict[str, Any]:
         own = {f"data.{name}": getattr(self, name) for name in ("noise_density", "mean_span_length", "span_key")}
@@ -85,7 +88,9 @@ class SpanCorruptionSpec(CausalSpec):
 
 def _frames(vocabulary: Vocabulary) -> tuple[Frame, Frame]:
     tokenizer = vocabulary.tokenizer
-    return Frame(tokenizer("a"), 1, vocabulary.eos_id), Frame(tokenizer(text_target="a"), 1, vocabulary.eos_id)
+    input_frame = Frame(tokenizer("a"), texts=1, end=vocabulary.eos_id)
+    target_frame = Frame(tokenizer(text_target="a"), texts=1, end=vocabulary.eos_id)
+    return input_frame, target_frame
 
 
 def _sentinel_ids(vocabulary: Vocabulary) -> list[int]:

@@ -29,6 +29,11 @@ UNLABELLED = "-1"
 _WHOLE_FLOAT = re.compile(r"(-?\d+)\.0*")
 
 
+def field_template(name: str) -> Template:
+    """The template that is one field, with no text around it."""
+    return (("", name),)
+
+
 def parse_template(setting: str, template: str) -> Template:
     """
     >>> parse_template("data.input_template", "question: {question}?")
