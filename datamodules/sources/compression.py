@@ -48,7 +48,8 @@ def byte_ranges(file: IO[bytes], ranges: list[tuple[int, int]]) -> IO[bytes]:
             for offset in range(start, stop, HEAD_BYTES):
                 yield file.read(min(HEAD_BYTES, stop - offset))
 
-    return _peek(blocks())[1]
+    _, stream = _peek(blocks())
+    return stream
 
 
 def _blocks(stream: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
@@ -58,7 +59,10 @@ def _blocks(stream: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
 
 def _peek(blocks: Iterator[bytes]) -> tuple[bytes, IO[bytes]]:
     start = b""
-    while len(start) < HEAD_BYTES and (block := next(blocks, b"")):
+    while len(start) < HEAD_BYTES:
+        block = next(blocks, b"")
+        if not block:
+            break
         start += block
     return start[:HEAD_BYTES], io.BufferedReader(_BlockStream(start, blocks), HEAD_BYTES)
 

@@ -33,9 +33,10 @@ class TextFile:
         self._wide = self._encoding.startswith(("utf-16", "utf-32"))
         errors = "surrogatepass" if self._wide else "surrogateescape"
         sample = codecs.getincrementaldecoder(encoding)(errors).decode(head)
-        # A lone CR ends lines only where it is the rule. Elsewhere it is text, like U+2028 and the form feed.
+        # A lone CR ends lines only in a file where most lines end so. Elsewhere it is text, like U+2028 and form feed.
         old_mac = "\r\n" not in sample and sample.count("\r") > sample.count("\n")
-        self.head = sample.replace("\r\n", "\n").replace("\r", "\n" if old_mac else "\r").lstrip("\ufeff")
+        line_end = "\r" if old_mac else "\r\n"
+        self.head = sample.replace(line_end, "\n").lstrip("\ufeff")
         self._stream = io.TextIOWrapper(stream, encoding, errors, newline=None if old_mac else "\n")
 
     def lines(self, remedy: str = "Split it into smaller records.") -> Iterator[str]:

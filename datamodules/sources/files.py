@@ -53,7 +53,7 @@ class Stamp(NamedTuple):
 
 
 class Unreachable(MetalmError):
-    """A server did not give a source, and did not say that it is gone."""
+    """A server failed to give a source, for a reason other than "not found". A cached listing may stand in."""
 
 
 @contextmanager
@@ -83,7 +83,8 @@ def reading(name: str) -> Iterator[None]:
 def find_files(locations: Iterable[str | os.PathLike[str]], options: ReadOptions, split: str) -> list[SourceFile]:
     """The files in the order given; those of one glob or folder in the order of their names."""
     files = []
-    for location in (os.fspath(each) for each in locations):
+    for given in locations:
+        location = os.fspath(given)
         with reading(without_secrets(location)):
             files += _remote(location, options, split) if "://" in location else _local(location, options, split)
     return files
@@ -103,7 +104,8 @@ def _local(location: str, options: ReadOptions, split: str) -> list[SourceFile]:
     if os.path.exists(path):
         return [SourceFile(location, path)]
     matches = glob.glob(path, recursive=True) or glob.glob(path.replace("[", "[[]"), recursive=True)
-    if files := [match for match in sorted(matches) if not os.path.isdir(match)]:
+    files = [match for match in sorted(matches) if not os.path.isdir(match)]
+    if files:
         return [SourceFile(match, match) for match in files]
     if matches:
         return [file for match in sorted(matches) for file in _local(match, options, split)]
@@ -152,7 +154,8 @@ def _remote(url: str, options: ReadOptions, split: str) -> list[SourceFile]:
         below = len(path.rstrip("/"))
         visible = {each: info for each, info in fs.find(path, detail=True).items() if "/." not in each[below:]}
         return _data_files(name, fs.unstrip_protocol(path), named(visible), options, split)
-    if files := named(fs.glob(path, detail=True)):
+    files = named(fs.glob(path, detail=True))
+    if files:
         return files
     raise MetalmError(f"{name}: no such file or folder. Check the URL, and your access to it.")
 
@@ -164,4 +167,5 @@ def _data_files(name: str, root: str, found: list[SourceFile], options: ReadOpti
 
 def without_secrets(text: str) -> str:
     """Passwords and signed queries stay out of messages and logs."""
-    return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"(?<=://)[^/@\s]*:[^/@\s]*@", "", text))
+    without_passwords = re.sub(r"(?<=://)[^/@\s]*:[^/@\s]*@", "", text)
+    return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", without_passwords)

@@ -28,7 +28,9 @@ def corpus_files(folder: str, paths: Sequence[str], options: ReadOptions, split:
     """Those of `paths`, which are relative to the folder, that hold data for `split`."""
     paths = [path for path in paths if not _PAPERWORK.fullmatch(os.path.basename(path))]
     paths = _leave_out(folder, paths, _without_notes(paths), "checksums or notes")
-    known = [path for path in paths if format_of(path)] or (paths if options.format else [])
+    known = [path for path in paths if format_of(path)]
+    if not known and options.format:
+        known = paths
     if not known:
         raise MetalmError(
             f"{folder}: the folder has no file ending in {', '.join(EXTENSIONS)}. "
@@ -59,7 +61,7 @@ def _one_copy_of_each(paths: Sequence[str]) -> list[str]:
 
 
 def _for_split(folder: str, paths: Sequence[str], split: str) -> list[str]:
-    """Reading all of a folder that also holds validation or test files would train on those."""
+    """The files for `split`, by their names, so that a folder's validation and test files are not trained on."""
     roles = [_role(path, _SPLIT) for path in paths]
     is_mostly_named = roles.count(None) <= len(roles) / 2
     if not is_mostly_named:

@@ -64,13 +64,13 @@ def _stream(source: HubDataset, role: str) -> Any:
 
 
 def pinned(source: HubDataset) -> HubDataset:
-    """At the commit that its branch has now, so that every shard is read from what was fingerprinted."""
+    """The data set at its branch's current commit, so that every shard is read from what was fingerprinted."""
     from huggingface_hub import constants
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
     if os.path.isdir(os.path.expanduser(source.name)) or _COMMIT.fullmatch(source.revision or ""):
         return source
-    # `HfApi.dataset_info` asks the same, but only once.
+    # `HfApi.dataset_info` makes the same request, but does not retry it.
     revision = f"/revision/{quote(source.revision, safe='')}" if source.revision else ""
     with _loading(source):
         response = http_backoff(
@@ -108,7 +108,8 @@ def _loading(source: HubDataset) -> Iterator[None]:
             raise Unreachable(
                 f"{source.name}: the Hub answered {status}. Try again, or run `hf auth login` for a gated data set."
             ) from error
-        raise (MetalmError if status == 404 else Unreachable)(
+        error_type = MetalmError if status == 404 else Unreachable
+        raise error_type(
             f"{source.name}: no such file or folder, and it did not load from the Hub: {cause}. "
             "Check the name, its config, the connection, and `hf auth login` for a gated data set."
         ) from error

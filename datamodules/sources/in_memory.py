@@ -81,7 +81,8 @@ def _streamed_files(value: Any) -> Iterator[str]:
         if os.path.isfile(value):
             yield value
     elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
             yield from _streamed_files(item)
     elif _is_dataset(value):
         for attribute in ("_ex_iterable", "ex_iterable", "ex_iterables", "kwargs", "args"):

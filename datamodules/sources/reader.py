@@ -67,26 +67,26 @@ def read_records(
     Raises:
         MetalmError: A file cannot be found, or cannot be read any further.
     """
-    parts = resolve(source, options, split)
-    if isinstance(parts, HubDataset):
-        yield from read_hub(parts, split)
-    elif isinstance(parts, Files):
-        for file in parts:
+    found = resolve(source, options, split)
+    if isinstance(found, HubDataset):
+        yield from read_hub(found, split)
+    elif isinstance(found, Files):
+        for file in found:
             with reading(file.name):
                 yield from read_file(file, options, expected)
     else:
-        yield from read_rows(parts, f"the {split} data")
+        yield from read_rows(found, f"the {split} data")
 
 
 def fingerprint(source: Source, options: ReadOptions = _DEFAULTS, *, split: str = "train") -> str:
     """A key that changes when the records would: from sizes and times, ETags or a revision, not from reading files."""
-    parts = resolve(source, options, split)
-    if isinstance(parts, HubDataset):
-        stamp = hub_stamp(parts, split)
-    elif isinstance(parts, Files):
-        stamp = [dataclasses.astuple(options), *(_version(file) for file in parts)]
+    found = resolve(source, options, split)
+    if isinstance(found, HubDataset):
+        stamp = hub_stamp(found, split)
+    elif isinstance(found, Files):
+        stamp = [dataclasses.astuple(options), *(_version(file) for file in found)]
     else:
-        stamp = rows_stamp(parts)
+        stamp = rows_stamp(found)
     return hashlib.sha256(json.dumps(stamp).encode()).hexdigest()[:32]
 
 
@@ -99,7 +99,7 @@ def _version(file: SourceFile) -> Any:
 
 
 class Files(list[SourceFile]):
-    """Set apart from a list of rows."""
+    """A source's files. It has a type of its own so that it can be told from a list of rows."""
 
 
 def resolve(source: Source, options: ReadOptions, split: str) -> HubDataset | Files | Iterable[Any]:
@@ -132,7 +132,7 @@ def read_file(
             yield from read_crawl(file.name, stream)
             return
         if claimed == "arrow" and not head.startswith(b"ARROW1"):
-            yield from read_arrow(file.name, stream, True, expected)
+            yield from read_arrow(file.name, stream, is_stream=True, expected=expected)
             return
         if claimed not in ("parquet", "arrow", "xlsx"):
             if part is not None:
@@ -146,11 +146,12 @@ def read_file(
             else:
                 yield from read_text(text, options.documents or "file")
             return
+    # The remaining formats need to seek, which the decompressed stream cannot.
     with file.open() as raw:
         if claimed == "xlsx":
             yield from read_workbook(file.name, raw, options, expected)
         elif claimed == "arrow":
-            yield from read_arrow(file.name, raw, False, expected)
+            yield from read_arrow(file.name, raw, is_stream=False, expected=expected)
         else:
             yield from read_parquet(file.name, raw, expected, part)
 
@@ -170,7 +171,9 @@ def _checked_format(file: SourceFile, head: bytes, claimed: Format | None, optio
     # An array of token ids, such as nanoGPT's train.bin, can pass for UTF-16.
     if not (signed or claimed or options.encoding or head.startswith(BYTE_ORDER_MARKS)):
         _require_text(file.name, head.decode("latin-1"))
-    return signed or (None if claimed == "xlsx" else claimed)  # Some programs call a CSV file .xlsx.
+    if signed:
+        return signed
+    return None if claimed == "xlsx" else claimed  # Some programs call a CSV file .xlsx.
 
 
 def _require_text(name: str, head: str) -> None:
@@ -179,17 +182,20 @@ def _require_text(name: str, head: str) -> None:
 
 
 def text_format(file: TextFile, claimed: Format | None, options: ReadOptions, expected: Sequence[str]) -> Format:
-    """Anything can be read as plain text, so that is what must not happen to records under a vague name."""
+    """The claimed format. For a .txt file or an unknown extension, the content may show JSON, a table or markup."""
     if claimed not in (None, "text"):
         return claimed or "text"
     _require_text(file.name, file.head)
     for start, what in _MARKUP:
         if start.match(file.head):
             raise MetalmError(f"{file.name}: this is {what}, or set data.read.format=text to train on its markup.")
-    if _JSON_START.match(file.head) and (claimed is None or (expected and f'"{expected[0]}"' in file.head)):
+    names_text_field = expected and f'"{expected[0]}"' in file.head
+    if _JSON_START.match(file.head) and (claimed is None or names_text_field):
         return "json"
-    if options.delimiter or options.columns:
-        return "tsv" if (options.delimiter or ("\t" if "\t" in file.head else ",")) == "\t" else "csv"
+    if options.delimiter:
+        return "tsv" if options.delimiter == "\t" else "csv"
+    if options.columns:
+        return "tsv" if "\t" in file.head else "csv"
     first_line = file.head.lstrip().partition("\n")[0]
     for delimiter in "\t,;":
         cells = [loose_name(cell.strip('"')) for cell in first_line.split(delimiter)]

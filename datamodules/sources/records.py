@@ -45,7 +45,7 @@ class Part(NamedTuple):
 
 
 def too_large(place: str, remedy: str = "Split it into smaller records.") -> MetalmError:
-    """An error and not a `BadRecord`: the end of such a record may be terabytes of decompression away."""
+    """An error and not a `BadRecord`, since skipping such a record could mean decompressing terabytes."""
     return MetalmError(f"{place}: the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters. {remedy}")
 
 
@@ -78,9 +78,11 @@ def mend(value: Any) -> Any:
 def is_too_deep(fields: Mapping[str, Any], *, from_json: bool = False) -> bool:
     level = list(fields.values())
     for _ in range(MAX_NESTING - 1):
-        # The collector lists the items of all these in one call, which matters for thousands of spans. JSON's other
-        # values refer to nothing, but any other object refers to its class.
-        level = gc.get_referents(*(level if from_json else (item for item in level if isinstance(item, _CONTAINERS))))
+        # `get_referents` lists the items of many containers in one call, which matters for thousands of spans. It gives
+        # nothing for JSON's scalars, but for other objects it gives their class, so those are filtered out first.
+        if not from_json:
+            level = [item for item in level if isinstance(item, _CONTAINERS)]
+        level = gc.get_referents(*level)
         if not level:
             return False
     return any(isinstance(item, _CONTAINERS) for item in level)
@@ -99,9 +101,10 @@ def match_names(names: Iterable[str], expected: Sequence[str], place: str) -> li
     """
     matched = list(names)
     for wanted in expected:
-        columns = [i for i, name in enumerate(matched) if name == wanted] or [
-            i for i, name in enumerate(matched) if name not in expected and loose_name(name) == loose_name(wanted)
-        ]
+        columns = [i for i, name in enumerate(matched) if name == wanted]
+        if not columns:
+            loose = loose_name(wanted)
+            columns = [i for i, name in enumerate(matched) if name not in expected and loose_name(name) == loose]
         if len(columns) > 1:
             numbers = " and ".join(str(i + 1) for i in columns)
             raise MetalmError(f"{place}: columns {numbers} are each named {wanted!r}. Rename all but one.")

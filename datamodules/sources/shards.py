@@ -88,8 +88,11 @@ class Shard:
         return f"|{place}"
 
     def locate(self, stored_place: str) -> str:
+        """A stored place as messages give it: with the file's name, and with lines counted from the file's start."""
         index, _, rest = stored_place.partition("|")
-        return self.names[int(index)] + self._renumbered(rest) if index else rest
+        if not index:
+            return rest
+        return self.names[int(index)] + self._renumbered(rest)
 
     def _renumbered(self, text: str) -> str:
         lines_before = self.part.lines_before if self.part else 0
@@ -127,20 +130,24 @@ def divide(shard: Shard, options: ReadOptions, expected: Sequence[str], split_la
     is_local = all(file.fs is None for file in shard.files)
     is_parquet = (options.format or format_of(first.name)) == "parquet"
     with reading(first.name):
-        if is_large and is_local and not is_parquet and (parts := splitting.line_parts(first, options, expected)):
-            return parts
+        if is_large and is_local and not is_parquet:
+            parts = splitting.line_parts(first, options, expected)
+            if parts:
+                return parts
         digest = digest_of([_content_digest(file) for file in shard.files]) if is_local else shard.digest
-        if is_large and is_parquet and (parts := splitting.parquet_parts(first, digest)):
-            return parts
+        if is_large and is_parquet:
+            parts = splitting.parquet_parts(first, digest)
+            if parts:
+                return parts
     return [Division(digest, shard.size)]
 
 
 def is_remote(source: Source) -> bool:
     """Whether listing the source asks a server."""
-    locations = source if isinstance(source, list | tuple) else [source]
-    first = locations[0] if locations else None
     if isinstance(source, HubDataset | Mapping):
         return True
+    locations = source if isinstance(source, list | tuple) else [source]
+    first = locations[0] if locations else None
     return isinstance(first, str) and ("://" in first or is_hub_name(first))
 
 
@@ -166,7 +173,10 @@ def _content_digest(file: SourceFile) -> list[str | None]:
 
 
 def _grouped(shards: list[Shard]) -> list[Shard]:
-    """Thousands of small files would make thousands of stores. A group ends by a file's name, so groups are stable."""
+    """Join small files into groups, since thousands of them would make thousands of stores.
+
+    A hash of a file's name decides whether it ends a group, so adding or removing a file leaves distant groups alone.
+    """
     if len(shards) <= _FILES_IN_A_GROUP:
         return shards
     groups: list[list[Shard]] = [[]]
@@ -175,7 +185,8 @@ def _grouped(shards: list[Shard]) -> list[Shard]:
             groups += [[shard], []]
             continue
         groups[-1].append(shard)
-        if zlib.crc32(os.fsencode(os.path.basename(shard.files[0].name))) % _FILES_IN_A_GROUP == 0:
+        name = os.path.basename(shard.files[0].name)
+        if zlib.crc32(os.fsencode(name)) % _FILES_IN_A_GROUP == 0:
             groups.append([])
     return [group[0] if len(group) == 1 else join_shards(group) for group in groups if group]
 

@@ -22,6 +22,8 @@ _PARTS_OF_A_ROW_GROUP = 16  # Each part decodes the rows of its group that come 
 
 
 class Division(NamedTuple):
+    """One of the shards that a listed shard is divided into. Without a `part`, it is the whole."""
+
     digest: str
     size: int
     part: Part | None = None
@@ -30,9 +32,9 @@ class Division(NamedTuple):
 class _LineFormat(NamedTuple):
     """A format whose records end at the ends of lines."""
 
-    description: str  # All that was told from the file's start, and holds for every part.
+    description: str  # What was detected at the file's start. It goes into every part's digest.
     header_lines: int = 0
-    quoted: Dialect | None = None  # Where a cell may hold line ends.
+    quoted: Dialect | None = None  # Set for a table with quoted cells, which may hold line ends.
     paragraphs: bool = False
 
 
@@ -80,20 +82,21 @@ def line_parts(file: SourceFile, options: ReadOptions, expected: Sequence[str]) 
             size += len(record)
             line_count += record.count(b"\n") if form.quoted else 1
             if size >= PART_BYTES // 2 and _ends_part(record, size, form):
-                divisions.append(
-                    Division(digest.hexdigest(), size, Part(start, start + size, len(header), lines_before))
-                )
+                part = Part(start, start + size, len(header), lines_before)
+                divisions.append(Division(digest.hexdigest(), size, part))
                 digest = opening.copy()
                 start += size
                 size = 0
                 lines_before = line_count
     if size:
-        divisions.append(Division(digest.hexdigest(), size, Part(start, start + size, len(header), lines_before)))
+        part = Part(start, start + size, len(header), lines_before)
+        divisions.append(Division(digest.hexdigest(), size, part))
     return divisions
 
 
 def _ends_part(record: bytes, size: int, form: _LineFormat) -> bool:
-    # Blank lines part paragraphs. Elsewhere they belong with the line that follows them.
+    # Among paragraphs, a part ends only at a blank line. In other formats it never does: a blank line stays with
+    # the line that follows it.
     if record.isspace() != form.paragraphs or not record.endswith(b"\n"):
         return False
     chance = len(record) / (PART_BYTES / 2)

@@ -9,7 +9,7 @@ from datamodules.sources.compression import HEAD_BYTES
 RETRIES = 5
 BACKOFF_SECONDS = 0.5
 RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
-_SILENT_SECONDS = 60  # For each answer and each block, and not for a whole download.
+_TIMEOUT_SECONDS = 60  # For each answer and each block, and not for a whole download.
 _VERSION_HEADERS = ("ETag", "Content-MD5", "Digest", "Last-Modified")
 
 
@@ -36,7 +36,7 @@ class _Body(io.RawIOBase):
         self._url = url
         self._position = 0
         self._block = memoryview(b"")
-        self._response: Any = None
+        self._response: Any = None  # `close` reads it, and is called even if `_get` raises.
         self._response = _get(url)
         self._info = _info(self._response)
         self._blocks = self._blocks_from(0)
@@ -53,7 +53,8 @@ class _Body(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         if whence == io.SEEK_END and self._info["size"] is None:
             raise OSError("the server does not give the file's size, which this format needs")
-        position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._info["size"]}[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._info["size"]}
+        position = origins[whence] + offset
         if position != self._position:
             self._disconnect()
             self._position = position
@@ -138,9 +139,9 @@ def _request(method: str, url: str, headers: dict[str, str] | None = None) -> An
         for scheme in WebFiles.protocol:
             session.mount(f"{scheme}://", requests.adapters.HTTPAdapter(max_retries=_retry()))
         try:
-            return session.request(method, url, headers=headers, stream=True, timeout=_SILENT_SECONDS)
+            return session.request(method, url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
         except requests.RequestException as error:
-            # Its own text has the path with the query, which may be a signature.
+            # The error's own message has the URL's query, which may be a signature.
             cause = getattr(error.args[0], "reason", None) or type(error).__name__
             raise ConnectionError(f"no answer from the server ({cause})") from None
 
