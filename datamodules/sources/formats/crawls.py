@@ -20,7 +20,7 @@ def read_crawl(name: str, stream: IO[bytes]) -> Iterator[Record | BadRecord]:
         if len(content) > MAX_RECORD_CHARACTERS:
             raise too_large(place)
         archive.read_to_end()
-        # warcio passes over both of these.
+        # warcio raises no error for a record that is shorter or longer than it claims.
         if not record.rec_headers.get_header("Content-Length") or record.raw_stream.limit:
             raise MetalmError(f"{place}: the file ends within this record. Fetch it again.")
         if archive.err_count:
@@ -48,4 +48,5 @@ def _content_of(record: Any) -> tuple[str | None, str]:
         return None, ""
     kind = email.message.Message()
     kind["Content-Type"] = record.http_headers.get_header("Content-Type", "")
-    return "html" if "html" in kind.get_content_subtype() else None, kind.get_content_charset("utf-8")
+    field = "html" if "html" in kind.get_content_subtype() else None
+    return field, kind.get_content_charset("utf-8")

@@ -40,14 +40,17 @@ def read_json(file: TextFile, expected: Sequence[str]) -> Iterator[Record | BadR
     first = next(records, None)
     if first is None:
         return
-    if isinstance(first, Record) and not is_array and (key := _wrapped_under(first, expected)):
-        second = next(records, None)
-        if second is None:
-            for number, value in enumerate(first.fields[key], 1):
-                yield Record(f"{file.name}, record {number} of {key!r}", value)
-            return
-        yield first
-        first = second
+    if isinstance(first, Record) and not is_array:
+        key = _wrapped_under(first, expected)
+        if key:
+            # Only a file's sole object is a wrapper. If another follows, both are records.
+            second = next(records, None)
+            if second is None:
+                for number, value in enumerate(first.fields[key], 1):
+                    yield Record(f"{file.name}, record {number} of {key!r}", value)
+                return
+            yield first
+            first = second
     yield first
     yield from records
 
@@ -111,7 +114,8 @@ def _syntax_error(error: ValueError, *, with_column: bool = False) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return "the JSON holds a number with thousands of digits"
     what = error.msg[0].lower() + error.msg[1:].removesuffix(" at")
-    return f"the JSON is broken ({what}{f' at column {error.colno}' if with_column else ''})"
+    column = f" at column {error.colno}" if with_column else ""
+    return f"the JSON is broken ({what}{column})"
 
 
 def _has_too_many_values(text: str) -> bool:
@@ -122,8 +126,12 @@ def _has_too_many_values(text: str) -> bool:
     for string in _STRING.finditer(text):
         between = text[start : string.start()]
         start = string.end()
-        # A string with no comma before it counts as well, or a line of bare strings would be scanned to its end.
-        values += between.count(",") + between.count("[") + between.count("{") or ":" not in between
+        separators = between.count(",") + between.count("[") + between.count("{")
+        if separators:
+            values += separators
+        elif ":" not in between:
+            # A string with no comma before it counts as well, or a line of bare strings would be scanned to its end.
+            values += 1
         if values > MAX_RECORD_VALUES:
             return True
     return values + sum(text.count(mark, start) for mark in ",[{") > MAX_RECORD_VALUES

@@ -42,9 +42,9 @@ def read_parquet(
             batch_stop += len(whole)
             if batch_start >= part.stop:
                 return
-            number = max(batch_start, part.start)
-            batch = whole[number - batch_start : part.stop - batch_start]
-            yield from _records(name, batch.rename_columns(names), number)
+            first_row = max(batch_start, part.start)
+            batch = whole[first_row - batch_start : part.stop - batch_start]
+            yield from _records(name, batch.rename_columns(names), first_row)
 
 
 def read_arrow(name: str, stream: IO[bytes], is_stream: bool, expected: Sequence[str]) -> Iterator[Record | BadRecord]:
@@ -54,9 +54,11 @@ def read_arrow(name: str, stream: IO[bytes], is_stream: bool, expected: Sequence
     reader = pyarrow.ipc.open_stream(stream) if is_stream else pyarrow.ipc.open_file(stream)
     names = match_names(reader.schema.names, expected, name)
     rows_before = 0
-    for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+    batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+    for batch in batches:
         for first in range(0, len(batch), _MAX_BATCH_ROWS):
-            yield from _records(name, batch.slice(first, _MAX_BATCH_ROWS).rename_columns(names), rows_before + first)
+            rows = batch.slice(first, _MAX_BATCH_ROWS).rename_columns(names)
+            yield from _records(name, rows, rows_before + first)
         rows_before += len(batch)
 
 

@@ -11,7 +11,8 @@ _SPLIT_IT = "Split the file, or set data.read.documents to line or paragraph."
 
 
 def read_text(file: TextFile, unit: TextUnit) -> Iterator[Record | BadRecord]:
-    return {"file": _whole, "line": _lines, "paragraph": _paragraphs}[unit](file)
+    readers = {"file": _whole, "line": _lines, "paragraph": _paragraphs}
+    return readers[unit](file)
 
 
 def _whole(file: TextFile) -> Iterator[Record | BadRecord]:
@@ -20,12 +21,13 @@ def _whole(file: TextFile) -> Iterator[Record | BadRecord]:
     line = 1
     while block := file.read(1 << 20, line):
         blocks.append(block)
-        size = size + len(block)
-        line = line + block.count("\n")
+        size += len(block)
+        line += block.count("\n")
         if size > MAX_RECORD_CHARACTERS:
             raise too_large(file.name, _SPLIT_IT)
     # Editors differ on whether a file ends with a newline, and the document should not.
-    yield Record(file.name, {"text": "".join(blocks).lstrip("\ufeff").replace("\r\n", "\n").strip("\n")})
+    text = "".join(blocks).lstrip("\ufeff").replace("\r\n", "\n").strip("\n")
+    yield Record(file.name, {"text": text})
 
 
 def _lines(file: TextFile) -> Iterator[Record | BadRecord]:
@@ -42,12 +44,13 @@ def _lines(file: TextFile) -> Iterator[Record | BadRecord]:
 
 def _paragraphs(file: TextFile) -> Iterator[Record | BadRecord]:
     paragraph = io.StringIO()
-    first = 0
+    first = 0  # The number of the paragraph's first line, or 0 between paragraphs.
     damage = None
     for number, line in enumerate(file.lines(), 1):
         if line and not line.isspace():
             first = first or number
-            damage = line.cause if isinstance(line, DamagedLine) else damage
+            if isinstance(line, DamagedLine):
+                damage = line.cause
             paragraph.write(line)
             if paragraph.tell() > MAX_RECORD_CHARACTERS:
                 raise too_large(f"{file.name}, line {first}", "Set data.read.documents=line, or add blank lines.")

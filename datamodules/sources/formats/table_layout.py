@@ -4,11 +4,11 @@ The expected fields' names decide. A sniffer, such as CleverCSV, cuts a single c
 """
 
 import csv
-import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from datamodules.errors import MetalmError
 from datamodules.sources.options import ReadOptions
@@ -46,18 +46,30 @@ class Layout:
     skip: int
 
 
+class _Candidate(NamedTuple):
+    """A row that may be the header."""
+
+    hits: int  # How many of the expected fields it names.
+    dialect: Dialect
+    row: int
+
+
 def find_layout(name: str, head: str, is_tsv: bool, options: ReadOptions, expected: Sequence[str]) -> Layout:
     # Excel writes the delimiter on a line of its own when asked to.
     hint = _SEPARATOR_HINT.match(head)
     start = 1 if hint else 0
     lines = head.split("\n")[start : start + _SAMPLE_ROWS]
-    usual = "\t" if is_tsv else ","
-    given = options.delimiter or (hint[1] if hint else None)
-    delimiters = [given] if given else sorted(_DELIMITERS, key=lambda each: each != usual)
-    dialects = [
-        Dialect(each, not (is_tsv and each == "\t") if options.quoting is None else options.quoting)
-        for each in delimiters
-    ]
+    if options.delimiter:
+        delimiters = [options.delimiter]
+    elif hint:
+        delimiters = [hint[1]]
+    else:
+        usual = "\t" if is_tsv else ","
+        delimiters = [usual, *(each for each in _DELIMITERS if each != usual)]
+    dialects = []
+    for delimiter in delimiters:
+        usual_quoting = not (is_tsv and delimiter == "\t")
+        dialects.append(Dialect(delimiter, usual_quoting if options.quoting is None else options.quoting))
     if options.columns:
         return _headerless(lines, start, dialects, options.columns)
 
@@ -69,8 +81,9 @@ def find_layout(name: str, head: str, is_tsv: bool, options: ReadOptions, expect
     padded = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]) and not cells[0].startswith(" ")
     dialect = Dialect(dialect.delimiter, quoting, padded)
     header = [cell.strip() for cell in dialect.split(lines[row])]
-    names = match_names(header, expected, f"{name}, line {start + row + 1}")
-    return Layout(dialect, _distinct(names), header, start + row + 1)
+    header_line = start + row + 1
+    names = match_names(header, expected, f"{name}, line {header_line}")
+    return Layout(dialect, _distinct(names), header, skip=header_line)
 
 
 def _headerless(lines: list[str], start: int, dialects: list[Dialect], columns: Sequence[str]) -> Layout:
@@ -92,20 +105,21 @@ def _by_names(name: str, lines: list[str], dialects: list[Dialect], expected: Se
     wanted = {loose_name(field) for field in expected}
     candidates = []
     for dialect in dialects:
-        above: list[int] = []
+        widths_above: list[int] = []
         for row, line in enumerate(lines):
             cells = [loose_name(cell.strip().strip('"')) for cell in dialect.split(line) if cell.strip()]
             hits = len(wanted.intersection(cells))
             # Below rows as wide as itself, or beside prose, one matching cell is data that happens to say "text".
-            under_titles = max(above, default=1) < max(len(cells), 2) and all(len(cell) < _LONG_NAME for cell in cells)
-            if hits > 1 or (hits == 1 and (not above or under_titles)):
-                candidates.append((hits, dialect, row))
+            is_widest = max(widths_above, default=1) < max(len(cells), 2)
+            under_titles = is_widest and all(len(cell) < _LONG_NAME for cell in cells)
+            if hits > 1 or (hits == 1 and (not widths_above or under_titles)):
+                candidates.append(_Candidate(hits, dialect, row))
             if cells:
-                above.append(len(cells))
+                widths_above.append(len(cells))
             # Tabs are rare in prose, so below a row that has them, no other delimiter is believed.
-            if len(above) > _MAX_TITLE_ROWS or (dialect.delimiter != "\t" and "\t" in line.strip()):
+            if len(widths_above) > _MAX_TITLE_ROWS or (dialect.delimiter != "\t" and "\t" in line.strip()):
                 break
-    best = max(candidates, key=lambda candidate: (candidate[0], -candidate[2]), default=None)
+    best = max(candidates, key=lambda candidate: (candidate.hits, -candidate.row), default=None)
     if best is None:
         dialect, row = _by_shape(lines, dialects)
         found = ", ".join(repr(cell[:40]) for cell in dialect.split(lines[row])[:20])
@@ -113,13 +127,15 @@ def _by_names(name: str, lines: list[str], dialects: list[Dialect], expected: Se
             f"{name}: no column is named {expected[0]!r}; line {row + 1} has {found}. Name one of those as the field, "
             "or set data.read.columns if the table has no header, or data.read.delimiter."
         )
-    return best[1], best[2]
+    return best.dialect, best.row
 
 
 def _by_shape(lines: list[str], dialects: list[Dialect]) -> tuple[Dialect, int]:
     """With no names to go by, the header is the first full row of the commonest width."""
     first = next((row for row, line in enumerate(lines) if line.strip()), 0)
-    best = 0, dialects[0], first
+    best_count = 0
+    best_dialect = dialects[0]
+    best_header = first
     for dialect in dialects:
         rows = [dialect.split(line) for line in lines]
         widths = Counter(len(cells) for cells in rows if len(cells) > 1)
@@ -128,15 +144,28 @@ def _by_shape(lines: list[str], dialects: list[Dialect]) -> tuple[Dialect, int]:
             # A first row with several cells and none empty is no title, whatever the rows below are like.
             header = first if len(rows[first]) > 1 and all(rows[first]) else next(full, first)
             # In a table of one column, a few rows with commas do not make a header.
-            if count > best[0] and (header == first or 2 * count > sum(bool(line.strip()) for line in lines)):
-                best = count, dialect, header
-    return best[1], best[2]
+            is_most_rows = 2 * count > sum(1 for line in lines if line.strip())
+            if count > best_count and (header == first or is_most_rows):
+                best_count = count
+                best_dialect = dialect
+                best_header = header
+    return best_dialect, best_header
 
 
 def _distinct(names: list[str]) -> list[str]:
     """Name the unnamed columns, such as pandas' index, and number repeats. Spreadsheets pad with empty columns."""
-    named = list(itertools.dropwhile(lambda name: not name, reversed(names)))[::-1]
+    named = list(names)
+    while named and not named[-1]:
+        named.pop()
     distinct: dict[str, None] = {}
     for number, name in enumerate(named, 1):
-        distinct[name if name and name not in distinct else f"{name or 'column'} {number}"] = None
-    return list(distinct) if len(distinct) == len(named) else [f"{name} {i}" for i, name in enumerate(named, 1)]
+        if not name:
+            distinct[f"column {number}"] = None
+        elif name in distinct:
+            distinct[f"{name} {number}"] = None
+        else:
+            distinct[name] = None
+    if len(distinct) == len(named):
+        return list(distinct)
+    # A numbered name was already another column's, so all are numbered.
+    return [f"{name} {number}" for number, name in enumerate(named, 1)]

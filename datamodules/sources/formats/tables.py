@@ -11,7 +11,7 @@ from datamodules.sources.formats.table_layout import Dialect, Layout, find_layou
 from datamodules.sources.options import ReadOptions
 from datamodules.sources.records import MAX_RECORD_CHARACTERS, MAX_RECORD_VALUES, BadRecord, Record, too_large
 
-# Its first line's number, its cells or the reason why it has none, and its text.
+# Its first line's number, its cells or the reason why it has none, and its text. It is a plain tuple for speed.
 _Row = tuple[int, list[str] | str, str]
 
 _SPREADSHEET_QUOTED = re.compile(r'(?:^|\t)"[^"\t]*+(?:""[^"\t]*+)++"(?:\t|$)')
@@ -32,14 +32,15 @@ def read_table(
     layout = find_layout(file.name, file.head, is_tsv, options, expected)
     lines = _within_limits(file, layout.dialect)
     above = [line for _, line in itertools.islice(lines, layout.skip)][:-1]
-    if titles := [line.strip() for line in above if line.strip(f" \n{layout.dialect.delimiter}")]:
+    titles = [line.strip() for line in above if line.strip(f" \n{layout.dialect.delimiter}")]
+    if titles:
         log.warning("%s: the header is line %d; left out %r above it.", file.name, layout.skip, titles[0][:60])
     if layout.dialect.quoting:
         rows = _quoted_rows(file.name, lines, layout.dialect)
     else:
         rows = _literal_rows(file.name, lines, layout.dialect, warn=options.quoting is None)
     width = len(layout.names)
-    rows = (row for row in rows if isinstance(row[1], str) or _holds_data(row[1], layout))
+    rows = ((number, cells, raw) for number, cells, raw in rows if isinstance(cells, str) or _holds_data(cells, layout))
     for number, cells, raw in _without_totals(file.name, rows):
         place = f"{file.name}, line {number}"
         if isinstance(cells, str):
@@ -51,29 +52,32 @@ def read_table(
 
 
 def _without_totals(name: str, rows: Iterator[_Row]) -> Iterator[_Row]:
-    """A last row of the word Total and figures. Where other rows are like it, as in a word list, it is data."""
+    """Drop a last row that is the word Total and figures, unless the row before is like it, as in a word list."""
     held = None
     previous = ""
     for row in rows:
         if held is not None:
             yield held
-        is_total = previous and _TOTAL.fullmatch(row[2]) and not _WORD_AND_FIGURES.fullmatch(previous)
-        held = row if is_total and len(row[1]) > 1 else None
-        previous = row[2]
+        _, cells, raw = row
+        is_total = previous and _TOTAL.fullmatch(raw) and not _WORD_AND_FIGURES.fullmatch(previous)
+        held = row if is_total and len(cells) > 1 else None
+        previous = raw
         if held is None:
             yield row
     if held is not None:
-        log.warning("%s: left out the last row, %r, as a row of totals.", name, held[2][:60])
+        _, _, raw = held
+        log.warning("%s: left out the last row, %r, as a row of totals.", name, raw[:60])
 
 
 def _holds_data(cells: list[str], layout: Layout) -> bool:
-    """Empty rows do not, nor does the header again where files were joined."""
+    """False for an empty row, and for a repeat of the header, as where files were joined."""
     return any(cell.strip(" \t\x1a") for cell in cells) and (cells != layout.header or len(cells) == 1)
 
 
 def _wrong_width(count: int, layout: Layout) -> str:
     names = "the header names" if layout.header else "data.read.columns names"
-    cause = f"the row has {count} cell{'s' * (count != 1)}, but {names} {len(layout.names)}"
+    cells = "cell" if count == 1 else "cells"
+    cause = f"the row has {count} {cells}, but {names} {len(layout.names)}"
     return cause if layout.dialect.quoting else f"{cause} (quotes are read as text, unless data.read.quoting=true)"
 
 
@@ -101,7 +105,10 @@ def _literal_rows(name: str, lines: Iterator[tuple[int, str]], dialect: Dialect,
         cells = raw.split(dialect.delimiter)
         if dialect.padded:
             cells[1:] = [cell.removeprefix(" ") for cell in cells[1:]]
-        yield number, line.cause if isinstance(line, DamagedLine) else cells, raw
+        if isinstance(line, DamagedLine):
+            yield number, line.cause, raw
+        else:
+            yield number, cells, raw
 
 
 def _quoted_rows(name: str, lines: Iterator[tuple[int, str]], dialect: Dialect) -> Iterator[_Row]:

@@ -36,11 +36,14 @@ def read_workbook(
         width = 0
         for row in first.iter_rows(values_only=True):
             width = max(width, len(row))
-            writer.writerow([*map(_cell, row), *[""] * (width - len(row))])
+            padding = [""] * (width - len(row))
+            writer.writerow([*map(_cell, row), *padding])
         text.flush()
         table.seek(0)
         as_csv = replace(options, delimiter=",", quoting=True)
-        yield from read_table(TextFile(name, *decompressed(table), "utf-8"), False, as_csv, expected)
+        head, content = decompressed(table)
+        file = TextFile(name, head, content, "utf-8")
+        yield from read_table(file, is_tsv=False, options=as_csv, expected=expected)
 
 
 def _cell(value: Any) -> Any:
