@@ -94,7 +94,7 @@ class ClassificationSpec(PairedSpec):
         if any(isinstance(label, bool) for label in labels or ()):
             raise MetalmError("YAML reads yes, no, true and false as booleans. Quote them in data.labels.")
         has_default_fields = self.text_field == "text" and self.pair_field is None and self.label_field == "label"
-        has_default_labels = labels is None and not self.regression
+        has_default_labels = (labels, self.regression) == (None, False)
         if self.glue_task is not None and not (has_default_fields and has_default_labels):
             raise MetalmError("data.glue_task sets the fields and the labels. Remove it, or the settings for those.")
         if self.multi_label and (self.regression or self.glue_task is not None):

@@ -66,9 +66,11 @@ class Store:
             for name, array in self._layout.items()
         }
         _mapped.append(weakref.ref(self))
-        oldest = _mapped.popleft()() if len(_mapped) > _MOST_MAPPED else None
-        if oldest is not None and oldest is not self:
-            oldest._arrays = {}
+        if len(_mapped) > _MOST_MAPPED:
+            reference = _mapped.popleft()
+            oldest = reference()
+            if oldest is not None and oldest is not self:
+                oldest._arrays = {}  # It is mapped again when it is next used.
 
 
 class StoreWriter:

@@ -25,7 +25,8 @@ class Checksum(NamedTuple):
     def add(self, values: ArrayLike) -> "Checksum":
         scrambled = scramble(np.asarray(values, np.uint64).ravel())
         positions = np.arange(len(scrambled), dtype=np.uint64)
-        return joined([self, (len(scrambled), int(scrambled.sum()), int((scrambled * positions).sum()))])
+        added = Checksum(length=len(scrambled), total=int(scrambled.sum()), weighted=int((scrambled * positions).sum()))
+        return joined([self, added])
 
 
 def joined(checksums: Iterable[Iterable[int]]) -> Checksum:

@@ -50,7 +50,7 @@ class ChatCorpus(Corpus):
         text = json.dumps(read_conversation(fields, self.messages_field), ensure_ascii=False, default=str)
         if len(text) > WINDOW_CHARACTERS:
             raise RecordError(f"the conversation is over the limit of {WINDOW_CHARACTERS:,} characters.")
-        # The second text goes into the split's digest, by which a checkpoint knows that its tokens are the same.
+        # The second text goes into the split's digest, so that resuming with another template is noticed.
         return Texts(text, self._format_digest)
 
     def own_tokens(self, writer: StoreWriter, tokenizer: TextTokenizer, shard: Shard, bad: BadRecords) -> OwnTokens:

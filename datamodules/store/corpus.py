@@ -54,13 +54,13 @@ OwnTokens = Callable[[list[Document]], list[tuple[Document, np.ndarray]]]
 
 @dataclass(frozen=True, kw_only=True)
 class Corpus:
-    """A source, and all that decides which texts come out of it."""
+    """A source, with the settings that decide which texts come out of it."""
 
     source: Source
     role: str = "train"
     options: ReadOptions = dataclasses.field(default_factory=ReadOptions)
     text_field: str = "text"
-    aligned: Source | None = None  # A second source, whose lines answer those of the first.
+    aligned: Source | None = None  # A source of targets, with a line for each line of `source`.
     # Whether each record is one example, with room for a second text and a label, and is kept even if it is empty.
     paired: ClassVar[bool] = False
     keeps_value_texts: ClassVar[bool] = False  # Whether metadata is stored as text too.
@@ -83,7 +83,7 @@ class Corpus:
     def own_tokens(
         self, writer: StoreWriter, tokenizer: TextTokenizer, shard: Shard, bad: "BadRecords"
     ) -> OwnTokens | None:
-        """For a corpus whose tokens are not just those of its texts."""
+        """A function that tokenises in place of the usual one, for a corpus that stores more than its texts' tokens."""
         return None
 
     def records(self, shard: Shard, other_fields: Sequence[str] = ()) -> Iterator[Record | BadRecord]:
@@ -153,6 +153,7 @@ def _holds_conversation(fields: Mapping[str, Any]) -> bool:
 
 
 def _size(fields: Mapping[str, Any]) -> int:
+    """A record's share of a block's memory, in characters. Every list is taken for one of spans."""
     size = 0
     for value in fields.values():
         if isinstance(value, str):

@@ -41,8 +41,8 @@ MISSING, GLOBAL, LOCAL = range(3)
 _MAX_LISTED_KEYS = 200
 
 
-class _Spelt(NamedTuple):
-    """A document whose metadata is text."""
+class _Rendered(NamedTuple):
+    """A document whose metadata has been written as text, and is not yet tokenised."""
 
     tokenised: Tokenised
     values: dict[str, str]
@@ -78,7 +78,7 @@ class MetadataWriter:
         self._bad = bad
         self._config = config
         self._where = where
-        self._dated = {key: dataclasses.replace(config, date_order=order) for key, order in date_orders.items()}
+        self._date_configs = {key: dataclasses.replace(config, date_order=order) for key, order in date_orders.items()}
         self._date_keys = {key for key in config.keys if is_date(key, config)}
         self._tag_encoder = TagEncoder(tokenizer)
         self._spaces = {key: split_label(key, config)[1] for key in config.keys}
@@ -100,7 +100,7 @@ class MetadataWriter:
             self._note_keys(document.record)
             try:
                 if self._is_kept(document.record):
-                    documents.append(self._spell(tokenised))
+                    documents.append(self._render(tokenised))
             except RecordError as error:
                 self._bad.reject(document.number, document.record, error)
         self._counts["documents"] += len(documents)
@@ -123,20 +123,20 @@ class MetadataWriter:
         }
 
     def _note_keys(self, record: Record) -> None:
-        """For the message about a key that no record has."""
-        in_doubt = not self._counts["documents"] or len(self._coverage) < len(self._config.keys)
-        if in_doubt and (self._config.keys or self._where) and len(self._keys_found) < _MAX_LISTED_KEYS:
+        """Collect the record's keys, for the message about a configured key or a filter that matches no record."""
+        may_need_message = not self._counts["documents"] or len(self._coverage) < len(self._config.keys)
+        if may_need_message and (self._config.keys or self._where) and len(self._keys_found) < _MAX_LISTED_KEYS:
             try:
                 self._keys_found |= available_keys(record.fields)
             except RecordError:
-                return  # Reading its metadata says what is wrong.
+                return  # The error is reported when the record's metadata is read.
 
     def _is_kept(self, record: Record) -> bool:
         for field, wanted in self._where:
             value = find_value(record.fields, field, self._config)
             self._note_date_order(field, value)
             try:
-                is_kept = matches(field, value, wanted, self._dated.get(field, self._config))
+                is_kept = matches(field, value, wanted, self._date_configs.get(field, self._config))
             except AmbiguousDate:
                 self._note_ambiguous(field, value, record)
                 is_kept = False
@@ -148,7 +148,7 @@ class MetadataWriter:
                 return False
         return True
 
-    def _spell(self, tokenised: Tokenised) -> _Spelt:
+    def _render(self, tokenised: Tokenised) -> _Rendered:
         record = tokenised.document.record
         document = read_document(record.fields, tokenised.document.texts.first, self._config)
         values = {}
@@ -156,16 +156,16 @@ class MetadataWriter:
             if key in self._date_keys:
                 self._note_date_order(key, value)
             try:
-                values[key] = format_of(key).value(key, value, self._dated.get(key, self._config))
+                values[key] = format_of(key).value(key, value, self._date_configs.get(key, self._config))
             except UnreadableDate:
                 self._counts["unreadable_dates"] += 1
             except AmbiguousDate:
                 self._note_ambiguous(key, value, record)
         if not document.spans:
-            return _Spelt(tokenised, values, set(), None)
+            return _Rendered(tokenised, values, local_keys=set(), tags=None)
         if self._first_with_spans is None:
             self._first_with_spans = [self._shard.stored_place(record.place), next(iter(document.spans))]
-        return _Spelt(tokenised, values, set(document.spans), ordered_tags(document, self._config))
+        return _Rendered(tokenised, values, local_keys=set(document.spans), tags=ordered_tags(document, self._config))
 
     def _note_date_order(self, key: str, value: Any) -> None:
         order = date_order(value)
@@ -188,15 +188,18 @@ class MetadataWriter:
             if isinstance(each.document.texts.label, str):
                 self._labels[int(each.label)] = None
 
-    def _write_values(self, documents: list[_Spelt]) -> None:
+    def _write_values(self, documents: list[_Rendered]) -> None:
         presence = []
         texts = []
         for document in documents:
             for key in self._config.keys:
-                has_value = key in document.values
-                presence.append(GLOBAL if has_value else LOCAL if key in document.local_keys else MISSING)
-                # No row holds more of a value than this.
-                texts.append(self._spaces[key] + document.values[key][:WINDOW_CHARACTERS] if has_value else "")
+                if key in document.values:
+                    presence.append(GLOBAL)
+                    # No row holds more of a value than this.
+                    texts.append(self._spaces[key] + document.values[key][:WINDOW_CHARACTERS])
+                else:
+                    presence.append(LOCAL if key in document.local_keys else MISSING)
+                    texts.append("")
                 if presence[-1] != MISSING:
                     self._coverage[key] += 1
         values = self._tokenizer.encode(texts)
@@ -208,7 +211,7 @@ class MetadataWriter:
         self._add_to_checksum("presence", presence)
         self._add_to_checksum("values", np.concatenate(values) if values else [])
 
-    def _write_tags(self, documents: list[_Spelt]) -> None:
+    def _write_tags(self, documents: list[_Rendered]) -> None:
         tokens_of = self._tag_encoder.encode(document.tags for document in documents if document.tags)
         placed = [
             place(document.tags, tokens_of, self._ranges(document.tokenised)) if document.tags else NO_TAGS
@@ -218,7 +221,8 @@ class MetadataWriter:
         self._writer.append_items("tags", [tags.tokens for tags in placed], self._tokenizer.encoder.dtype)
         self._writer.append("tag_slots", together.slots, np.uint32)
         self._writer.append("tag_keys", together.keys, np.uint8)
-        self._add_to_checksum("tags", together.tokens + (together.slots.astype(np.uint64) << np.uint64(32)))
+        slots_in_high_bits = together.slots.astype(np.uint64) << np.uint64(32)
+        self._add_to_checksum("tags", together.tokens + slots_in_high_bits)
 
     def _ranges(self, tokenised: Tokenised) -> np.ndarray:
         ids, ranges = tokenised.tokens

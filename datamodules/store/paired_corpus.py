@@ -41,7 +41,9 @@ def parse_template(setting: str, template: str) -> Template:
     """
     with contextlib.suppress(ValueError):
         parts = list(string.Formatter().parse(template))
-        if any(name for _, name, _, _ in parts) and not any(name == "" or spec or how for _, name, spec, how in parts):
+        has_field = any(name for _, name, _, _ in parts)
+        has_other_syntax = any(name == "" or spec or conversion for _, name, spec, conversion in parts)
+        if has_field and not has_other_syntax:
             return tuple((text, name) for text, name, _, _ in parts)
     raise MetalmError(
         f"{setting} is {template!r}. Name each field in braces, as in 'question: {{question}}', "
@@ -68,15 +70,18 @@ class Fields:
     label: str | None = None
     numeric: bool = False
     multi_label: bool = False
-    second_is_answer: bool = False
-    no_label: tuple[str, ...] = ("",)
+    second_is_answer: bool = False  # The second text is a target, which test data may lack.
+    no_label: tuple[str, ...] = ("",)  # Values that count as a missing label. Only test data may have them.
     unlabelled: tuple[str, ...] = ()  # Labels that say "none" on purpose. Such an example is left out of training.
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)  # Another name that a field may go by.
     headerless: tuple[str, ...] = ()  # The columns of a TSV file whose first line names no field.
 
     @property
     def names(self) -> list[str]:
-        named = [name for _, name in (*self.first, *(self.second or ()), ("", self.label)) if name]
+        pieces = self.first + (self.second or ())
+        named = [name for _, name in pieces if name]
+        if self.label:
+            named.append(self.label)
         return named + [self.aliases[name] for name in named if name in self.aliases]
 
 
@@ -109,14 +114,19 @@ class PairedCorpus(Corpus):
         return self if self.aligned is not None else dataclasses.replace(self, options=self._table_options())
 
     def texts(self, fields: Mapping[str, Any]) -> Texts:
-        own = self.fields
-        optional = self.role == "test"
-        second = label = None
-        if own.second and not (optional and own.second_is_answer and self._lacks(fields, own.second)):
-            second = self._fill(own.second, fields)
-        if own.label and not (optional and self._lacks(fields, (("", own.label),))):
-            label = self._label_set(fields, own.label) if own.multi_label else self._label(fields, own.label, optional)
-        return Texts(self._fill(own.first, fields), second, label)
+        layout = self.fields
+        is_test = self.role == "test"
+        second = None
+        if layout.second and not (is_test and layout.second_is_answer and self._lacks(fields, layout.second)):
+            second = self._fill(layout.second, fields)
+        label: str | float | None
+        if not layout.label or (is_test and self._lacks(fields, field_template(layout.label))):
+            label = None
+        elif layout.multi_label:
+            label = self._label_set(fields, layout.label)
+        else:
+            label = self._label(fields, layout.label, optional=is_test)
+        return Texts(self._fill(layout.first, fields), second, label)
 
     def _label_set(self, fields: Mapping[str, Any], name: str) -> LabelSet:
         """From a list, a list in JSON, or text with commas. An empty one is an example with no label."""
@@ -129,7 +139,8 @@ class PairedCorpus(Corpus):
                 raise RecordError(f"the labels {text!r:.60} are not JSON. Write them as a,b.") from None
         if any(isinstance(label, list | dict | bool) or label is None for label in given):
             raise RecordError(f"the labels {given!r:.60} are not all names or numbers.")
-        labels = [label for label in (label_text(as_text(each)) for each in given) if label]
+        texts = [label_text(as_text(each)) for each in given]
+        labels = [text for text in texts if text]
         if len(set(labels)) < len(labels):
             raise RecordError(f"the labels {given!r:.60} repeat. List the classes that apply, not a 0 or 1 for each.")
         return LabelSet.of(labels)
@@ -157,11 +168,19 @@ class PairedCorpus(Corpus):
 
     def _read(self, fields: Mapping[str, Any], name: str) -> str:
         alias = self.fields.aliases.get(name)
-        return read_text(fields, alias if name not in fields and alias is not None and alias in fields else name)
+        if name not in fields and alias is not None and alias in fields:
+            return read_text(fields, alias)
+        return read_text(fields, name)
 
     def _lacks(self, fields: Mapping[str, Any], template: Template) -> bool:
-        names = (name for _, name in template if name)
-        return any(follow(fields, n) is None and fields.get(self.fields.aliases.get(n, n)) is None for n in names)
+        """Whether the record has no value for one of the template's fields, under its name or its alias."""
+        for _, name in template:
+            if not name:
+                continue
+            alias = self.fields.aliases.get(name, name)
+            if follow(fields, name) is None and fields.get(alias) is None:
+                return True
+        return False
 
     @property
     def _by_line(self) -> ReadOptions:
@@ -172,7 +191,8 @@ class PairedCorpus(Corpus):
 
     def _aligned_records(self, aligned: Source) -> Iterator[Record | BadRecord]:
         # Counted first: with data.max_documents the ends of the files are never reached.
-        inputs, targets = (sum(1 for _ in self._lines(source)) for source in (self.source, aligned))
+        inputs = sum(1 for _ in self._lines(self.source))
+        targets = sum(1 for _ in self._lines(aligned))
         if inputs != targets:
             raise MetalmError(
                 f"data.{self.role} has {inputs:,} lines and data.{self.role}_target has {targets:,}. "
@@ -191,10 +211,12 @@ class PairedCorpus(Corpus):
         if not columns or options.columns or not self._is_tsv():
             return options
         lines = (line.fields["text"] for line in self._lines(self.source) if isinstance(line, Record))
-        cells = next((line for line in lines if line), "").split(options.delimiter or "\t")
+        first_line = next((line for line in lines if line), "")
+        cells = first_line.split(options.delimiter or "\t")
         named = {loose_name(cell.strip('"')) for cell in cells} & set(map(loose_name, self.fields.names))
-        # Beside prose, one such cell is an answer that happens to be the word "text".
-        if len(named) > 1 or (named and not any(" " in cell.strip() for cell in cells)):
+        # One field's name beside a cell of prose is no header, but an answer that happens to be the word "text".
+        has_prose = any(" " in cell.strip() for cell in cells)
+        if len(named) > 1 or (named and not has_prose):
             return options
         if named:
             warnings.warn(
@@ -202,10 +224,15 @@ class PairedCorpus(Corpus):
                 "If it is a header, list its names in data.read.columns.",
                 stacklevel=1,
             )
-        return dataclasses.replace(options, columns=columns[: len(cells)] if self.role == "test" else columns)
+        if self.role == "test":
+            columns = columns[: len(cells)]  # Test data may lack the column of answers.
+        return dataclasses.replace(options, columns=columns)
 
     def _is_tsv(self) -> bool:
         paths: list[Any] = self.source if isinstance(self.source, list) else [self.source]
         if not paths or not all(isinstance(path, str | os.PathLike) and not is_hub_name(str(path)) for path in paths):
             return False
-        return (self.options.format or format_of(find_files(paths, self.options, self.role)[0].name)) == "tsv"
+        if self.options.format:
+            return self.options.format == "tsv"
+        files = find_files(paths, self.options, self.role)
+        return format_of(files[0].name) == "tsv"

@@ -31,10 +31,11 @@ class SpanCorpus(Corpus):
         return [*super().settings(), "spans", self.key, self.path]
 
     def texts(self, fields: Mapping[str, Any]) -> Texts:
-        """The second text is the spans' characters in JSON, so that the split's digest covers them."""
+        """The second text is the spans' ranges of characters in JSON, so that the split's digest covers them."""
         text = super().texts(fields).first
         spans = read_document(fields, text, self._config).spans.get(self.key, ())
-        return Texts(text, json.dumps(sorted({(span.start, span.end) for span in spans if span.start < span.end})))
+        ranges = sorted({(span.start, span.end) for span in spans if span.start < span.end})
+        return Texts(text, json.dumps(ranges))
 
     def own_tokens(self, writer: StoreWriter, tokenizer: TextTokenizer, shard: Shard, bad: BadRecords) -> OwnTokens:
         return functools.partial(_tokenise, writer, tokenizer, bad)
@@ -57,9 +58,12 @@ def _tokenise(
             continue
         found.append((document, ids))
         if len(ids):
-            starts, ends = np.array(json.loads(document.texts.second or "[]"), np.int64).reshape(-1, 2).T
+            span_ranges = np.array(json.loads(document.texts.second or "[]"), np.int64).reshape(-1, 2)
+            span_starts, span_ends = span_ranges.T
+            token_starts, token_ends = ranges.T
             # Every token that has one of the span's characters.
-            tokens = np.stack([ranges[:, 1].searchsorted(starts, "right"), ranges[:, 0].searchsorted(ends)], axis=1)
-            spans.append(tokens[tokens[:, 0] < tokens[:, 1]])
+            first = token_ends.searchsorted(span_starts, "right")
+            stop = token_starts.searchsorted(span_ends)
+            spans.append(np.stack([first, stop], axis=1)[first < stop])
     writer.append_items("spans", spans, np.int32)
     return found

@@ -47,12 +47,16 @@ def place(tags: Tags, tokens_of: Mapping[str, bytes], ranges: np.ndarray) -> Tag
     """`ranges` are the text tokens' characters, [tokens, 2]. A span widens to whole tokens and characters."""
     positions = _token_positions(tags.offsets, tags.closes, ranges)
     order = np.argsort(positions, kind="stable")
-    # A closing tag that follows an opening one in its gap goes with it, so that their order survives.
-    slots = np.maximum.accumulate((2 * positions + ~tags.closes)[order])
+    # In the gap before text token p, a closing tag takes slot 2p and an opening one slot 2p + 1.
+    opens = ~tags.closes
+    slots = (2 * positions + opens)[order]
+    # A closing tag that follows an opening one in its gap takes that one's slot, so that their order survives.
+    slots = np.maximum.accumulate(slots)
     encoded = list(map(tokens_of.__getitem__, tags.texts[order].tolist()))
     lengths = np.fromiter(map(len, encoded), np.int64, len(encoded)) // np.dtype(np.uint32).itemsize
     tokens = np.frombuffer(b"".join(encoded), np.uint32)
-    return TagTokens(tokens, slots.astype(np.uint32).repeat(lengths), tags.keys[order].astype(np.uint8).repeat(lengths))
+    keys = tags.keys[order].astype(np.uint8)
+    return TagTokens(tokens, slots.astype(np.uint32).repeat(lengths), keys.repeat(lengths))
 
 
 def _token_positions(offsets: np.ndarray, closes: np.ndarray, ranges: np.ndarray) -> np.ndarray:

@@ -4,7 +4,8 @@ Arrays, for D documents:
 
     text (D items)            the text's tokens
     text_bytes, record, hash  [D]: UTF-8 size, place among the shard's records, and a hash of the text
-    ranges (D items)          each token's first and last character, where tags may need them and lengths do not tell
+    ranges (D items)          each token's range of characters, only for a document that may have spans, and only if
+                              the ranges cannot be worked out from the tokens' lengths
 
 A paired corpus adds the arrays of `datamodules.store.pairs`.
 """
@@ -44,7 +45,7 @@ class TextWriter:
         own_tokens: OwnTokens | None = None,
     ) -> None:
         self.documents = 0
-        self.emptied = 0  # A tokenizer may normalise a whole text away.
+        self.emptied = 0  # Texts that gave no tokens: a tokenizer may normalise a whole text away.
         self._writer = writer
         self._tokenizer = tokenizer
         self._bad = bad
@@ -81,14 +82,14 @@ class TextWriter:
         spells_bytes = self._tokenizer.encoder.spells_bytes
         needs_ranges = [not spells_bytes and _may_have_spans(document.record.fields) for document in block]
         is_long = [len(document.texts.first) > tokenising.WINDOW_CHARACTERS for document in block]
-        alone = [ranges or long for ranges, long in zip(needs_ranges, is_long, strict=True)]
-        texts = [document.texts.first for document, apart in zip(block, alone, strict=True) if not apart]
-        together = iter(self._tokenizer.encode(texts))
+        is_batched = [not (ranges or long) for ranges, long in zip(needs_ranges, is_long, strict=True)]
+        texts = [document.texts.first for document, batched in zip(block, is_batched, strict=True) if batched]
+        batched_ids = iter(self._tokenizer.encode(texts))
 
         found = []
-        for document, apart, keeps_ranges in zip(block, alone, needs_ranges, strict=True):
-            if not apart:
-                found.append((document, Tokens(next(together), _NO_RANGES)))
+        for document, batched, keeps_ranges in zip(block, is_batched, needs_ranges, strict=True):
+            if batched:
+                found.append((document, Tokens(next(batched_ids), _NO_RANGES)))
                 continue
             try:
                 tokens = self._tokenizer.with_ranges(document.texts.first)
@@ -136,12 +137,12 @@ def _may_have_spans(fields: Mapping[str, Any]) -> bool:
         if isinstance(value, str):
             if value.startswith(("{", "[")) and "char_end_idx" in value:
                 return True
-        elif isinstance(value, list | Mapping) and b"char_end_idx" in _spelt(value):
+        elif isinstance(value, list | Mapping) and b"char_end_idx" in _serialised(value):
             return True
     return False
 
 
-def _spelt(value: Any) -> bytes:
+def _serialised(value: Any) -> bytes:
     try:
         return orjson.dumps(value, repr, orjson.OPT_NON_STR_KEYS)
     except TypeError:  # An integer beyond 64 bits.

@@ -41,7 +41,7 @@ class TextTokenizer:
 
     def __init__(self, encoder: Encoder, allow_fast: bool, shard_bytes: int = 0) -> None:
         self.encoder = encoder
-        self._allow_fast = allow_fast
+        self._may_load_fast = allow_fast  # Loading is tried only once.
         self._fast: Any = None
         self._fast_from = 0 if shard_bytes >= _LARGE_SHARD_BYTES else FAST_FROM_CHARACTERS
         self._characters = 0
@@ -50,14 +50,14 @@ class TextTokenizer:
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """The ids of texts that are no longer than a window."""
         self._characters += sum(map(len, texts))
-        is_first = self._allow_fast and bool(texts) and self._characters >= self._fast_from
-        if is_first:
-            self._allow_fast = False
+        loads_fast = self._may_load_fast and bool(texts) and self._characters >= self._fast_from
+        if loads_fast:
+            self._may_load_fast = False
             self._fast = _fast_tokenizer(self.encoder.plain_definition) if _threads_work() else None
         if self._fast is None or not texts:
             return [np.array(ids, np.uint32) for ids in self.encoder.encode(texts)]
-        if is_first or self._characters >= self._checked_at + _CHECK_EVERY_CHARACTERS:
-            self._check(texts, thoroughly=is_first)
+        if loads_fast or self._characters >= self._checked_at + _CHECK_EVERY_CHARACTERS:
+            self._check(texts, thoroughly=loads_fast)
             self._checked_at = self._characters
         return self._encode_fast(texts)
 
@@ -96,10 +96,11 @@ class TextTokenizer:
         try:
             flat, offsets = self._fast.encode_batch_flat(list(texts), split_special_tokens=True)
         except ValueError:
-            # It refuses a byte that the vocabulary lacks, as SmolLM2's does six, where transformers leaves it out.
+            # fastokens refuses a byte that the vocabulary lacks (SmolLM2's lacks six). transformers leaves it out.
             return [np.array(ids, np.uint32) for ids in self.encoder.encode(texts)]
         ids = np.frombuffer(flat, np.uint32)
-        return [ids[start:stop] for start, stop in itertools.pairwise(np.frombuffer(offsets, np.uint64).tolist())]
+        bounds = np.frombuffer(offsets, np.uint64).tolist()
+        return [ids[start:stop] for start, stop in itertools.pairwise(bounds)]
 
     def _check(self, texts: Sequence[str], thoroughly: bool) -> None:
         count = _FIRST_SAMPLE_TEXTS if thoroughly else 1
@@ -138,10 +139,11 @@ def _fast_tokenizer(definition: str) -> Any:
 
 
 @functools.cache
-def _first_user() -> int:
+def _first_pid() -> int:
+    """The process that first loaded fastokens. A fork inherits the cached answer."""
     return os.getpid()
 
 
 def _threads_work() -> bool:
     """The threads of fastokens do not survive a fork, and a forked rank would wait for them for ever."""
-    return _first_user() == os.getpid()
+    return _first_pid() == os.getpid()
