@@ -24,10 +24,12 @@ def count_tpu_chips() -> int:
     count = 0
     for folder in PCI_DEVICES.glob("*"):
         try:
-            vendor, device = ((folder / name).read_text().strip() for name in ("vendor", "device"))
+            vendor = (folder / "vendor").read_text().strip()
+            device = (folder / "device").read_text().strip()
         except OSError:
             continue
-        count += vendor == _GOOGLE and device in _TPU_CHIPS
+        if vendor == _GOOGLE and device in _TPU_CHIPS:
+            count += 1
     return count
 
 
@@ -65,7 +67,9 @@ def cut_graph(device: torch.device) -> None:
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy from the host without waiting for the device's queue, which on a GPU takes pinned memory."""
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def row_shards(device: torch.device) -> int:
@@ -84,7 +88,7 @@ def uses_whole_mesh() -> bool:
 
 @contextlib.contextmanager
 def exact_products(device: torch.device) -> Iterator[None]:
-    """Without TF32, whose rounding a trial would take for a fault of a model that is already on a GPU."""
+    """Turn TF32 off for a while. A trial of a model on a GPU would take its rounding errors for a fault."""
     if device.type != "cuda":
         yield
         return
@@ -94,6 +98,11 @@ def exact_products(device: torch.device) -> Iterator[None]:
         yield
     finally:
         torch.set_float32_matmul_precision(before)
+
+
+def autocast_dtype(device: torch.device, default: torch.dtype) -> torch.dtype:
+    """The dtype that autocast computes in on this device, or `default` if autocast is off."""
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else default
 
 
 def sum_dtype(device: torch.device) -> torch.dtype:
@@ -144,6 +153,9 @@ def peak_memory(device: torch.device) -> int:
     """The most bytes in use so far: the device's, or this process's where the device keeps no count."""
     if device.type in ("cuda", "mlu"):
         return int(getattr(torch, device.type).max_memory_allocated(device))
-    if device.type == "xla" and (peak := xla_memory().get("peak_bytes_used")):
-        return peak
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if device.type == "xla":
+        peak = xla_memory().get("peak_bytes_used")
+        if peak:
+            return peak
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-import torch
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 from torchmetrics import Metric
@@ -11,7 +10,7 @@ from torchmetrics import Metric
 from datamodules.batches import MaskedBatch
 from datamodules.description import DataDescription
 from lightning_modules.base import TaskModule
-from lightning_modules.network.bypass import VocabularyLoss, gather, head_reads, run_head
+from lightning_modules.network.bypass import VocabularyLoss, gather, head_reads, run_head, trial_ids
 from lightning_modules.network.head_loss import TokenLosses
 from lightning_modules.network.lora import Lora
 from lightning_modules.network.packed import PackedRunner
@@ -114,7 +113,7 @@ class MaskedLM(TaskModule):
     def _adapt(self, data: DataDescription) -> None:
         super()._adapt(data)
         model = self.model
-        ids = torch.arange(5, 10, device=self.model.device)[None]
+        ids = trial_ids(model.device)
         self._gathers = head_reads(model, 2, per_token=True)
         self._loss = VocabularyLoss(model, lambda: model(input_ids=ids).logits, self.hparams["compile"])
         self._loss.is_chunked &= self._gathers

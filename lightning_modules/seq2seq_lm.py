@@ -17,7 +17,7 @@ from datamodules.errors import MetalmError, require_at_least
 from lightning_modules import devices
 from lightning_modules.base import TaskModule
 from lightning_modules.lightning_internals import attached_trainer
-from lightning_modules.network.bypass import VocabularyLoss
+from lightning_modules.network.bypass import VocabularyLoss, trial_ids
 from lightning_modules.network.decoding import causal_mask, greedy, require_plain_greedy
 from lightning_modules.network.generation import in_step, target_settings
 from lightning_modules.network.lora import Lora
@@ -230,7 +230,7 @@ class Seq2SeqLM(TaskModule):
             for name in {"pad_token_id", "decoder_start_token_id"} - set(given):
                 setattr(config, name, data.pad_id)
             config.eos_token_id = given.get("eos_token_id", data.eos_id)
-        ids = torch.arange(5, 10, device=model.device)[None]
+        ids = trial_ids(model.device)
         self._loss = VocabularyLoss(
             model, lambda: model(input_ids=ids, decoder_input_ids=ids, use_cache=False).logits, self.hparams["compile"]
         )

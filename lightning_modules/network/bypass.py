@@ -44,7 +44,7 @@ class VocabularyLoss:
 
     Args:
         trial: Runs the model on any input, and gives its logits.
-        compiled: As `Head` has it.
+        compiled: Whether a GPU scores each block of logits through `torch.compile`.
     """
 
     def __init__(self, model: Any, trial: Callable[[], Tensor], compiled: bool) -> None:
@@ -53,7 +53,8 @@ class VocabularyLoss:
         layer = model.get_output_embeddings()
         if type(layer) is not nn.Linear:
             return
-        # What the layer puts out must come back untouched, by a scale, a cap, or a weight that is zero for now.
+        # Chunking is right only if the layer's output is the logits. So have it give known values, and see that they
+        # come back unchanged. A gradient reveals a later weight that changes nothing yet, such as a bias of zeros.
         marked = torch.linspace(-50, 50, layer.out_features, dtype=model.dtype, device=model.device)[None, None]
         with on_trial(model), torch.inference_mode(False), torch.enable_grad(), replaced(layer, lambda _: marked):
             logits = trial()
@@ -79,7 +80,7 @@ class VocabularyLoss:
 
 @contextlib.contextmanager
 def on_trial(model: nn.Module) -> Iterator[None]:
-    """Without dropout or gradients. If the model cannot be run that way, the rest of the block is left out."""
+    """Run a block without dropout or gradients. An error from the model ends the block, and is not raised."""
     was_training = model.training
     model.eval()
     try:
@@ -89,13 +90,20 @@ def on_trial(model: nn.Module) -> Iterator[None]:
         model.train(was_training)
 
 
+def trial_ids(device: torch.device) -> Tensor:
+    """One row of five arbitrary tokens, for a trial: a small forward pass that shows how a model behaves."""
+    return torch.arange(5, 10, device=device)[None]
+
+
 def head_reads(model: Any, column: int, per_token: bool) -> bool:
     """Whether `run_head` on one column gives the model's own logits: for that column, or for the whole row."""
-    ids = torch.arange(5, 10, device=model.device)[None]
+    ids = trial_ids(model.device)
     with on_trial(model):
         whole = model(input_ids=ids).logits.float()
-        whole = whole[:, column, None] if per_token else whole
-        alone = run_head(model, model.base_model(input_ids=ids)[0][:, column, None]).float()
+        if per_token:
+            whole = whole[:, column, None]
+        hidden = model.base_model(input_ids=ids)[0]
+        alone = run_head(model, hidden[:, column, None]).float()
         rounding = max(64 * torch.finfo(torch.float32).eps, 4 * torch.finfo(model.dtype).eps) * float(whole.abs().max())
         return whole.shape == alone.shape and float((whole - alone).abs().max()) <= max(rounding, 1e-6)
     return False

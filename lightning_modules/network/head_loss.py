@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from datamodules.batches import IGNORE
-from lightning_modules.devices import needs_fixed_shapes, row_shards
+from lightning_modules.devices import autocast_dtype, needs_fixed_shapes, row_shards
 from lightning_modules.network.loss_block import Rule, score_compiled, score_in_place
 from lightning_modules.network.new_weights import weight_in_use
 
@@ -124,7 +124,7 @@ class _HeadLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         device = hidden.device
         vocabulary = weight.shape[0]
-        low = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else weight.dtype
+        low = autocast_dtype(device, default=weight.dtype)
         high = torch.promote_types(low, torch.float32)
         size = max(_LEAST_ROWS, (BLOCK_ON_CPU if device.type == "cpu" else BLOCK_ELSEWHERE) // vocabulary // 16 * 16)
         wanted = [wants_gradients and needed for needed in ctx.needs_input_grad[:3]]

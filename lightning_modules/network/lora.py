@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from datamodules.errors import MetalmError, suggestion
-from lightning_modules.network.bypass import on_trial
+from lightning_modules.network.bypass import on_trial, trial_ids
 from lightning_modules.network.embeddings import plain_name, vocabulary_weights
 from lightning_modules.network.new_weights import settle_rows, train_rows, train_whole
 from lightning_modules.network.optional_imports import import_bitsandbytes
@@ -218,7 +217,7 @@ def _effective_targets(model: Any, target: str) -> list[str]:
 def _called(model: Any, layers: list[nn.Module]) -> set[nn.Module]:
     """The layers that a few tokens of text reach, or all if the model cannot be tried."""
     called = set()
-    ids = torch.arange(5, 10, device=model.device)[None]
+    ids = trial_ids(model.device)
     inputs = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     hooks = [layer.register_forward_hook(lambda layer, *_: called.add(layer)) for layer in layers]
     try:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from datamodules.errors import MetalmError, missing_extra
+from lightning_modules.devices import autocast_dtype
 from lightning_modules.network.loading import blocks, load_model, load_pretrained
 from lightning_modules.network.optional_imports import import_bitsandbytes
 
@@ -61,8 +62,7 @@ class QuantizedLinear(nn.Linear):
         return functional.dequantize_4bit(self.weight.view(torch.uint8), state).view(self.out_features, -1)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        kind = hidden.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+        dtype = autocast_dtype(hidden.device, default=hidden.dtype)
         output = _FrozenProduct.apply(hidden.to(dtype), self)
         return output if self.bias is None else output + self.bias.to(dtype)
 
