@@ -12,10 +12,7 @@ from lightning_modules.network import loading
 from lightning_modules.saved import SavedModule
 from lightning_modules.training import checkpoint as checkpoints
 from lightning_modules.training.hooks import always_runs
-from lightning_modules.training.settings import (
-    require_quantized_run,
-    warn_of_rounded_updates,
-)
+from lightning_modules.training.settings import require_quantized_run, warn_of_rounded_updates
 from lightning_modules.training.setup_optimizers import build_optimizer, build_scheduler, set_peak_rate
 from lightning_modules.training.stock_callbacks import fit_stock_callbacks
 
@@ -114,9 +111,8 @@ class TaskModule(SavedModule):
         self.prepare(description)
 
     def configure_optimizers(self) -> Any:
-        optimizer = build_optimizer(
-            self, self if self._trains_own_weights else self.model, self._factories["optimizer"]
-        )
+        trained = self if self._trains_own_weights else self.model
+        optimizer = build_optimizer(self, trained, self._factories["optimizer"])
         if optimizer.param_groups[0]["lr"] is None:  # Adafactor can choose its own rates.
             return optimizer
         return {
@@ -126,8 +122,10 @@ class TaskModule(SavedModule):
 
     @always_runs
     def on_fit_start(self) -> None:
-        # A subclass's own layers keep their mode, as a frozen teacher must, unless the whole module was switched.
-        (self.model if self.training else self).train()
+        if self.training:
+            self.model.train()  # A subclass's own layers keep their mode: a frozen teacher must stay in eval mode.
+        else:
+            self.train()  # The whole module was put in eval mode.
 
     @always_runs
     def on_train_start(self) -> None:

@@ -1,5 +1,6 @@
 """Predicting hidden tokens."""
 
+import math
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -72,30 +73,36 @@ class MaskedLM(TaskModule):
         """
         if fill:
             # The slots of a batch to fill are as many as its columns, and few of them are in use.
-            used = -(-int(batch.scored.cpu().sum(dim=1).max().clamp(min=1)) // 8) * 8
-            return self._logits(batch, batch.columns[:, :used]).float().cpu()[batch.scored.cpu()[:, :used]]
+            scored = batch.scored.cpu()
+            most_in_a_row = max(int(scored.sum(dim=1).max()), 1)
+            slots = 8 * math.ceil(most_in_a_row / 8)
+            logits = self._logits(batch, batch.columns[:, :slots]).float().cpu()
+            return logits[scored[:, :slots]]
         return self._loss(self.model, lambda: self._logits(batch, batch.columns), batch.labels, 0.0, excluded)
 
     def predict_step(self, batch: MaskedBatch, batch_idx: int) -> dict[int, dict[str, Any]]:
         """By chunk: the likeliest `tokens` for its masks, and their `probabilities`."""
         probabilities, tokens = self(batch, fill=True).softmax(dim=-1).max(dim=-1)
         scored = batch.scored.cpu()
-        sizes = batch.segment_ids.cpu().amax(dim=1)
-        chunks = ((sizes.cumsum(0) - sizes)[:, None] + batch.scored_segments.cpu() - 1)[scored]
-        return {
-            example: {
-                "tokens": [self._tokenizer.decode([token]).strip() for token in tokens[chunks == chunk].tolist()],
-                "probabilities": probabilities[chunks == chunk].tolist(),
+        chunks_per_row = batch.segment_ids.cpu().amax(dim=1)
+        chunks_before_row = chunks_per_row.cumsum(0) - chunks_per_row
+        chunk_of_slot = chunks_before_row[:, None] + batch.scored_segments.cpu() - 1
+        chunk_of_token = chunk_of_slot[scored]
+        predictions = {}
+        for chunk, example in enumerate(batch.info.examples.tolist()):
+            in_chunk = chunk_of_token == chunk
+            predictions[example] = {
+                "tokens": [self._tokenizer.decode([token]).strip() for token in tokens[in_chunk].tolist()],
+                "probabilities": probabilities[in_chunk].tolist(),
             }
-            for chunk, example in enumerate(batch.info.examples.tolist())
-        }
+        return predictions
 
     @always_runs
     def on_predict_start(self) -> None:
         self._tokenizer = self.default_tokenizer()
 
     def _logits(self, batch: MaskedBatch, columns: Tensor) -> Tensor:
-        if self._gathers:
+        if self._head_is_per_token:
             return run_head(self.model, gather(self.keep_hidden(self._hidden_states(batch)), columns))
         return gather(self._run(self.model, batch), columns)
 
@@ -114,9 +121,9 @@ class MaskedLM(TaskModule):
         super()._adapt(data)
         model = self.model
         ids = trial_ids(model.device)
-        self._gathers = head_reads(model, 2, per_token=True)
+        self._head_is_per_token = head_reads(model, column=2, per_token=True)
         self._loss = VocabularyLoss(model, lambda: model(input_ids=ids).logits, self.hparams["compile"])
-        self._loss.is_chunked &= self._gathers
+        self._loss.is_chunked &= self._head_is_per_token
         self._run = PackedRunner(model, causal=False, compiled=self.hparams["compile"])
 
     def _check(self, data: DataDescription) -> None:

@@ -12,20 +12,12 @@ from datamodules.errors import MetalmError
 from lightning_modules import devices
 from lightning_modules.network.embeddings import first_new_token, fit_vocabulary, vocabulary_size
 from lightning_modules.network.generation import edited_settings, start_generation_config
-from lightning_modules.network.lora import (
-    Adapters,
-    Lora,
-    add_adapters,
-    extend_new_tokens,
-    plan_adapters,
-)
+from lightning_modules.network.lora import Adapters, Lora, add_adapters, extend_new_tokens, plan_adapters
 from lightning_modules.network.packed import first_position
 from lightning_modules.training import frozen_weights, rebuilding
 from lightning_modules.training.arguments import KeepsArguments
 from lightning_modules.training.loop import SummedLossModule
-from lightning_modules.training.settings import (
-    task_settings,
-)
+from lightning_modules.training.settings import task_settings
 
 
 class PreparedModule(SummedLossModule, KeepsArguments, abc.ABC):
@@ -54,9 +46,9 @@ class PreparedModule(SummedLossModule, KeepsArguments, abc.ABC):
             self._generation = start_generation_config(self._opened, settings, saved)
             self._generation_as_set = self.model.generation_config.to_diff_dict()
         self._prepared = False
-        self._prepared_early = False  # For the run that is being set up.
+        self._prepared_early = False  # Whether this run prepared the model ahead of `setup`, for its callbacks.
         self._compiled = False
-        self._trains_own_weights = True
+        self._trains_own_weights = True  # Whether the optimizer also gets a subclass's weights outside `model`.
         self._random_states: dict[str, Tensor] | None = None
 
     @property
@@ -80,15 +72,15 @@ class PreparedModule(SummedLossModule, KeepsArguments, abc.ABC):
 
     def _adapt(self, data: DataDescription) -> None:
         """Once, on the host and before any adapters: fit the model to the data."""
-        given = "vocab_size" in (self.hparams["config"] or {})
-        fit_vocabulary(self.model, data, exactly=self._opened.is_new and not given)
+        size_is_given = "vocab_size" in (self.hparams["config"] or {})
+        fit_vocabulary(self.model, data, exactly=self._opened.is_new and not size_is_given)
 
     def _check(self, data: DataDescription) -> None:
         """Before each run: refuse data that the model cannot take."""
         config = self.model.config.get_text_config()
         positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 0
         positions -= first_position(self.model)
-        if data.seq_len > positions > 0:
+        if positions > 0 and data.seq_len > positions:
             raise MetalmError(f"data.seq_len is {data.seq_len}, and the model has {positions} positions. Lower it.")
 
     def _head_weights(self) -> list[str]:
@@ -96,7 +88,7 @@ class PreparedModule(SummedLossModule, KeepsArguments, abc.ABC):
         return []
 
     def _generation_config(self, data: DataDescription) -> Any:
-        """For a task that generates: the model's generation config, in step with this data."""
+        """For a task that generates: the model's generation config, with this data's tokens and lengths."""
         return None
 
     def prepare(self, data: DataDescription) -> None:

@@ -14,5 +14,6 @@ def readable(rows: Tensor) -> Tensor:
     if not needs_fixed_shapes(rows.device):
         return rows
     places = torch.arange(len(rows), device=rows.device)
-    own = (places[:, None] == places).view(len(rows), len(rows), *[1] * (rows.ndim - 1))
-    return torch.where(own, rows[None], torch.zeros_like(rows[None])).sum(dim=1)
+    trailing_axes = [1] * (rows.ndim - 1)
+    diagonal = (places[:, None] == places).view(len(rows), len(rows), *trailing_axes)
+    return torch.where(diagonal, rows[None], torch.zeros_like(rows[None])).sum(dim=1)

@@ -11,24 +11,18 @@ import torch
 from datamodules.description import DataDescription
 from datamodules.errors import MetalmError
 from lightning_modules.lightning_internals import attached_trainer
-from lightning_modules.network.lora import (
-    Adapters,
-    adapters_of_version_1,
-    remove_adapters,
-)
+from lightning_modules.network.lora import Adapters, adapters_of_version_1, remove_adapters
 from lightning_modules.prepared import PreparedModule
 from lightning_modules.training import checkpoint as checkpoints
 from lightning_modules.training import frozen_weights, rebuilding
 from lightning_modules.training.arguments import plain_values
 from lightning_modules.training.export import Trained, write_export
 from lightning_modules.training.hooks import always_runs
-from lightning_modules.training.settings import (
-    require_same_settings,
-)
+from lightning_modules.training.settings import require_same_settings
 
 
 class SavedModule(PreparedModule):
-    """The part of a `TaskModule` that meets the disk."""
+    """The part of a `TaskModule` that saves, loads and exports it."""
 
     _is_task: ClassVar[bool]  # True of `CausalLM` and its like, and false of their subclasses.
 
@@ -43,7 +37,7 @@ class SavedModule(PreparedModule):
             "settings": self.settings,
             "constructor": self.constructor_call(),
             "model_config": json.loads(self.model.config.to_json_string(use_diff=False)),
-            "adapters": self.adapters and dataclasses.asdict(self.adapters),
+            "adapters": None if self.adapters is None else dataclasses.asdict(self.adapters),
             "description": data.to_dict(),
             "random_states": checkpoints.random_states(self),
         }
@@ -132,8 +126,10 @@ class SavedModule(PreparedModule):
             raise MetalmError("There is nothing to export yet. Fit the module, or call model.prepare(data.describe()).")
         self.scoreboard.require_finite()
         trainer = attached_trainer(self)
-        running = trainer is not None and trainer.strategy.lightning_module is self
-        state = trainer.strategy.lightning_module_state_dict() if trainer and running else self.state_dict()
+        if trainer is not None and trainer.strategy.lightning_module is self:
+            state = trainer.strategy.lightning_module_state_dict()
+        else:
+            state = self.state_dict()
         if trainer is not None and not trainer.is_global_zero:
             return
         trained = Trained(

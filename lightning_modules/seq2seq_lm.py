@@ -84,7 +84,8 @@ class Seq2SeqLM(TaskModule):
         if isinstance(label_smoothing, str) or not 0 <= label_smoothing < 1:
             raise MetalmError(f"model.label_smoothing is {label_smoothing!r}. Give a number from 0 to below 1.")
         require_at_least("model.beams", beams, 1)
-        if ((generation or {}).get("num_return_sequences") or 1) > 1:
+        outputs_per_input = (generation or {}).get("num_return_sequences") or 1
+        if outputs_per_input > 1:
             raise MetalmError("Each input is scored by one output. Remove model.generation.num_return_sequences.")
         self._smoothing = label_smoothing
         super().__init__(locals())
@@ -114,7 +115,7 @@ class Seq2SeqLM(TaskModule):
         targets = batch.target_ids
         mask = self._input_mask(batch)
         start = torch.full_like(targets[:, :1], self.model.generation_config.decoder_start_token_id)
-        # Ready masks, since transformers reads a 2D one on the host.
+        # The masks are 4D, since transformers would read a 2D one on the host.
         return {
             "input_ids": batch.input_ids,
             "attention_mask": mask,
@@ -149,13 +150,17 @@ class Seq2SeqLM(TaskModule):
         """Where a new shape costs nothing, drop the filler rows and the columns that are all padding."""
         if devices.needs_fixed_shapes(self.device):
             return batch
-        rows, length, target_length = max(len(batch.references), 1), *batch.longest
+        rows = max(len(batch.references), 1)
+        length, target_length = batch.longest
         inputs = {name: getattr(batch, name)[:rows, : max(length, 1)] for name in ("input_ids", "kinds")}
         targets = {name: getattr(batch, name)[:rows, : max(target_length, 1)] for name in ("target_ids", "labels")}
         return batch._replace(**inputs, **targets)
 
     def _parts(self, batch: Seq2SeqBatch) -> list[Seq2SeqBatch]:
-        """To generate from. A bucket has room for its references, and an output may grow to the whole `target_len`."""
+        """Split a batch for generation, so that it keeps to the token budget.
+
+        A bucket is sized by the length of its references, but each output may grow to the whole `target_len`.
+        """
         trainer = attached_trainer(self)
         batch_size = getattr(getattr(trainer, "datamodule", None), "batch_size", None)
         data = self.description
@@ -163,8 +168,9 @@ class Seq2SeqLM(TaskModule):
             return [batch]
         rows, length = batch.input_ids.shape
         target_len = data.target_len or 0
-        most = max(batch_size * (data.seq_len + target_len) // (length + target_len), 1)
-        parts = (slice(first, first + most) for first in range(0, rows, most))
+        token_budget = batch_size * (data.seq_len + target_len)
+        rows_per_part = max(token_budget // (length + target_len), 1)
+        parts = (slice(first, first + rows_per_part) for first in range(0, rows, rows_per_part))
         return [batch._replace(input_ids=batch.input_ids[part], kinds=batch.kinds[part]) for part in parts]
 
     @property
@@ -207,15 +213,20 @@ class Seq2SeqLM(TaskModule):
         super()._evaluate(batch, stage)
         is_pretraining = self.description is not None and self.description.objective == "span_corruption"
         if self.hparams["generate"] and not is_pretraining:
-            texts = (self(batch, generate=True), batch.references)
-            self.scoreboard[stage].add_texts(*map(self._spaced, texts))
+            outputs = self(batch, generate=True)
+            self.scoreboard[stage].add_texts(self._spaced(outputs), self._spaced(batch.references))
 
     def _spaced(self, texts: Sequence[str]) -> Sequence[str]:
         """With one space on each side of the allowed special tokens, since tokenising loses what was there."""
         if self.description is None or not self.description.allowed_special:
             return texts
-        tokens = re.compile(f"({'|'.join(map(re.escape, self.description.allowed_special))})")
-        return [" ".join(filter(None, map(str.strip, tokens.split(text)))) for text in texts]
+        alternatives = "|".join(map(re.escape, self.description.allowed_special))
+        special = re.compile(f"({alternatives})")
+        spaced = []
+        for text in texts:
+            pieces = [piece.strip() for piece in special.split(text)]
+            spaced.append(" ".join(piece for piece in pieces if piece))
+        return spaced
 
     def _adapt(self, data: DataDescription) -> None:
         model = self.model
@@ -236,12 +247,17 @@ class Seq2SeqLM(TaskModule):
         )
 
     def _special_in_training(self) -> Sequence[str]:
-        """Of a model that was trained on text to text. After span corruption, plain text is the usual next step."""
+        """The `allowed_special` that the model was trained with.
+
+        Those of span corruption do not count, since fine-tuning on plain text is the usual next step.
+        """
         name = self.hparams["name_or_path"]
         if self.trained_on is not None:
             stored = vars(self.trained_on)
+        elif name and Path(name).is_dir():
+            stored = read_description(name) or {}
         else:
-            stored = (read_description(name) if name and Path(name).is_dir() else None) or {}
+            stored = {}
         return () if stored.get("objective") else stored.get("allowed_special", ())
 
     def _check(self, data: DataDescription) -> None:

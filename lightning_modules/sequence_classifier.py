@@ -154,8 +154,8 @@ class SequenceClassifier(TaskModule):
     def _adapt(self, data: DataDescription) -> None:
         super()._adapt(data)
         config = self.model.config
-        afresh = self.hparams["new_head"]
-        if self._is_multi_label and not data.multi_label and not afresh:
+        new_head = self.hparams["new_head"]
+        if self._is_multi_label and not data.multi_label and not new_head:
             raise MetalmError(
                 "This model gives a text several labels, and here each has one. "
                 "Set data.multi_label=true, or model.new_head=true."
@@ -163,18 +163,19 @@ class SequenceClassifier(TaskModule):
         names = ["value"] if data.regression else data.label_names
         # An evaluation set may lack some classes, and a trained head must not be thrown away for that.
         trainer = attached_trainer(self)
-        scores = trainer is not None and trainer.state.fn != "fit"
+        is_scoring = trainer is not None and trainer.state.fn != "fit"
         is_trained = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-        keeps = has_own_labels(self.model) or (scores and is_trained and len(names) != config.num_labels)
-        if scores and is_trained and afresh and set(names) <= set(label_names(self.model)):
+        scores_trained_head = is_scoring and is_trained
+        keeps_labels = has_own_labels(self.model) or (scores_trained_head and len(names) != config.num_labels)
+        if scores_trained_head and new_head and set(names) <= set(label_names(self.model)):
             raise MetalmError("model.new_head would replace this trained head with a random one. Set it to false.")
-        if (afresh or not keeps) and (data.regression or len(names) > 1):
-            if scores and is_trained and not afresh and not data.regression and not all(map(str.isdecimal, names)):
+        if (new_head or not keeps_labels) and (data.regression or len(names) > 1):
+            if scores_trained_head and not new_head and not data.regression and not all(map(str.isdecimal, names)):
                 rank_zero_warn(
                     f"The model's classes have no names, so they are taken to be {names}, in that order. "
                     "If they are not, set data.labels in the model's order."
                 )
-            set_labels(self.model, names, _problem_type(data), afresh)
+            set_labels(self.model, names, _problem_type(data), new_head)
         if config.pad_token_id is None:
             config.pad_token_id = data.pad_id  # A decoder's head finds the last token by it.
         self._run = ClassifierRunner(self.model, compiled=self.hparams["compile"])
@@ -186,7 +187,9 @@ class SequenceClassifier(TaskModule):
         exact = {name: index for index, name in enumerate(own)}
         classes = [exact[name] if name in exact else match_label(name, own) for name in data.label_names]
         has_labels = data.regression or data.label_names
-        if (has_labels and data.regression != self._regresses) or None in classes or len(set(classes)) < len(classes):
+        is_other_problem = has_labels and data.regression != self._regresses
+        labels_share_a_class = len(set(classes)) < len(classes)
+        if is_other_problem or None in classes or labels_share_a_class:
             ours = "a number" if self._regresses else own
             theirs = "a number" if data.regression else data.label_names
             raise MetalmError(
@@ -200,12 +203,15 @@ class SequenceClassifier(TaskModule):
             )
         self.register_buffer("_classes", torch.tensor(classes or [0], device=self.device), persistent=False)
         positive = classes[1] if len(classes) == len(own) == 2 else None
+        default_metrics = [] if self._regresses else ["accuracy"]
         for stage in STAGES:
-            names = data.metrics if stage != "train" and has_labels else ["accuracy"] * (not self._regresses)
-            metric: Metric = RegressionMetrics(names) if self._regresses else ClassMetrics(names, len(own), positive)
+            names = data.metrics if stage != "train" and has_labels else default_metrics
             if self._is_multi_label:
-                metric = LabelSetMetrics(names, len(own))
-            self.scoreboard[stage] = metric
+                self.scoreboard[stage] = LabelSetMetrics(names, len(own))
+            elif self._regresses:
+                self.scoreboard[stage] = RegressionMetrics(names)
+            else:
+                self.scoreboard[stage] = ClassMetrics(names, len(own), positive)
 
     def _head_weights(self) -> list[str]:
         body = set(self.model.base_model.parameters())
@@ -216,4 +222,6 @@ class SequenceClassifier(TaskModule):
 
 
 def _problem_type(data: DataDescription) -> str:
-    return "regression" if data.regression else _MULTI_LABEL if data.multi_label else "single_label_classification"
+    if data.regression:
+        return "regression"
+    return _MULTI_LABEL if data.multi_label else "single_label_classification"

@@ -51,7 +51,8 @@ def _padded_inputs(model: Any, batch: ClassificationBatch) -> dict[str, Tensor]:
     """A filler row copies the first: some heads refuse a row without an EOS."""
     filled = batch.scored[:, :1]
     inputs = {"input_ids": batch.input_ids, "attention_mask": (batch.segment_ids > 0).long()}
-    return {name: rows.where(filled, rows[:1]) for name, rows in (inputs | _token_types(model, batch)).items()}
+    inputs |= _token_types(model, batch)
+    return {name: rows.where(filled, rows[:1]) for name, rows in inputs.items()}
 
 
 def label_names(model: Any) -> list[str]:
@@ -68,8 +69,12 @@ def set_labels(model: Any, names: list[str], problem_type: str, afresh: bool) ->
     config = model.config
     if afresh or config.num_labels != len(names):
         body = set(model.base_model.modules())
-        linear = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear) and m not in body]
-        name, old = [(n, m) for n, m in linear if m.out_features == config.num_labels][-1]
+        candidates = [
+            (name, layer)
+            for name, layer in model.named_modules()
+            if isinstance(layer, nn.Linear) and layer not in body and layer.out_features == config.num_labels
+        ]
+        name, old = candidates[-1]
         new = nn.Linear(old.in_features, len(names), old.bias is not None, old.weight.device, old.weight.dtype)
         nn.init.normal_(new.weight, std=getattr(config, "initializer_range", 0.02))
         if new.bias is not None:
