@@ -12,8 +12,8 @@ from lightning_modules.devices import autocast_dtype, needs_fixed_shapes, row_sh
 from lightning_modules.network.loss_block import Rule, score_compiled, score_in_place
 from lightning_modules.network.new_weights import weight_in_use
 
-# Logits per block. Fewer would spend the time on rereading the head and its gradient.
-_LEAST_ROWS = 256
+_LEAST_ROWS = 256  # Tokens per block. Fewer would spend the time on rereading the head and its gradient.
+# Logits per block.
 BLOCK_ON_CPU = 2**24
 BLOCK_ELSEWHERE = 2**27
 _ALIGNMENT = 64
@@ -30,6 +30,7 @@ class Head(NamedTuple):
     compiled: bool = False  # Whether a GPU scores each block of logits through `torch.compile`.
 
     def finish(self, raw: Tensor) -> Tensor:
+        """The logits, from the linear layer's output."""
         return raw * self.scale if self.cap is None else self.cap * torch.tanh(raw * (self.scale / self.cap))
 
 
@@ -58,10 +59,12 @@ def head_loss(
         targets = targets[index]
     weight = weight_in_use(head.layer, "weight")
     bias = weight_in_use(head.layer, "bias")
-    total, *per_token = _HeadLoss.apply(flat, weight, bias, targets, head, smoothing, excluded, torch.is_grad_enabled())
+    wants_gradients = torch.is_grad_enabled()
+    total, each, correct = _HeadLoss.apply(flat, weight, bias, targets, head, smoothing, excluded, wants_gradients)
     if index is not None:
-        per_token = [values.new_zeros(labels.numel()).index_copy(0, index, values) for values in per_token]
-    return TokenLosses(total, *(values.view(labels.shape) for values in per_token))
+        each = each.new_zeros(labels.numel()).index_copy(0, index, each)
+        correct = correct.new_zeros(labels.numel()).index_copy(0, index, correct)
+    return TokenLosses(total, each.view(labels.shape), correct.view(labels.shape))
 
 
 def logits_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0, excluded: tuple[int, ...] = ()) -> TokenLosses:
@@ -71,11 +74,12 @@ def logits_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0, excluded
     if excluded:
         flat = flat.index_fill(1, torch.tensor(excluded, device=flat.device), -torch.inf)
     each = nn.functional.cross_entropy(flat, targets, reduction="none")
-    smooth = (
-        nn.functional.cross_entropy(flat, targets, reduction="sum", label_smoothing=smoothing) if smoothing else None
-    )
+    if smoothing:
+        total = nn.functional.cross_entropy(flat, targets, reduction="sum", label_smoothing=smoothing)
+    else:
+        total = each.sum()
     correct = flat.argmax(dim=1) == targets
-    return TokenLosses(each.sum() if smooth is None else smooth, each.detach().view_as(labels), correct.view_as(labels))
+    return TokenLosses(total, each.detach().view_as(labels), correct.view_as(labels))
 
 
 def find_head(model: Any) -> Head | None:
@@ -86,12 +90,13 @@ def find_head(model: Any) -> Head | None:
         return None
     scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
     head = Head(layer, scale, getattr(config, "final_logit_softcapping", None))
-    seen: list[Tensor] = []
+    calls: list[tuple[Tensor, Tensor]] = []
 
     def magnify(_: Any, inputs: tuple[Tensor], raw: Tensor) -> Tensor:
         # Large logits, so that a cap which the config does not mention shows.
-        seen.extend([inputs[0], raw * (50 / raw.abs().max())])
-        return seen[1].clone()
+        magnified = raw * (50 / raw.abs().max())
+        calls.append((inputs[0], magnified))
+        return magnified.clone()
 
     was_training = model.training
     ids = torch.arange(2, 6, device=model.device)[None]
@@ -100,11 +105,15 @@ def find_head(model: Any) -> Head | None:
         logits = model(input_ids=ids).logits
         hidden = model.base_model(input_ids=ids)[0]
     model.train(was_training)
-    if len(seen) != 2 or seen[0].shape != hidden.shape or seen[1].shape != logits.shape:
+    if len(calls) != 1:
+        return None
+    layer_input, layer_output = calls[0]
+    if layer_input.shape != hidden.shape or layer_output.shape != logits.shape:
         return None
     tolerance = max(1e-4, 4 * torch.finfo(hidden.dtype).eps)
-    pairs = ((seen[0], hidden), (head.finish(seen[1]), logits))
-    return head if all(torch.allclose(a.float(), b.float(), tolerance, tolerance) for a, b in pairs) else None
+    reads_hidden = torch.allclose(layer_input.float(), hidden.float(), tolerance, tolerance)
+    gives_logits = torch.allclose(head.finish(layer_output).float(), logits.float(), tolerance, tolerance)
+    return head if reads_hidden and gives_logits else None
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -124,19 +133,31 @@ class _HeadLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         device = hidden.device
         vocabulary = weight.shape[0]
-        low = autocast_dtype(device, default=weight.dtype)
-        high = torch.promote_types(low, torch.float32)
-        size = max(_LEAST_ROWS, (BLOCK_ON_CPU if device.type == "cpu" else BLOCK_ELSEWHERE) // vocabulary // 16 * 16)
-        wanted = [wants_gradients and needed for needed in ctx.needs_input_grad[:3]]
+        compute_dtype = autocast_dtype(device, default=weight.dtype)
+        sum_dtype = torch.promote_types(compute_dtype, torch.float32)
+        block_logits = BLOCK_ON_CPU if device.type == "cpu" else BLOCK_ELSEWHERE
+        block_tokens = max(_LEAST_ROWS, block_logits // vocabulary // 16 * 16)
+        wants_hidden, wants_weight, wants_bias = (wants_gradients and needed for needed in ctx.needs_input_grad[:3])
         # A GPU's fast products need rows that start at aligned addresses, which GPT-2's 50,257 logits do not give.
         padding = -vocabulary % _ALIGNMENT if device.type == "cuda" else 0
         columns = vocabulary + padding
-        bias_gradient = weight.new_zeros(vocabulary, dtype=high) if wanted[2] else None
-        # A fresh block of this size costs a page fault for every 4 kB of it.
-        buffer = None if needs_fixed_shapes(device) else hidden.new_empty(min(size, len(hidden)) * columns, dtype=low)
-        # The loss is not scaled yet, and most probabilities are too small for fp16.
-        gain = _FP16_GAIN / max(abs(head.scale), 1) if low == torch.float16 else 1.0
-        rule = Rule(vocabulary, head.scale, head.cap, smoothing, excluded, gain, any(wanted), wanted[2])
+        bias_gradient = weight.new_zeros(vocabulary, dtype=sum_dtype) if wants_bias else None
+        buffer = None
+        if not needs_fixed_shapes(device):
+            # All blocks share one buffer, since fresh memory of this size costs a page fault for every 4 kB.
+            buffer = hidden.new_empty(min(block_tokens, len(hidden)) * columns, dtype=compute_dtype)
+        # Most probabilities are too small for fp16, and the loss is not scaled yet. `backward` divides the gain out.
+        gain = _FP16_GAIN / max(abs(head.scale), 1) if compute_dtype == torch.float16 else 1.0
+        rule = Rule(
+            vocabulary=vocabulary,
+            scale=head.scale,
+            cap=head.cap,
+            smoothing=smoothing,
+            excluded=excluded,
+            gain=gain,
+            wants_gradient=wants_hidden or wants_weight or wants_bias,
+            wants_bias_gradient=wants_bias,
+        )
         score = score_compiled if head.compiled and device.type == "cuda" and not excluded else score_in_place
         totals = []
         each = []
@@ -145,9 +166,15 @@ class _HeadLoss(torch.autograd.Function):
         shards = math.gcd(row_shards(device), len(labels))
 
         with torch.autocast(device.type, enabled=False):
-            matrix = nn.functional.pad(weight.to(low), (0, 0, 0, padding)) if padding else weight.to(low)
-            weight_gradient = torch.zeros_like(matrix, dtype=high) if wanted[1] else None
-            for block, targets in zip(_split(hidden.to(low), size, shards), _split(labels, size, shards), strict=True):
+            matrix = weight.to(compute_dtype)
+            if padding:
+                matrix = nn.functional.pad(matrix, (0, 0, 0, padding))
+            weight_gradient = torch.zeros_like(matrix, dtype=sum_dtype) if wants_weight else None
+            for block, targets in zip(
+                _split(hidden.to(compute_dtype), block_tokens, shards),
+                _split(labels, block_tokens, shards),
+                strict=True,
+            ):
                 products = block @ matrix.T if buffer is None else _product_in(buffer, block, matrix)
                 scored = score(products, bias, targets, rule)
                 totals.append(scored.total)
@@ -161,22 +188,28 @@ class _HeadLoss(torch.autograd.Function):
                 if weight_gradient is not None:
                     _add_product(weight_gradient, scored.gradient.T, block)
 
-        hidden_gradient = _join(hidden_gradients, shards).to(high) if wanted[0] else None
+        hidden_gradient = _join(hidden_gradients, shards).to(sum_dtype) if wants_hidden else None
         if weight_gradient is not None and padding:
             weight_gradient = weight_gradient[:vocabulary]
         ctx.gradients = (hidden_gradient, weight_gradient, bias_gradient)
         ctx.gain = gain
-        outputs = torch.stack(totals).sum(), _join(each, shards), _join(correct, shards)
-        ctx.mark_non_differentiable(*outputs[1:])
-        return outputs
+        total = torch.stack(totals).sum()
+        token_losses = _join(each, shards)
+        is_correct = _join(correct, shards)
+        ctx.mark_non_differentiable(token_losses, is_correct)
+        return total, token_losses, is_correct
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor, *_: Any) -> tuple[Any, ...]:
         # Scaled in place and handed over, so that the head's gradient exists once.
         gradients = ctx.gradients
         ctx.gradients = None
-        factor = factor if ctx.gain == 1 else factor / ctx.gain
-        return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), *[None] * 5
+        if ctx.gain != 1:
+            factor = factor / ctx.gain
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.mul_(factor)
+        return *gradients, None, None, None, None, None
 
 
 def _product_in(buffer: Tensor, block: Tensor, matrix: Tensor) -> Tensor:
@@ -209,8 +242,11 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 def _split(tokens: Tensor, size: int, shards: int) -> list[Tensor]:
     """Blocks of `size` tokens from each device's share. Consecutive tokens would have to move between devices."""
-    return [block.flatten(0, 1) for block in tokens.unflatten(0, (shards, len(tokens) // shards)).split(size, dim=1)]
+    by_shard = tokens.unflatten(0, (shards, len(tokens) // shards))
+    return [block.flatten(0, 1) for block in by_shard.split(size, dim=1)]
 
 
 def _join(blocks: list[Tensor], shards: int) -> Tensor:
-    return torch.cat([block.unflatten(0, (shards, len(block) // shards)) for block in blocks], dim=1).flatten(0, 1)
+    """Undo `_split`."""
+    by_shard = [block.unflatten(0, (shards, len(block) // shards)) for block in blocks]
+    return torch.cat(by_shard, dim=1).flatten(0, 1)

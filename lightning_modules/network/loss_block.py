@@ -15,6 +15,8 @@ from lightning_modules.devices import needs_fixed_shapes
 
 
 class Rule(NamedTuple):
+    """How a block is scored. `scale` and `cap` turn products into logits, as in `head_loss.Head`."""
+
     vocabulary: int  # Any columns after these are padding, and hold zeros.
     scale: float
     cap: float | None
@@ -26,6 +28,8 @@ class Rule(NamedTuple):
 
 
 class Scored(NamedTuple):
+    """A block's losses, as in `head_loss.TokenLosses`, and the gradients of their `total`."""
+
     total: Tensor
     each: Tensor
     correct: Tensor
@@ -35,25 +39,25 @@ class Scored(NamedTuple):
 
 def score_in_place(products: Tensor, bias: Tensor | None, targets: Tensor, rule: Rule) -> Scored:
     """`products` is [tokens, columns], and is written over."""
-    high = torch.promote_types(products.dtype, torch.float32)
+    sum_dtype = torch.promote_types(products.dtype, torch.float32)
     unpadded = products if products.shape[1] == rule.vocabulary else products[:, : rule.vocabulary]
-    logits, slope = _finish_in_place(unpadded.to(high), bias, rule)
+    logits, slope = _finish_in_place(unpadded.to(sum_dtype), bias, rule)
     if rule.excluded:
         logits.index_fill_(1, torch.tensor(rule.excluded, device=logits.device), -torch.inf)
-    counts = (targets != IGNORE).to(high)
+    is_target = (targets != IGNORE).to(sum_dtype)
     column = targets.clamp(min=0)[:, None]
-    top = logits.amax(dim=1)
-    picked = logits.gather(1, column)[:, 0]
-    mean = logits.mean(dim=1) if rule.smoothing else picked
-    sums = logits.sub_(top[:, None]).exp_().sum(dim=1)
-    each = (sums.log() + top - picked) * counts
-    total = (each + rule.smoothing * (picked - mean) * counts).sum()
-    correct = (picked == top) & (targets != IGNORE)
+    max_logit = logits.amax(dim=1)
+    target_logit = logits.gather(1, column)[:, 0]
+    mean = logits.mean(dim=1) if rule.smoothing else target_logit
+    sums = logits.sub_(max_logit[:, None]).exp_().sum(dim=1)
+    each = (sums.log() + max_logit - target_logit) * is_target
+    total = (each + rule.smoothing * (target_logit - mean) * is_target).sum()
+    correct = (target_logit == max_logit) & (targets != IGNORE)
     if not rule.wants_gradient:
         return Scored(total, each, correct)
 
     # The softmax minus the target distribution, in the logits' own memory.
-    gains = counts[:, None] * rule.gain
+    gains = is_target[:, None] * rule.gain
     gradient = logits.mul_(gains / sums[:, None]).scatter_add_(1, column, (rule.smoothing - 1) * gains)
     if rule.smoothing:
         gradient.sub_((rule.smoothing / rule.vocabulary) * gains)
@@ -71,9 +75,12 @@ def _finish_in_place(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[T
     if bias is not None:
         logits.add_(bias)
     if rule.cap is not None:
-        slope = logits.mul_(rule.scale / rule.cap).tanh_().square().neg_().add_(1).mul_(rule.scale)
-        return logits.mul_(rule.cap), slope
-    return (logits, None) if rule.scale == 1 else (logits.mul_(rule.scale), rule.scale)
+        tanh = logits.mul_(rule.scale / rule.cap).tanh_()
+        slope = tanh.square().neg_().add_(1).mul_(rule.scale)  # scale * (1 - tanh^2)
+        return tanh.mul_(rule.cap), slope
+    if rule.scale == 1:
+        return logits, None
+    return logits.mul_(rule.scale), rule.scale
 
 
 def score_compiled(products: Tensor, bias: Tensor | None, targets: Tensor, rule: Rule) -> Scored:
@@ -95,20 +102,22 @@ def _score(products: Tensor, bias: Tensor | None, targets: Tensor, rule: Rule) -
     if bias is not None:
         raw = raw + nn.functional.pad(bias, (0, len(columns) - rule.vocabulary))
     logits = raw * rule.scale if rule.cap is None else rule.cap * torch.tanh(raw * (rule.scale / rule.cap))
-    counts = (targets != IGNORE).to(logits.dtype)
-    picked = logits.gather(1, targets.clamp(min=0)[:, None])[:, 0]
-    mean = logits.sum(dim=1) / rule.vocabulary if rule.smoothing else picked
+    is_target = (targets != IGNORE).to(logits.dtype)
+    target_logit = logits.gather(1, targets.clamp(min=0)[:, None])[:, 0]
+    mean = logits.sum(dim=1) / rule.vocabulary if rule.smoothing else target_logit
     masked = logits.where(is_token, -torch.inf)
-    top = masked.amax(dim=1)
-    normaliser = (masked - top[:, None]).exp().sum(dim=1).log() + top
-    each = (normaliser - picked) * counts
-    total = (each + rule.smoothing * (picked - mean) * counts).sum()
-    correct = (picked == top) & (targets != IGNORE)
+    max_logit = masked.amax(dim=1)
+    normaliser = (masked - max_logit[:, None]).exp().sum(dim=1).log() + max_logit
+    each = (normaliser - target_logit) * is_target
+    total = (each + rule.smoothing * (target_logit - mean) * is_target).sum()
+    correct = (target_logit == max_logit) & (targets != IGNORE)
     if not rule.wants_gradient:
         return Scored(total, each, correct)
 
-    wanted = (columns == targets[:, None]) * (1 - rule.smoothing) + is_token * (rule.smoothing / rule.vocabulary)
+    one_hot = columns == targets[:, None]
+    target_distribution = one_hot * (1 - rule.smoothing) + is_token * (rule.smoothing / rule.vocabulary)
     slope = rule.scale if rule.cap is None else rule.scale * (1 - (logits / rule.cap).square())
-    gradient = ((masked - normaliser[:, None]).exp() - wanted) * (counts[:, None] * rule.gain) * slope
+    softmax = (masked - normaliser[:, None]).exp()
+    gradient = (softmax - target_distribution) * (is_target[:, None] * rule.gain) * slope
     bias_gradient = gradient.sum(dim=0)[: rule.vocabulary] if rule.wants_bias_gradient else None
     return Scored(total, each, correct, gradient.to(products.dtype), bias_gradient)
