@@ -51,8 +51,8 @@ def _attend(
 
 
 def _bands_are_faster(chunks: Chunks, width: int, dropout: float) -> bool:
-    """The bounds are measured, and are on the length of the average token's chunk."""
-    length = sum(length**2 for length in chunks.lengths) / sum(chunks.lengths)
+    """The thresholds were measured. They apply to the chunks' mean length, weighted by their tokens."""
+    mean_length = sum(length**2 for length in chunks.lengths) / sum(chunks.lengths)
     if dropout:
-        return dropout < 1 and length >= 64
-    return chunks.causal and width >= 64 and 256 <= length <= 1024
+        return dropout < 1 and mean_length >= 64
+    return chunks.causal and width >= 64 and 256 <= mean_length <= 1024

@@ -32,5 +32,10 @@ def trial_tree(device: torch.device) -> tuple[BranchingBatch, Tensor]:
     depths = torch.cat([stem, torch.arange(3, 28), torch.arange(3, 7)])
     ends = torch.tensor([32] * 3 + [28] * 25 + [32] * 4)
     tokens = torch.arange(32) % 9 + 2
-    batch = BranchingBatch(*(row[None].to(device) for row in (tokens, depths, ends, tokens)))
+    batch = BranchingBatch(
+        input_ids=tokens[None].to(device),
+        position_ids=depths[None].to(device),
+        branch_ends=ends[None].to(device),
+        labels=tokens[None].to(device),
+    )
     return batch, torch.cat([stem, torch.arange(28, 32)]).to(device)

@@ -24,12 +24,12 @@ class Heads(NamedTuple):
 @dataclass
 class Chunks:
     lengths: list[int]
-    starts: Tensor  # On the device. The end comes last.
-    longest: int  # Or any bound on it.
+    starts: Tensor  # Where each chunk starts, and then where the last one ends. On the device.
+    longest: int  # The longest chunk's length, or any upper bound on it.
     causal: bool
     slides: bool = False  # Whether a chunk may be longer than a layer's window.
     kernel: Callable[..., Tensor] | None = None  # On a GPU. It is called as `one_by_one` is.
-    seen: list[Heads] | None = None  # In a trial, each layer adds its own.
+    seen: list[Heads] | None = None  # In a trial, each attention layer appends its `Heads`.
 
     @classmethod
     def of(cls, lengths: list[int], causal: bool, device: torch.device) -> Self:

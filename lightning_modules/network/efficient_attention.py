@@ -1,4 +1,4 @@
-"""torch's memory-efficient attention for sequences of several lengths, with its two passes joined anew.
+"""torch's memory-efficient attention for sequences of several lengths, as an operator with a derivative of its own.
 
 torch's own derivative drops the sliding window, and its compiler cannot trace the backward operator.
 """
@@ -23,7 +23,7 @@ def _forward(
     dropout: float,
     window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Inputs are [1, tokens, heads, width]. After the output come its log sums, and dropout's seed and offset."""
+    """Inputs are [1, tokens, heads, width]. After the output come its logsumexp, and dropout's seed and offset."""
     bounds = starts, starts, longest, longest
     return torch.ops.aten._efficient_attention_forward(
         query, key, value, None, *bounds, dropout, int(causal), True, scale=scale, window_size=window
@@ -33,21 +33,23 @@ def _forward(
 def _output_shapes(query: Tensor, key: Tensor, value: Tensor, starts: Tensor, longest: int, *_: Any) -> Any:
     output = query.new_empty(*query.shape[:3], value.shape[3])
     aligned = longest + -longest % _SUMS_ALIGNMENT
-    sums = query.new_empty(starts.shape[0] - 1, query.shape[2], aligned, dtype=torch.float32)
-    return output, sums, torch.empty((), dtype=torch.int64), torch.empty((), dtype=torch.int64)
+    logsumexp = query.new_empty(starts.shape[0] - 1, query.shape[2], aligned, dtype=torch.float32)
+    seed = torch.empty((), dtype=torch.int64)
+    offset = torch.empty((), dtype=torch.int64)
+    return output, logsumexp, seed, offset
 
 
 @torch.library.custom_op("metalm::efficient_attention_backward", mutates_args=())
 def _gradients(
     upstream: Tensor, saved: list[Tensor], longest: int, causal: bool, scale: float, dropout: float, window: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    query, key, value, starts, output, sums, seed, offset = saved
+    query, key, value, starts, output, logsumexp, seed, offset = saved
     inputs = upstream.contiguous(), query, key, value, None, output
     bounds = starts, starts, longest, longest
-    of_query, of_key, of_value, _ = torch.ops.aten._efficient_attention_backward(
-        *inputs, *bounds, sums, dropout, seed, offset, int(causal), False, scale=scale, window_size=window
+    grad_query, grad_key, grad_value, _ = torch.ops.aten._efficient_attention_backward(
+        *inputs, *bounds, logsumexp, dropout, seed, offset, int(causal), False, scale=scale, window_size=window
     )
-    return of_query.contiguous(), of_key.contiguous(), of_value.contiguous()
+    return grad_query.contiguous(), grad_key.contiguous(), grad_value.contiguous()
 
 
 @_gradients.register_fake
@@ -56,12 +58,14 @@ def _gradient_shapes(upstream: Tensor, saved: list[Tensor], *_: Any) -> Any:
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:4], *output)
-    ctx.settings = inputs[4:]
+    query, key, value, starts, *settings = inputs
+    ctx.save_for_backward(query, key, value, starts, *output)
+    ctx.settings = settings
 
 
 def _backward(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    return *_gradients(upstream, list(ctx.saved_tensors), *ctx.settings), *[None] * 6
+    grad_query, grad_key, grad_value = _gradients(upstream, list(ctx.saved_tensors), *ctx.settings)
+    return grad_query, grad_key, grad_value, None, None, None, None, None, None
 
 
 # Without the tag, a compiled layer whose activations are checkpointed would drop other weights the second time.

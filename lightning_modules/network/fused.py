@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensor
 
 # The families whose norm and MLP are Llama's to the letter.
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Granite")
-_LEAST_DIVISOR = 1e-12
+_LEAST_DIVISOR = 1e-12  # `_RMSNorm` divides by the layer's weight, so none may be nearer to zero.
 
 
 def fuse_gelu(model: nn.Module) -> None:
@@ -48,18 +48,18 @@ def _applies(hidden: Tensor) -> bool:
 
 def _norm(layer: Any, hidden: Tensor) -> Tensor:
     # A fake weight, in a memory estimate, has no values to look at.
-    if not (_applies(hidden) and (isinstance(hidden, FakeTensor) or layer.weight.abs().min() > _LEAST_DIVISOR)):
-        return type(layer).forward(layer, hidden)
-    return _RMSNorm.apply(hidden, layer.weight, layer.variance_epsilon)
+    if _applies(hidden) and (isinstance(hidden, FakeTensor) or layer.weight.abs().min() > _LEAST_DIVISOR):
+        return _RMSNorm.apply(hidden, layer.weight, layer.variance_epsilon)
+    return type(layer).forward(layer, hidden)
 
 
 def _mlp(layer: Any, hidden: Tensor) -> Tensor:
     down = layer.down_proj
     # An adapter or a hook needs the layer to be called.
     is_bare = type(down) is nn.Linear and down.bias is None and not (down._forward_hooks or down._forward_pre_hooks)
-    if not (is_bare and _applies(hidden)):
-        return type(layer).forward(layer, hidden)
-    return _GatedProjection.apply(layer.gate_proj(hidden), layer.up_proj(hidden), down.weight)
+    if is_bare and _applies(hidden):
+        return _GatedProjection.apply(layer.gate_proj(hidden), layer.up_proj(hidden), down.weight)
+    return type(layer).forward(layer, hidden)
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -77,10 +77,10 @@ class _RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
         output, weight, scale = ctx.saved_tensors
         product = upstream * output
-        of_weight = product.flatten(0, -2).sum(dim=0) / weight
+        grad_weight = product.flatten(0, -2).sum(dim=0) / weight
         along = product.mean(dim=-1, keepdim=True)
-        of_hidden = torch.mul(output, -along, out=product).div_(weight).addcmul_(upstream, weight).mul_(scale)
-        return of_hidden, of_weight, None
+        grad_hidden = torch.mul(output, -along, out=product).div_(weight).addcmul_(upstream, weight).mul_(scale)
+        return grad_hidden, grad_weight, None
 
 
 class _GatedProjection(torch.autograd.Function):
@@ -96,7 +96,8 @@ class _GatedProjection(torch.autograd.Function):
         gate, up, weight = ctx.saved_tensors
         activated = nn.functional.silu(gate)
         product = activated * up
-        of_weight = upstream.flatten(0, -2).T @ product.flatten(0, -2) if ctx.needs_input_grad[2] else None
-        of_product = torch.matmul(upstream, weight, out=product)
-        of_up = activated.mul_(of_product)
-        return torch.ops.aten.silu_backward(of_product.mul_(up), gate, grad_input=of_product), of_up, of_weight
+        grad_weight = upstream.flatten(0, -2).T @ product.flatten(0, -2) if ctx.needs_input_grad[2] else None
+        grad_product = torch.matmul(upstream, weight, out=product)
+        grad_up = activated.mul_(grad_product)
+        grad_gate = torch.ops.aten.silu_backward(grad_product.mul_(up), gate, grad_input=grad_product)
+        return grad_gate, grad_up, grad_weight

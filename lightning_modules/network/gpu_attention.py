@@ -55,7 +55,7 @@ def efficient(
 
 
 def _widened(tensor: Tensor, width: int) -> Tensor:
-    """With zeros, up to the next multiple of 8 from `width`. They change no score."""
+    """Pad each head with zeros to `width`, rounded up to a multiple of 8. The zeros change no score."""
     padding = width + -width % 8 - tensor.shape[2]
     if padding:
         return nn.functional.pad(tensor, (0, padding))
@@ -114,8 +114,10 @@ def _compare(
     if not dropout:
         return None
     # The output is linear in the values, so these two sums are equal if both passes drop the same weights.
-    output, _, _, of_value = output_and_gradients(kernel, inputs, 0.5)
-    if _is_near(output, expected[0]) or not _is_near((of_value.float() * inputs[2]).sum(), output.square().sum()):
+    output, _, _, grad_value = output_and_gradients(kernel, inputs, 0.5)
+    _, _, value = inputs
+    dropped_nothing = _is_near(output, expected[0])
+    if dropped_nothing or not _is_near((grad_value.float() * value).sum(), output.square().sum()):
         return "its dropout differs between the forward and the backward pass"
     return None
 

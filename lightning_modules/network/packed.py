@@ -32,7 +32,7 @@ class PackedRows(Protocol):
     def info(self) -> BatchInfo: ...
 
 
-class _Trial(NamedTuple):
+class _TrialBatch(NamedTuple):
     input_ids: Tensor
     position_ids: Tensor
     segment_ids: Tensor
@@ -40,7 +40,7 @@ class _Trial(NamedTuple):
 
 
 class PackedRunner:
-    """Finds out by trial how a model's chunks can be isolated, and then runs batches that way.
+    """Finds out how a model's chunks can be isolated, by trials on tiny batches, and then runs batches that way.
 
     Attributes:
         isolates: Whether the model can take several chunks in a row.
@@ -55,23 +55,22 @@ class PackedRunner:
         self.path: str | None = None
         self._compiled = compiled
         self._reported: set[str] = set()
-        self._seen: list[Heads] | None = None
+        self._seen: list[Heads] | None = None  # During `_try_chunks` alone: the layers that have attended so far.
         self._layers: frozenset[Heads] = frozenset()
-        self._passes_windows = False
+        self._passes_windows = False  # Whether each layer gives its sliding window to the attention function.
         self._layer_types = set(getattr(config, "layer_types", None) or ())
         slides = not self._layer_types or "sliding_attention" in self._layer_types
         self._window = getattr(config, "sliding_window", None) if slides else None
-        dropouts = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
         if self._window and config.model_type == "modernbert":
             self._window += 1  # It counts the tokens on each side, without the token itself.
+        dropouts = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
         self._has_dropout = any(getattr(config, name, 0) for name in dropouts)
         self._short_length = longrope.short_length(config)
         self.first_position = first_position(model)
-        self.isolates = True
+        self.isolates = True  # For now, so that the trial takes the path that it tests.
         self.per_chunk = False
-        maskable = self._layer_types <= _MASKABLE_LAYERS and (
-            causal or not self._window or config.model_type == "modernbert"
-        )
+        window_is_known = causal or not self._window or config.model_type == "modernbert"
+        maskable = self._layer_types <= _MASKABLE_LAYERS and window_is_known
         self.isolates = maskable and self._passes_trial(model)
         if self.isolates and attention.enable(model):
             self._try_chunks(model, config)
@@ -82,7 +81,7 @@ class PackedRunner:
         self.branches = may_branch and self._passes_tree_trial(model)
 
     def _try_chunks(self, model: Any, config: Any) -> None:
-        """Also learns the layers' shapes, and whether each tells the attention function the window that it has."""
+        """Try attention chunk by chunk, and note the shape and the window of each layer's heads."""
         seen: list[Heads] = []
         self._seen = seen
         self.per_chunk = self._passes_trial(model) and bool(seen)
@@ -112,17 +111,18 @@ class PackedRunner:
                 return network(**inputs, **mask, **options)[0]
         inputs["position_ids"] = batch.position_ids + self.first_position
         device = batch.input_ids.device
-        (rows, length) = batch.input_ids.shape
+        rows, length = batch.input_ids.shape
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else network.dtype
         if isinstance(batch, BranchingBatch):
-            behind = batch.position_ids[:, None, :, None] - batch.position_ids[:, None, None, :]
-            masks = self._windowed(sees_ancestors(batch.branch_ends), behind, dtype)
+            distance = batch.position_ids[:, None, :, None] - batch.position_ids[:, None, None, :]
+            masks = self._windowed(sees_ancestors(batch.branch_ends), distance, dtype)
             return network(**inputs, attention_mask=masks, **options)[0]
         chunks = self._chunks(network, batch, dtype)
         if chunks is None:
             with self._rotating(network, batch):
                 return network(**inputs, attention_mask=self._masks(batch.segment_ids, dtype), **options)[0]
 
+        # The rows are joined into one without their padding, and the output is scattered back afterwards.
         index = None
         if sum(chunks.lengths) < rows * length:
             filled = np.flatnonzero(np.arange(length) < batch.info.row_lengths[:, None])
@@ -146,7 +146,7 @@ class PackedRunner:
         lengths = batch.info.lengths.tolist()
         if self._seen is not None:
             return dataclasses.replace(Chunks.of(lengths, self.causal, device), slides=True, seen=self._seen)
-        slides = length > (self._window or length)
+        slides = bool(self._window and length > self._window)
         if not self.per_chunk or (slides and not self._passes_windows):
             self._report(network, device, "over whole rows, with a mask, since this model takes no other kernel.")
             return None
@@ -175,25 +175,31 @@ class PackedRunner:
             rank_zero_info(f"Attention is {path}")
 
     def _rotating(self, network: Any, batch: Any, arrange: Callable[[Tensor], Tensor] | None = None) -> Any:
-        """A context for the forward pass. `arrange` does to a tensor of the batch's shape what was done to the ids."""
+        """A context in which each chunk gets the LongRoPE frequencies for its own length, if the model has LongRoPE.
+
+        `arrange` lays out a tensor of the batch's shape as the input ids were laid out.
+        """
         if self._short_length is None or batch.input_ids.shape[1] <= self._short_length:
             return contextlib.nullcontext()
         is_long = longrope.in_long_chunk(batch.segment_ids, self._short_length)
-        return longrope.chosen_by_chunk(network, is_long if arrange is None else arrange(is_long), self._short_length)
+        if arrange is not None:
+            is_long = arrange(is_long)
+        return longrope.chosen_by_chunk(network, is_long, self._short_length)
 
     def _masks(self, segment_ids: Tensor, dtype: torch.dtype) -> Tensor | dict[str, Tensor]:
         allowed = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
         places = torch.arange(segment_ids.shape[1], device=segment_ids.device)
-        behind = places[:, None] - places
+        distance = places[:, None] - places
         if self.causal:
-            allowed = allowed & (behind >= 0)
-        return self._windowed(allowed, behind, dtype)
+            allowed = allowed & (distance >= 0)
+        return self._windowed(allowed, distance, dtype)
 
-    def _windowed(self, allowed: Tensor, behind: Tensor, dtype: torch.dtype) -> Tensor | dict[str, Tensor]:
+    def _windowed(self, allowed: Tensor, distance: Tensor, dtype: torch.dtype) -> Tensor | dict[str, Tensor]:
+        """The additive mask, or one for each type of layer. `distance` is a query's position minus a key's."""
         if not self._window:
             return additive_mask(allowed, dtype)
-        # A ready mask replaces the model's own, window included.
-        sliding = additive_mask(allowed & (behind.abs() < self._window), dtype)
+        # A 4D mask replaces the model's own, so it has to apply the window too.
+        sliding = additive_mask(allowed & (distance.abs() < self._window), dtype)
         if not self._layer_types:
             return sliding
         return {"full_attention": additive_mask(allowed, dtype), "sliding_attention": sliding}
@@ -202,28 +208,36 @@ class PackedRunner:
         """The second chunk of a row must not depend on the first at all, and must come out as it does alone."""
         device = model.device
         was_training = model.training
-        lengths = np.array([3, 4, 3, 4])
-        avoid = max(self.first_position, 1)
-        trial = _Trial(
-            torch.tensor([[1, 2, 3, 4, 5, 6, 7, 0], [8, 9, 10, 4, 5, 6, 7, 0]], device=device) + avoid,
-            torch.tensor([[0, 1, 2, 0, 1, 2, 3, 0]] * 2, device=device),
-            torch.tensor([[1, 1, 1, 2, 2, 2, 2, 0]] * 2, device=device),
-            BatchInfo(14, 2, 16, np.arange(4), lengths, np.array([7, 7])),
+        offset = max(self.first_position, 1)  # Keeps the ids clear of RoBERTa's padding id, which gets no position.
+        trial = _TrialBatch(
+            input_ids=torch.tensor([[1, 2, 3, 4, 5, 6, 7, 0], [8, 9, 10, 4, 5, 6, 7, 0]], device=device) + offset,
+            position_ids=torch.tensor([[0, 1, 2, 0, 1, 2, 3, 0]] * 2, device=device),
+            segment_ids=torch.tensor([[1, 1, 1, 2, 2, 2, 2, 0]] * 2, device=device),
+            info=BatchInfo(
+                text_tokens=14,
+                padding=2,
+                positions=16,
+                examples=np.arange(4),
+                lengths=np.array([3, 4, 3, 4]),
+                row_lengths=np.array([7, 7]),
+            ),
         )
+        second_chunk = slice(3, 7)
         model.eval()
         try:
             with torch.no_grad():
-                alone = model.base_model(input_ids=trial.input_ids[:1, 3:7])[0][0].float()
-                one, other = self(model.base_model, trial)[:, 3:7].float()
+                alone = model.base_model(input_ids=trial.input_ids[:1, second_chunk])[0][0].float()
+                one, other = self(model.base_model, trial)[:, second_chunk].float()
         except (ValueError, TypeError, RuntimeError, IndexError, AttributeError):
             return False  # It does not take a 4D mask or position ids.
         finally:
             model.train(was_training)
         rounding = float(alone.abs().max()) * torch.finfo(model.dtype).eps
-        exact = model.dtype.itemsize >= 4
         leak = float((one - other).abs().max())
         error = float((one - alone).abs().max())
-        return leak <= rounding * (32 if exact else 2) and error <= rounding * (1000 if exact else 16)
+        if model.dtype.itemsize >= 4:
+            return leak <= 32 * rounding and error <= 1000 * rounding
+        return leak <= 2 * rounding and error <= 16 * rounding
 
     def _passes_tree_trial(self, model: Any) -> bool:
         """A branch must come out as it does alone, which it does not if the model takes distances from columns."""
@@ -237,7 +251,10 @@ class PackedRunner:
 
 
 def _in_one_row(rows: Tensor, index: Tensor | None) -> Tensor:
-    return (rows.flatten() if index is None else rows.flatten()[index])[None]
+    tokens = rows.flatten()
+    if index is not None:
+        tokens = tokens[index]
+    return tokens[None]
 
 
 def _with_padding(info: BatchInfo, length: int) -> list[int]:
