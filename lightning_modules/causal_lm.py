@@ -13,7 +13,7 @@ from datamodules.description import DataDescription
 from datamodules.errors import MetalmError, require_choice
 from lightning_modules.base import TaskModule
 from lightning_modules.network.branches import BranchingBatch
-from lightning_modules.network.generation import causal_settings, in_step
+from lightning_modules.network.generation import causal_settings, with_data_settings
 from lightning_modules.network.head_loss import Head, TokenLosses, find_head, head_loss, is_plain_linear, logits_loss
 from lightning_modules.network.lora import Lora
 from lightning_modules.network.packed import PackedRunner
@@ -90,7 +90,7 @@ class CausalLM(TaskModule):
         return self.runner(self.model.base_model, batch)
 
     def _generation_config(self, data: DataDescription) -> Any:
-        return in_step(self.model.generation_config, causal_settings(self.model, data), self._generation)
+        return with_data_settings(self.model.generation_config, causal_settings(self.model, data), self._generation)
 
     def _metric(self, stage: str) -> Metric:
         return LanguageModelMetrics()

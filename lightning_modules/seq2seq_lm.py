@@ -19,7 +19,7 @@ from lightning_modules.base import TaskModule
 from lightning_modules.lightning_internals import attached_trainer
 from lightning_modules.network.bypass import VocabularyLoss, trial_ids
 from lightning_modules.network.decoding import causal_mask, greedy, require_plain_greedy
-from lightning_modules.network.generation import in_step, target_settings
+from lightning_modules.network.generation import target_settings, with_data_settings
 from lightning_modules.network.lora import Lora
 from lightning_modules.network.opening import read_description
 from lightning_modules.network.packed import additive_mask
@@ -144,7 +144,7 @@ class Seq2SeqLM(TaskModule):
     def _generation_config(self, data: DataDescription) -> Any:
         tokenizer = self._tokenizer if data == self.description else data.load_tokenizer()
         from_data = target_settings(self.model, data, tokenizer, is_trained=self.trained_on is not None)
-        return in_step(self.model.generation_config, from_data, self._generation)
+        return with_data_settings(self.model.generation_config, from_data, self._generation)
 
     def _trimmed(self, batch: Seq2SeqBatch) -> Seq2SeqBatch:
         """Where a new shape costs nothing, drop the filler rows and the columns that are all padding."""

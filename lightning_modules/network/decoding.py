@@ -18,8 +18,8 @@ from lightning_modules.readback import readable
 
 # Their decoders take the position from a tensor. The others read it on the host, so they go without a cache.
 _CACHED_TYPES = ("t5", "mt5")
-_LOOK_EVERY = 8
-# Each with the value at which it does nothing.
+_CHECK_EVERY = 8  # Tokens between checks of whether all rows have finished. Each check waits for the device.
+# Settings that `greedy` cannot honour, each with the value at which it does nothing.
 _UNSUPPORTED = {
     "num_beams": 1,
     "do_sample": False,
@@ -64,7 +64,10 @@ def greedy(model: Any, input_ids: Tensor, mask: Tensor, finished: Tensor) -> Ten
     places = torch.arange(length + 1, device=device)
     tokens = torch.where(places == 0, generation.decoder_start_token_id, pad).expand(rows, -1).contiguous()
     step = torch.zeros(1, dtype=torch.long, device=device)
-    next_logits = (_cached if model.config.model_type in _CACHED_TYPES else _uncached)(model, encoded, mask, length)
+    if model.config.model_type in _CACHED_TYPES:
+        next_logits = _cached(model, encoded, mask, length)
+    else:
+        next_logits = _uncached(model, encoded, mask, length)
     cut_graph(device)
     for count in range(1, length + 1):
         chosen = next_logits(tokens[:, :-1], step).argmax(dim=-1)
@@ -78,8 +81,7 @@ def greedy(model: Any, input_ids: Tensor, mask: Tensor, finished: Tensor) -> Ten
         tokens = torch.where(places == step, chosen[:, None], tokens)
         all_finished = finished.all()
         cut_graph(device)
-        # Each look waits for the device.
-        if count % _LOOK_EVERY == 0 and all_finished.cpu():
+        if count % _CHECK_EVERY == 0 and all_finished.cpu():
             break
     return readable(tokens)
 

@@ -40,7 +40,7 @@ def is_placeholder(value: Any) -> bool:
 
 
 def _placeholder(like: Tensor, dtype: torch.dtype) -> Tensor:
-    """Not a meta tensor, which a parameter could not trade for a real one and stay the same object."""
+    """One NaN, expanded to the shape. A meta tensor would not do: a parameter's `data` cannot go from meta to real."""
     return torch.full((), torch.nan, dtype=dtype).expand(like.shape)
 
 
@@ -65,10 +65,11 @@ class DeferredBlocks:
             self.fill(block)
 
     def value(self, weight: nn.Parameter) -> Tensor:
-        """Of any of the model's weights, without filling its block."""
+        """The value of any of the model's weights, without filling its block."""
         for weights in self._waiting.values():
-            for name in (name for name, own in weights.items() if own is weight):
-                return self._source(list(weights))[name]
+            for name, candidate in weights.items():
+                if candidate is weight:
+                    return self._source(list(weights))[name]
         return weight
 
     def fill(self, part: nn.Module) -> None:
@@ -102,8 +103,9 @@ class DeferredBlocks:
             yield
         finally:
             self._standing_in = False
-            for weight in (weight for weights in self._waiting.values() for weight in weights.values()):
-                weight.data = _placeholder(weight, weight.dtype)
+            for weights in self._waiting.values():
+                for weight in weights.values():
+                    weight.data = _placeholder(weight, weight.dtype)
 
 
 def _nothing(names: Sequence[str]) -> dict[str, Tensor]:
@@ -133,7 +135,7 @@ def _look_up(values: dict[str, Tensor], names: Sequence[str]) -> dict[str, Tenso
 
 
 def _convert_buffers(model: Any, stored_dtype: torch.dtype, dtype: torch.dtype) -> None:
-    """Those that the files lack, such as Gemma's embedding scale, are made again, since they were rounded."""
+    """Cast the buffers. Those that the files lack, such as Gemma's embedding scale, were rounded and are made again."""
     stored = model.state_dict().keys()
     for name, buffer in list(model.named_buffers()):
         if buffer.dtype == stored_dtype:
@@ -156,11 +158,13 @@ def defer_new(build: Callable[[], Any]) -> tuple[Any, DeferredBlocks]:
         path, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(path), attribute, torch.zeros_like(buffer, device="cpu"))
     _initialise(model, [name for name, _ in model.named_parameters() if name not in deferred])
-    for weight in (weight for weights in waiting.values() for weight in weights.values()):
-        _set_data(weight, _placeholder(weight, weight.dtype))
+    for weights in waiting.values():
+        for weight in weights.values():
+            _set_data(weight, _placeholder(weight, weight.dtype))
     with torch.device("meta"):
         twin = build()
-    return model, DeferredBlocks(waiting, partial(_draw, twin, int(torch.randint(2**31, ()))))
+    seed = int(torch.randint(2**31, ()))
+    return model, DeferredBlocks(waiting, partial(_draw, twin, seed))
 
 
 def _draw(twin: Any, seed: int, names: Sequence[str]) -> dict[str, Tensor]:
@@ -181,11 +185,12 @@ def _initialise(model: Any, names: Sequence[str]) -> None:
         _set_data(weights[name], torch.full_like(weights[name], torch.nan, device="cpu"))
     _mark_initialised(list(model.modules()), False)
     model.initialize_weights()
-    for name in (name for name in names if weights[name].isnan().any()):
-        raise MetalmError(
-            f"This {model.config.model_type} model sets {name} only in its constructor, so it cannot be built a block "
-            "at a time. Save a new model with save_pretrained, and give that folder as model.name_or_path."
-        )
+    for name in names:
+        if weights[name].isnan().any():
+            raise MetalmError(
+                f"This {model.config.model_type} model sets {name} only in its constructor, so it cannot be built a "
+                "block at a time. Save a new model with save_pretrained, and give that folder as model.name_or_path."
+            )
 
 
 def _mark_initialised(parts: Sequence[Any], value: bool) -> None:
@@ -199,7 +204,7 @@ def _set_data(weight: nn.Parameter, value: Tensor) -> None:
 
 
 def _block_weights(model: nn.Module) -> dict[nn.Module, dict[str, nn.Parameter]]:
-    """Without tied weights, which are sharded with the rest of the model."""
+    """Each block's weights by name. Tied weights are left out, since they are sharded with the rest of the model."""
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     names = {weight: name for name, weight in model.named_parameters()}
     deferrable = {weight for weight in names if uses[weight] == 1 and weight.is_floating_point() and weight.numel() > 1}

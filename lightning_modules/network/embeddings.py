@@ -74,10 +74,10 @@ def resize(model: Any, size: int, at_random: bool = False) -> None:
             tensor.grad = None
     layers = dict(wanted.named_modules())
     for name, layer in model.named_modules():
-        like = vars(layers.get(plain_name(name), layer))
-        vars(layer).update(
-            {attribute: like[attribute] for attribute in _SIZES if attribute in vars(layer) and attribute in like}
-        )
+        wanted_attributes = vars(layers.get(plain_name(name), layer))
+        for attribute in _SIZES:
+            if attribute in vars(layer) and attribute in wanted_attributes:
+                vars(layer)[attribute] = wanted_attributes[attribute]
 
 
 def _set_size(config: Any, size: int) -> None:
@@ -101,11 +101,8 @@ def _resized(old: Tensor, shape: torch.Size, generator: torch.Generator | None) 
     (axis,) = (axis for axis in range(old.ndim) if old.shape[axis] != shape[axis])
     if shape[axis] < old.shape[axis]:
         return old.narrow(axis, 0, shape[axis]).clone()
-    new = (
-        old.mean(dim=axis, keepdim=True, dtype=torch.float32)
-        .expand(shape)
-        .narrow(axis, 0, shape[axis] - old.shape[axis])
-    )
+    mean = old.mean(dim=axis, keepdim=True, dtype=torch.float32)
+    new = mean.expand(shape).narrow(axis, 0, shape[axis] - old.shape[axis])
     if generator is not None:
         new = torch.randn(new.shape, generator=generator).to(old.device) * old.float().std()
     return torch.cat([old, new.to(old.dtype)], dim=axis)

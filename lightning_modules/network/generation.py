@@ -1,6 +1,7 @@
 """The one generation config that validation, checkpoints and exports share.
 
-It is the base model's without what training outdates, then the data's tokens and lengths, then `model.generation`.
+It starts as the base model's, less the settings that training makes obsolete. The data's tokens and lengths override
+that, and the user's `model.generation` overrides both.
 """
 
 import copy
@@ -31,22 +32,25 @@ def start_generation_config(
     What was chosen for an export, or for the checkpoint whose `metalm` part is `saved`, holds until it is chosen anew.
     """
     model = opened.model
-    now = _chosen_in(settings)
+    chosen = _chosen_in(settings)
     earlier: Mapping[str, Any] = {}
     if saved is not None:
-        own = _chosen_in(saved["settings"])  # They are passed again, unless the caller has replaced them.
-        last = saved.get("generation", {})  # With the edits that were made after the call.
-        earlier = {name: value for name, value in last.items() if name not in own}
-        now |= {name: last[name] for name in own.keys() & now.keys() & last.keys() if now[name] == own[name]}
+        at_construction = _chosen_in(saved["settings"])
+        at_saving = saved.get("generation", {})  # Includes later edits to `model.generation_config`.
+        earlier = {name: value for name, value in at_saving.items() if name not in at_construction}
+        # Loading passes the saved arguments again. Where the caller has not replaced one, a later edit to it holds.
+        for name in at_construction.keys() & chosen.keys() & at_saving.keys():
+            if chosen[name] == at_construction[name]:
+                chosen[name] = at_saving[name]
         if "generation_config" in saved:
             model.generation_config = type(model.generation_config).from_dict(saved["generation_config"])
     elif settings["name_or_path"] and not opened.is_new:
         earlier = (read_description(settings["name_or_path"]) or {}).get("generation", {})
-    kept = {name: value for name, value in earlier.items() if name not in now}
+    kept = {name: value for name, value in earlier.items() if name not in chosen}
     if kept and saved is None:
         rank_zero_info(f"The export generates with {kept}. To change that, set model.generation.")
-    _apply(model, kept, now, opened.is_new, settings["config"] or {})
-    return kept | now
+    _apply(model, kept, chosen, opened.is_new, settings["config"] or {})
+    return kept | chosen
 
 
 def _chosen_in(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,7 +61,7 @@ def _chosen_in(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _apply(
     model: Any, kept: dict[str, Any], chosen: dict[str, Any], is_new: bool, given_config: Mapping[str, Any]
 ) -> None:
-    """It refuses now what transformers would refuse to save at the end of the run."""
+    """Set `model.generation_config`, and refuse now what transformers would refuse to save at the end of the run."""
     from transformers import GenerationConfig
 
     known = set(GenerationConfig().to_dict())
@@ -77,11 +81,13 @@ def _apply(
     settings = {name: value for name, value in model.generation_config.to_diff_dict().items() if name not in outdated}
     settings |= kept
     search = settings | chosen
-    idle = [
-        *(() if search.get("do_sample") else _SAMPLING),
-        *(() if (search.get("num_beams") or 1) > 1 else _BEAM_SEARCH),
-    ]
-    settings = {name: value for name, value in settings.items() if name not in idle} | chosen
+    unused: list[str] = []
+    if not search.get("do_sample"):
+        unused += _SAMPLING
+    beams = search.get("num_beams") or 1
+    if beams <= 1:
+        unused += _BEAM_SEARCH
+    settings = {name: value for name, value in settings.items() if name not in unused} | chosen
     try:
         with quiet_transformers(errors_only=True):
             model.generation_config = GenerationConfig(**settings)
@@ -100,7 +106,7 @@ def edited_settings(before: Mapping[str, Any], config: Any, chosen: Mapping[str,
     return {name: value for name, value in now.items() if value != before.get(name) and not name.startswith("_")}
 
 
-def in_step(config: Any, from_data: Mapping[str, Any], chosen: Mapping[str, Any]) -> Any:
+def with_data_settings(config: Any, from_data: Mapping[str, Any], chosen: Mapping[str, Any]) -> Any:
     """A copy of a generation config with the data's tokens and lengths, wherever the user has not chosen others."""
     config = copy.deepcopy(config)
     for name, value in from_data.items():
@@ -124,7 +130,12 @@ def causal_settings(model: Any, data: DataDescription) -> dict[str, Any]:
 
 def stop_tokens(model: Any, eos_id: int | None) -> list[int]:
     own = model.generation_config.eos_token_id
-    stops = [] if own is None else [own] if isinstance(own, int) else list(own)
+    if own is None:
+        stops = []
+    elif isinstance(own, int):
+        stops = [own]
+    else:
+        stops = list(own)
     return stops if eos_id is None or eos_id in stops else [eos_id, *stops]
 
 

@@ -31,9 +31,10 @@ def load_config(name_or_path: str | None, overrides: Mapping[str, Any], trust_re
             config, unused = AutoConfig.from_pretrained(
                 name_or_path, trust_remote_code=trust_remote_code, return_unused_kwargs=True, **settings
             )
-    for name in (name for name in settings if name in unused and name not in _UNDECLARED):
-        known = set(config.to_dict()) - set(unused)
-        raise MetalmError(f"model.config.{name} is not a setting of {config.model_type}.{suggestion(name, known)}")
+    for name in settings:
+        if name in unused and name not in _UNDECLARED:
+            known = set(config.to_dict()) - set(unused)
+            raise MetalmError(f"model.config.{name} is not a setting of {config.model_type}.{suggestion(name, known)}")
     if "id2label" in settings:  # JSON has made its keys text.
         config.id2label = {int(index): label for index, label in config.id2label.items()}
     return config
@@ -84,7 +85,9 @@ def load_pretrained(
 def report_new_weights(source: str, missing: list[str], body: str) -> None:
     if not missing:
         return
-    names = ", ".join(missing[:3]) + (f" and {len(missing) - 3} more" if len(missing) > 3 else "")
+    names = ", ".join(missing[:3])
+    if len(missing) > 3:
+        names += f" and {len(missing) - 3} more"
     if any(name.startswith(f"{body}.") and ".pooler." not in name for name in missing):
         rank_zero_warn(f"{source} lacks {names}, so they start at random. Check model.name_or_path and model.config.")
     else:
@@ -116,7 +119,7 @@ def quiet_transformers(errors_only: bool = False) -> Iterator[None]:
     shown = logging.is_progress_bar_enabled()
     verbosity = logging.get_verbosity()
     downloads_shown = not hub.are_progress_bars_disabled()
-    with warnings.catch_warnings(action="ignore"):  # That an environment variable has the last word.
+    with warnings.catch_warnings(action="ignore"):  # It warns if an environment variable overrides this call.
         logging.disable_progress_bar()
     if downloads_shown:
         hub.enable_progress_bars()

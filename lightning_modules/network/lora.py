@@ -12,7 +12,7 @@ from torch import nn
 from datamodules.errors import MetalmError, suggestion
 from lightning_modules.network.bypass import on_trial, trial_ids
 from lightning_modules.network.embeddings import plain_name, vocabulary_weights
-from lightning_modules.network.new_weights import settle_rows, train_rows, train_whole
+from lightning_modules.network.new_weights import merge_rows, train_rows, train_whole
 from lightning_modules.network.optional_imports import import_bitsandbytes
 
 
@@ -53,9 +53,12 @@ class Adapters:
 
 
 def plan_adapters(model: Any, lora: Lora, whole: Sequence[str] = (), new_tokens: range = range(0)) -> Adapters:
+    targets = lora.targets or ["all-linear"]
+    if isinstance(lora.targets, str):
+        targets = [lora.targets]
     layers = []
     fused = []
-    for target in [lora.targets] if isinstance(lora.targets, str) else lora.targets or ["all-linear"]:
+    for target in targets:
         if target == "all-linear":
             layers += _linear_layers(model)
             fused += _expert_weights(model)
@@ -75,7 +78,10 @@ def plan_adapters(model: Any, lora: Lora, whole: Sequence[str] = (), new_tokens:
 
 
 def adapters_of_version_1(model: Any, checkpoint: Mapping[str, Any], head: Sequence[str]) -> Adapters:
-    """Such a checkpoint has no record of them. It left fused experts out, and trained all embeddings for a marker."""
+    """Work out the adapters of a checkpoint of format version 1, which has no record of them.
+
+    That version left fused experts out, and trained the whole embeddings if any token was added.
+    """
     own = checkpoint["metalm"]
     suffix = ".lora_A.default.weight"
     adapted = [
@@ -107,15 +113,17 @@ def inject(model: Any, lora: Lora, adapters: Adapters) -> Any:
     from peft import LoraModel
 
     with warnings.catch_warnings():
-        # peft corrects the first for each layer. The second is about merging, and our export unties such weights.
+        # peft corrects `fan_in_fan_out` for each layer. Tied embeddings matter in merging, and our export unties them.
         warnings.filterwarnings("ignore", "fan_in_fan_out|.*tie_word_embeddings")
         try:
             tuner = LoraModel(model, peft_config(model, lora, adapters), "default")
         except ValueError as error:
             raise MetalmError(f"model.lora: {error}") from error
-    for layer in model.modules():
-        if lora.dropout and adapters.fused and hasattr(layer, "lora_dropout") and not hasattr(layer, "parameter_name"):
-            layer.lora_dropout["default"] = nn.Dropout(lora.dropout)
+    if lora.dropout and adapters.fused:
+        # `peft_config` had to turn dropout off for all adapters. Give it back to those that are not on fused experts.
+        for layer in model.modules():
+            if hasattr(layer, "lora_dropout") and not hasattr(layer, "parameter_name"):
+                layer.lora_dropout["default"] = nn.Dropout(lora.dropout)
     return tuner
 
 
@@ -126,7 +134,7 @@ def peft_config(model: Any, lora: Lora, adapters: Adapters, **more: Any) -> Any:
     return LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
-        lora_dropout=0.0 if adapters.fused else lora.dropout,  # peft refuses it for all if it cannot do it for some.
+        lora_dropout=0.0 if adapters.fused else lora.dropout,  # peft refuses any dropout beside fused experts.
         target_modules=list(adapters.layers),
         target_parameters=list(adapters.fused) or None,
         fan_in_fan_out=not adapters.fused and any(isinstance(layer, Conv1D) for layer in model.modules()),
@@ -138,7 +146,7 @@ def remove_adapters(model: Any) -> None:
     """Undo `add_adapters`. What the adapters had learnt is lost."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    settle_rows(model)
+    merge_rows(model)
     for name, layer in list(model.named_modules()):
         if isinstance(layer, BaseTunerLayer) and name == plain_name(name):
             model.set_submodule(name, layer.get_base_layer())
@@ -153,7 +161,7 @@ def extend_new_tokens(model: Any, adapters: Adapters, new_tokens: range) -> Adap
         )
     start = min([new_tokens.start, *adapters.new_tokens])
     adapters = dataclasses.replace(adapters, new_tokens=[start, new_tokens.stop])
-    settle_rows(model)
+    merge_rows(model)
     _train_new_tokens(model, adapters)
     return adapters
 
@@ -165,7 +173,7 @@ def _train_new_tokens(model: Any, adapters: Adapters) -> None:
 
 
 def _linear_layers(model: Any) -> list[str]:
-    """Those of the body that are called. An adapter has no effect where a model reads the layer's weight itself."""
+    """The base model's linear layers that are called. An adapter has no effect where only the weight is read."""
     from transformers.pytorch_utils import Conv1D
 
     body = set(model.base_model.modules()) - {model.get_output_embeddings()}
@@ -178,7 +186,9 @@ def _linear_layers(model: Any) -> list[str]:
         parent, _, own_name = name.rpartition(".")
         # A state-space layer's fused kernel takes this weight directly, and peft refuses it for that reason.
         in_kernel = own_name == "out_proj" and hasattr(model.get_submodule(parent), "A_log")
-        is_router = "Router" in type(layer).__name__  # It gives its choices too, which peft cannot add to.
+        is_router = (
+            "Router" in type(layer).__name__
+        )  # It returns a tuple, to which peft cannot add an adapter's output.
         if (layer in called or "expert" in name) and not in_kernel and not is_router:
             names.append(name)
     return names
@@ -245,11 +255,13 @@ def _is_in(weight: str, target: str) -> bool:
 
 
 def _warn_of_unused_targets(model: Any, lora: Lora) -> None:
-    """peft says nothing as long as one target is found."""
+    """peft itself does not warn as long as one target is found."""
     names = [plain_name(name) for name, _ in (*model.named_modules(), *model.named_parameters())]
     if any(hasattr(layer, "parameter_name") for layer in model.modules()):
-        return  # It may have understood an older name for the experts.
-    for target in lora.targets if isinstance(lora.targets, list) else ():
+        return  # peft may have understood an older name for the experts.
+    if not isinstance(lora.targets, list):
+        return
+    for target in lora.targets:
         if target != "all-linear" and not any(_ends_with(name, target) for name in names):
             near = suggestion(target, {name.rpartition(".")[2] for name in names})
             rank_zero_warn(f"model.lora.targets names {target!r}, and the model has no such layer.{near}")

@@ -76,9 +76,11 @@ def weights_to_save(model: Any, state: Mapping[str, Tensor]) -> tuple[dict[str, 
 
 
 def _ties(model: Any) -> dict[str, str]:
-    """For each further name of a weight, its first."""
+    """Map each later name of a tied weight to its first name."""
     first_names: dict[Tensor, str] = {}
-    names = {
-        name: first_names.setdefault(weight, name) for name, weight in model.named_parameters(remove_duplicate=False)
-    }
-    return {name: first for name, first in names.items() if name != first}
+    ties = {}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        first = first_names.setdefault(weight, name)
+        if name != first:
+            ties[name] = first
+    return ties

@@ -37,13 +37,14 @@ def train_rows(model: nn.Module, weights: Iterable[nn.Parameter], start: int, st
     _Overlay(layers).attach(model)  # Some heads read the embedding's weight without calling it.
 
 
-def settle_rows(model: nn.Module) -> None:
+def merge_rows(model: nn.Module) -> None:
     """Undo `train_rows`, and keep the rows' values."""
     for layer in model.modules():
         for name, _ in list(layer.named_parameters(recurse=False)):
             if name.endswith(ROWS):
+                weight_name = name.removesuffix(ROWS)
                 with torch.no_grad():
-                    getattr(layer, name.removesuffix(ROWS)).copy_(weight_in_use(layer, name.removesuffix(ROWS)))
+                    getattr(layer, weight_name).copy_(weight_in_use(layer, weight_name))
                 delattr(layer, name)
 
 

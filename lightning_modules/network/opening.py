@@ -24,9 +24,9 @@ DESCRIPTION_FILE = "metalm.json"
 @dataclass(frozen=True)
 class Opened:
     model: Any
-    is_new: bool = False  # All its weights are random, and its idea of the tokenizer is a default.
+    is_new: bool = False  # All its weights are random, and its config's vocabulary and special tokens are defaults.
     new_weights: list[str] = field(default_factory=list)  # Those that the pretrained model lacked.
-    tokenizer: str | None = None  # Where its own is.
+    tokenizer: str | None = None  # The Hub name or the folder of the model's own tokenizer.
     deferred: DeferredBlocks = field(default_factory=nothing_deferred)
 
 
@@ -43,8 +43,13 @@ def open_model(auto_class: str, arguments: Mapping[str, Any], saved_config: dict
     elif saved_config is not None:
         opened = Opened(load_model(auto_class, load_config(None, saved_config, trust), dtype, trust))
     elif name is None or not arguments["pretrained"]:
-        build = partial(load_model, auto_class, load_config(name, arguments["config"] or {}, trust), dtype, trust)
-        model, deferred = defer_new(build) if is_deferring() else (build(), nothing_deferred())
+        config = load_config(name, arguments["config"] or {}, trust)
+        build = partial(load_model, auto_class, config, dtype, trust)
+        if is_deferring():
+            model, deferred = defer_new(build)
+        else:
+            model = build()
+            deferred = nothing_deferred()
         new_weights = [path for path, _ in model.named_parameters()]
         opened = Opened(model, is_new=True, new_weights=new_weights, tokenizer=name, deferred=deferred)
     elif is_quantized:

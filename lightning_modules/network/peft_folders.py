@@ -108,9 +108,10 @@ def merge_peft_folder(model: Any, name: str, size: int | None, allow_pickle: boo
             f"{name} has no {WEIGHTS_FILE}. If you trust its pickled weights, set model.allow_pickle=true."
         )
     if size is None:
-        embedding = next(path for path, layer in model.named_modules() if layer is model.get_input_embeddings())
+        embedding_name = next(path for path, layer in model.named_modules() if layer is model.get_input_embeddings())
         stored = {plain_name(key): weight for key, weight in load_peft_weights(name, "cpu").items()}
-        size = len(stored.get(f"{_PREFIX}{embedding}.weight", model.get_input_embeddings().weight))
+        embedding = stored.get(f"{_PREFIX}{embedding_name}.weight", model.get_input_embeddings().weight)
+        size = len(embedding)
     if size != vocabulary_size(model):
         resize(model, size)
     is_tied = getattr(model.config, "tie_word_embeddings", False)

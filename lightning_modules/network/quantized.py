@@ -107,7 +107,7 @@ def _is_linear(layer: nn.Module) -> bool:
 
 
 def quantized_bytes(layer: Any, quantization: str) -> float:
-    """What a plain layer's weight would take."""
+    """The bytes that a plain layer's weight would take once quantised, with its scales."""
     count = layer.weight.numel()
     if quantization == "nf4":
         return count / 2 + 4 * count / _NF4_BLOCK
@@ -155,9 +155,10 @@ def _quantizing(plain: Any, quantization: str) -> Iterator[dict[str, Any]]:
     )
     with contextlib.ExitStack() as changes:
         # transformers spares T5's `wo` layers for the sake of fp16. They are over a quarter of T5-11B's weights.
-        for kind in {kind for part in plain.modules() for kind in type(part).__mro__}:
-            if vars(kind).get("_keep_in_fp32_modules"):
-                changes.enter_context(_changed(kind, "_keep_in_fp32_modules", None))
+        classes = {cls for layer in plain.modules() for cls in type(layer).__mro__}
+        for cls in classes:
+            if vars(cls).get("_keep_in_fp32_modules"):
+                changes.enter_context(_changed(cls, "_keep_in_fp32_modules", None))
         changes.enter_context(_changed(modeling_utils, "safe_open", _open_unmapped))
         changes.enter_context(register_module_parameter_registration_hook(_return_freed_memory))
         yield {"quantization_config": config, "device_map": {"": _own_device()}}
