@@ -179,8 +179,7 @@ class Seq2SeqLM(TaskModule):
         return getattr(strategy, "shard_weights", False) or "FSDP" in type(strategy).__name__
 
     def _input_mask(self, batch: Seq2SeqBatch) -> Tensor:
-        kind = self.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.model.dtype
+        dtype = devices.autocast_dtype(self.device, default=self.model.dtype)
         return additive_mask(self._visible(batch), dtype)[:, None, None]
 
     def _visible(self, batch: Seq2SeqBatch) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from datamodules.batches import BatchInfo
 from datamodules.errors import MetalmError
-from lightning_modules.devices import send
+from lightning_modules.devices import autocast_dtype, send
 from lightning_modules.network import attention, gpu_attention, longrope
 from lightning_modules.network.branches import BranchingBatch, sees_ancestors, trial_tree
 from lightning_modules.network.bypass import on_trial
@@ -112,7 +112,7 @@ class PackedRunner:
         inputs["position_ids"] = batch.position_ids + self.first_position
         device = batch.input_ids.device
         rows, length = batch.input_ids.shape
-        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else network.dtype
+        dtype = autocast_dtype(device, default=network.dtype)
         if isinstance(batch, BranchingBatch):
             distance = batch.position_ids[:, None, :, None] - batch.position_ids[:, None, None, :]
             masks = self._windowed(sees_ancestors(batch.branch_ends), distance, dtype)
