@@ -18,12 +18,14 @@ class ClassMetrics(SumMetric):
         super().__init__(sums=1, counts=0)
         self._names = names
         self._positive = positive
+        # For each class, its true, predicted and right examples.
         self.add_state("counts", torch.zeros(3, classes, dtype=torch.int64), dist_reduce_fx="sum")
 
     def update(self, losses: Tensor, logits: Tensor, labels: Tensor, scored: Tensor) -> None:
         """`logits` are [examples, classes], and the others [examples]."""
         classes = torch.arange(logits.shape[-1], device=logits.device)
-        true, predicted = ((found[:, None] == classes) & scored[:, None] for found in (labels, logits.argmax(dim=-1)))
+        true = (labels[:, None] == classes) & scored[:, None]
+        predicted = (logits.argmax(dim=-1)[:, None] == classes) & scored[:, None]
         self.add([losses.sum()], [true.sum(dim=0), predicted.sum(dim=0), (true & predicted).sum(dim=0)])
 
     def compute(self) -> dict[str, float]:
@@ -95,7 +97,8 @@ class RegressionMetrics(SumMetric):
         # Joined on the host, where a new length compiles nothing.
         parts = self.pairs if isinstance(self.pairs, list) else [self.pairs]
         rows = torch.cat([part.cpu() for part in parts]).double().numpy()
-        predicted, true, _ = rows[rows[:, 2] > 0].T
+        _, _, scored = rows.T
+        predicted, true, _ = rows[scored > 0].T
         found = {"pearson": _pearson(predicted, true), "spearman": _pearson(rankdata(predicted), rankdata(true))}
         return figures | {name: found[name] for name in self._names}
 

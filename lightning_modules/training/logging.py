@@ -13,9 +13,11 @@ def ends_step(trainer: L.Trainer, batch_idx: int) -> bool:
 
 def logs_now(trainer: L.Trainer, batch_idx: int) -> bool:
     """For `on_train_batch_end`: whether a step has just ended that should be logged. The last one always is."""
-    every, step = trainer.log_every_n_steps, trainer.global_step  # type: ignore[attr-defined]
-    last = step == trainer.max_steps or (trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs)
-    return ends_step(trainer, batch_idx) and every > 0 and (step % every == 0 or last)
+    every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+    step = trainer.global_step
+    ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+    is_last_step = step == trainer.max_steps or ends_last_epoch
+    return ends_step(trainer, batch_idx) and every > 0 and (step % every == 0 or is_last_step)
 
 
 def log_scalars(trainer: L.Trainer, values: Mapping[str, float]) -> None:

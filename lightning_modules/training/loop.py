@@ -21,7 +21,8 @@ class SummedLossModule(KeepsHooks, abc.ABC):
     def __init__(self) -> None:
         super().__init__()
         self.scoreboard = Scoreboard(self._metric)
-        self._batch: Any = None  # These two are set during a training step alone.
+        # The batch and its hidden states, kept during a training step so that `extra_loss` can reuse them.
+        self._batch: Any = None
         self._hidden: Tensor | None = None
 
     @abc.abstractmethod
@@ -40,11 +41,13 @@ class SummedLossModule(KeepsHooks, abc.ABC):
         return None
 
     def hidden_states(self, batch: Any) -> Tensor:
-        """For `extra_loss`: the last layer's output, as [rows, length, features]. Of two stacks, the decoder's.
+        """For `extra_loss`: the last layer's output, as [rows, length, features]. In a seq2seq model, the decoder's.
 
         Where the step's own loss was computed from them, they are not computed again.
         """
-        return self._hidden if self._hidden is not None and batch is self._batch else self._hidden_states(batch)
+        if self._hidden is not None and batch is self._batch:
+            return self._hidden
+        return self._hidden_states(batch)
 
     def keep_hidden(self, hidden: Tensor) -> Tensor:
         if self._batch is not None:
@@ -105,7 +108,8 @@ class SummedLossModule(KeepsHooks, abc.ABC):
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         loaders = self.trainer.val_dataloaders
-        with self.scoreboard.also_for(list(loaders)[dataloader_idx] if isinstance(loaders, Mapping) else None):
+        set_name = list(loaders)[dataloader_idx] if isinstance(loaders, Mapping) else None
+        with self.scoreboard.also_for(set_name):
             self._evaluate(batch, "val")
 
     def test_step(self, batch: Any, batch_idx: int) -> None:

@@ -32,7 +32,8 @@ class SumMetric(Metric):
         device = self.sums.device
         if needs_fixed_shapes(device):
             # Sent from the host. Copying the zeros on the device is one more graph, first met at the first logged step.
-            self.sums, self.counts = (torch.zeros(t.shape, dtype=t.dtype).to(device) for t in (self.sums, self.counts))
+            self.sums = torch.zeros(self.sums.shape, dtype=self.sums.dtype).to(device)
+            self.counts = torch.zeros(self.counts.shape, dtype=self.counts.dtype).to(device)
 
     def read(self) -> tuple[list[float], list[int]]:
         return self.sums.cpu().tolist(), self.counts.cpu().tolist()
@@ -49,8 +50,8 @@ class LanguageModelMetrics(SumMetric):
         self.add([(losses * scored).sum()], [scored.sum(), text_bytes.sum()])
 
     def compute(self) -> dict[str, float]:
-        (loss,), (tokens, size) = self.read()
-        return language_model_figures(loss, tokens, size)
+        (loss,), (tokens, text_bytes) = self.read()
+        return language_model_figures(loss, tokens, text_bytes)
 
 
 def language_model_figures(loss: float, tokens: int, size: int) -> dict[str, float]:
@@ -62,8 +63,8 @@ def language_model_figures(loss: float, tokens: int, size: int) -> dict[str, flo
 
 class StepCounts(NamedTuple):
     healthy: bool  # Whether every loss and gradient has been finite, but for the gradients of skipped steps.
-    steps: int  # Up to the first that was not.
-    skipped: int  # The latest steps, in a row, that fp16's scaler left out.
+    steps: int  # The steps before the first with a non-finite loss or gradient.
+    skipped: int  # How many of the latest steps, in a row, fp16's scaler left out.
 
 
 class FiniteSteps(Metric):
@@ -81,6 +82,7 @@ class FiniteSteps(Metric):
         self.add_state("skipped", torch.zeros(1, dtype=torch.int64), dist_reduce_fx="max")
 
     def update(self, value: Tensor, ends_step: bool, may_overflow: bool = False) -> None:
+        # Products instead of `if`, which would read from the device.
         is_finite = value.detach().isfinite()
         if may_overflow:
             self.skipped = (self.skipped + 1) * ~is_finite

@@ -88,10 +88,12 @@ class Muon(torch.optim.Optimizer):
             rate, decay = torch.tensor([rate, decay], dtype=torch.float32).to(weights[0].device).unbind()
         for batch in _same_shapes(weights):
             directions = torch.stack([self._direction(weight, group["momentum"]) for weight in batch])
-            updates = (
-                _orthogonalise_shards(directions) if isinstance(directions, DTensor) else orthogonalise(directions)
-            )
-            updates = updates.to(directions.dtype) * (_UPDATE_RMS * math.sqrt(max(directions.shape[-2:]))) * rate
+            if isinstance(directions, DTensor):
+                updates = _orthogonalise_shards(directions)
+            else:
+                updates = orthogonalise(directions)
+            scale = _UPDATE_RMS * math.sqrt(max(directions.shape[-2:]))
+            updates = updates.to(directions.dtype) * scale * rate
             for weight, update in zip(batch, updates.unbind(), strict=True):
                 if group["weight_decay"]:
                     weight.mul_(decay)
@@ -163,7 +165,8 @@ def _orthogonalise_shards(directions: DTensor) -> Tensor:
     mesh = directions.device_mesh
     whole = directions.full_tensor()
     matrices = whole.flatten(0, -3)
-    padded = nn.functional.pad(matrices, (0, 0, 0, 0, 0, -len(matrices) % mesh.size()))
+    fillers = -len(matrices) % mesh.size()  # So that every rank gets as many matrices.
+    padded = nn.functional.pad(matrices, (0, 0, 0, 0, 0, fillers))
     everywhere = [Shard(0)] * mesh.ndim
     share = distribute_tensor(padded, mesh, everywhere, src_data_rank=None).to_local()
     done = DTensor.from_local(orthogonalise(share).contiguous(), mesh, everywhere).full_tensor()

@@ -66,15 +66,16 @@ def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     embeddings = {
         id(weight) for layer in model.modules() if isinstance(layer, nn.Embedding) for weight in layer.parameters()
     }
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    decays = [weight.ndim >= 2 and id(weight) not in embeddings for weight in trained]
-    groups = [
-        {
-            "params": [w for w, d in zip(trained, decays, strict=True) if d == decay],
-            "weight_decay": weight_decay * decay,
-        }
-        for decay in (True, False)
-    ]
+    decayed = []
+    undecayed = []
+    for weight in model.parameters():
+        if not weight.requires_grad:
+            continue
+        if weight.ndim >= 2 and id(weight) not in embeddings:
+            decayed.append(weight)
+        else:
+            undecayed.append(weight)
+    groups = [{"params": decayed, "weight_decay": weight_decay}, {"params": undecayed, "weight_decay": 0.0}]
     return [group for group in groups if group["params"]]
 
 
@@ -99,7 +100,8 @@ def make_optimizer(
 
 def _keep_kernel(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     """Whether to fuse depends on this run's device and scaler, not on those of the run that saved the state."""
-    return saved | {"param_groups": [group | {"fused": optimizer.defaults["fused"]} for group in saved["param_groups"]]}
+    groups = [group | {"fused": optimizer.defaults["fused"]} for group in saved["param_groups"]]
+    return saved | {"param_groups": groups}
 
 
 def scales_loss(trainer: Any) -> bool:
@@ -110,10 +112,11 @@ def allocate_state(optimizer: torch.optim.Optimizer) -> None:
     """Make AdamW's moments now, on the CPU. Made after a step, they would lie scattered over the heap for good."""
     if type(optimizer) is not torch.optim.AdamW:
         return
-    for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
-        if type(weight) is nn.Parameter and weight.is_cpu and not optimizer.state.get(weight):
-            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-            optimizer.state[weight] = {"step": torch.zeros((), dtype=torch.float32), **moments}
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if type(weight) is nn.Parameter and weight.is_cpu and not optimizer.state.get(weight):
+                moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+                optimizer.state[weight] = {"step": torch.zeros((), dtype=torch.float32), **moments}
 
 
 def clip_gradients(wrapper: Any, weights: list[nn.Parameter], limit: float, by_value: bool) -> torch.Tensor:
@@ -122,8 +125,9 @@ def clip_gradients(wrapper: Any, weights: list[nn.Parameter], limit: float, by_v
         norm = wrapper.clip_grad_norm_(limit if limit and not by_value else math.inf)
     else:
         norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-        norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
-        # Only on the CPU is looking at the norm cheaper than a pass over the gradients.
+        if hasattr(norm, "full_tensor"):
+            norm = norm.full_tensor()
+        # On the CPU, a norm within the limit saves a pass over the gradients. Elsewhere, reading it would cost more.
         if limit and not by_value and (norm.device.type != "cpu" or norm > limit):
             nn.utils.clip_grads_with_norm_(weights, limit, norm)
     if limit and by_value:

@@ -20,7 +20,7 @@ STAGES = ("train", "val", "test")
 _MOST_SKIPPED = 32
 
 
-class _Both:
+class _Tee:
     """Passes each call on to two metrics."""
 
     def __init__(self, *metrics: Any) -> None:
@@ -42,7 +42,8 @@ class Scoreboard(nn.Module):
         # Stays on the host, outside the module's tree, because copying a metric on XLA would compile a graph.
         self._blank = {"val": make_metric("val")}
         self._running_set: str | None = None
-        self._counts: StepCounts | None = StepCounts(True, 0, 0)  # None if there has been a batch since they were read.
+        # None if there has been a batch since they were read.
+        self._counts: StepCounts | None = StepCounts(healthy=True, steps=0, skipped=0)
         self._training_device = torch.device("cpu")
         self._first_step = 0
         self._learning_rate = 0.0
@@ -50,7 +51,9 @@ class Scoreboard(nn.Module):
 
     def __getitem__(self, stage: str) -> Any:
         metric = self._metrics[f"{stage}_"]
-        return _Both(metric, self._sets[self._running_set]) if stage == "val" and self._running_set else metric
+        if stage == "val" and self._running_set:
+            return _Tee(metric, self._sets[self._running_set])
+        return metric
 
     def __setitem__(self, stage: str, metric: Metric) -> None:
         """`metric` is new, and on the host."""
@@ -60,7 +63,7 @@ class Scoreboard(nn.Module):
     def start_training(self, step: int) -> None:
         self._first_step = step
         self._finite.reset()
-        self._counts = StepCounts(True, 0, 0)
+        self._counts = StepCounts(healthy=True, steps=0, skipped=0)
         self._training_device = self._finite.device
         self["train"].reset()
 
@@ -89,7 +92,7 @@ class Scoreboard(nn.Module):
         self._gradient_norm = gradient_norm
 
     def _read_counts(self) -> StepCounts:
-        """Of all ranks. They are kept, so that one rank alone may export after a fit."""
+        """The counts over all ranks. They are cached, so that one rank alone may export after a fit."""
         if self._counts is None:
             # After an interrupted fit the module is back on the host, whose tensors NCCL does not take.
             if self._finite.device != self._training_device:
@@ -115,7 +118,7 @@ class Scoreboard(nn.Module):
     def end_training(self) -> None:
         self.require_finite()
         counts = self._read_counts()
-        if 0 < counts.steps == counts.skipped:
+        if counts.steps > 0 and counts.skipped == counts.steps:
             rank_zero_warn(
                 f"The gradient overflowed fp16 in all {counts.steps} steps, so no weight has changed. "
                 "Train for longer, or use bf16-mixed or 32-true precision."

@@ -44,7 +44,7 @@ def build_optimizer(module: Any, trained: nn.Module, given: Any) -> Optimizer:
 def _users_optimizer(settings: Mapping[str, Any], trained: nn.Module, given: Any) -> Optimizer:
     factory = find_factory("model.optimizer", given, settings["optimizer"], Optimizer)
     rate = settings["learning_rate"]
-    groups = decay_groups(trained, 1.0)
+    groups = decay_groups(trained, 1.0)  # For now, 1 marks the group that decays, and 0 the other.
     for group in groups:
         if group["weight_decay"] and settings["weight_decay"] == DEFAULT_WEIGHT_DECAY:
             del group["weight_decay"]  # The optimizer's own applies.
@@ -67,7 +67,8 @@ def build_scheduler(module: L.LightningModule, optimizer: Optimizer, given: Any)
     settings = module.hparams
     if settings["lr_scheduler"] is None:
         return {"scheduler": ScheduledLR(optimizer, _schedule(settings, module.trainer)), "interval": "step"}
-    scheduler = find_factory("model.lr_scheduler", given, settings["lr_scheduler"], LRScheduler)(optimizer)
+    factory = find_factory("model.lr_scheduler", given, settings["lr_scheduler"], LRScheduler)
+    scheduler = factory(optimizer)
     config = {"scheduler": scheduler, "interval": settings["lr_scheduler_interval"]}
     if config["interval"] == "epoch" and module.trainer.max_epochs in (None, -1, 1):
         rank_zero_warn(

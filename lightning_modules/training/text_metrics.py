@@ -44,20 +44,22 @@ class TargetMetrics(SumMetric):
 
         # The target tokens, the examples, the exact matches, BLEU's counts and chrF's.
         super().__init__(sums=2, counts=3 + _BLEU_COUNTS + _CHRF_COUNTS)
-        # `force` only silences a warning about text that looks tokenised.
         self._smoothed = smoothed
+        # `force` only silences a warning about text that looks tokenised.
         self._bleu = BLEU(force=True)
         self._chrf = CHRF()
 
     def update(self, plain: Tensor, smoothed: Tensor, tokens: Tensor) -> None:
-        self.add([plain, smoothed], [tokens, *[torch.zeros_like(tokens)] * (len(self.counts) - 1)])
+        other_counts = [torch.zeros_like(tokens)] * (len(self.counts) - 1)
+        self.add([plain, smoothed], [tokens, *other_counts])
 
     def add_texts(self, outputs: Sequence[str], references: Sequence[str]) -> None:
         counts = np.zeros(len(self.counts), np.int64)
         if references:
             exact = sum(output.strip() == wanted.strip() for output, wanted in zip(outputs, references, strict=True))
-            ngrams = (scorer._extract_corpus_statistics(outputs, [references]) for scorer in (self._bleu, self._chrf))
-            counts += np.concatenate([[0, len(references), exact], *(np.sum(each, axis=0) for each in ngrams)])
+            bleu = np.sum(self._bleu._extract_corpus_statistics(outputs, [references]), axis=0)
+            chrf = np.sum(self._chrf._extract_corpus_statistics(outputs, [references]), axis=0)
+            counts += np.concatenate([[0, len(references), exact], bleu, chrf])
         self.counts = self.counts + torch.from_numpy(counts).to(self.counts.device)
 
     def compute(self) -> dict[str, float]:

@@ -26,7 +26,7 @@ class XLAAdamW(torch.optim.AdamW):
 def update_group(group: dict[str, Any], states: Any) -> None:
     """One AdamW step for a parameter group, with `states` as the optimizer keeps them."""
     rate = float(group["lr"])
-    (beta1, beta2) = group["betas"]
+    beta1, beta2 = group["betas"]
     factors: dict[int, tuple[torch.Tensor, ...]] = {}
     for weight in group["params"]:
         gradient = weight.grad
