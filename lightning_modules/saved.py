@@ -44,7 +44,7 @@ class SavedModule(PreparedModule):
         if self.generates:
             checkpoint["metalm"]["generation_config"] = json.loads(self._trained_generation_config().to_json_string())
             checkpoint["metalm"]["generation"] = self._generation
-        if self._base and frozen_weights.leaves_them_out(self.hparams):
+        if self._base and frozen_weights.are_left_out(self.hparams):
             frozen_weights.leave_out(self, checkpoint, self._base)
 
     def _trained_generation_config(self) -> Any:

@@ -57,16 +57,22 @@ def write_archive(state: Any, file: IO[bytes]) -> None:
             pickler.dump(state)
         archive.writestr("archive/byteorder", sys.byteorder)
         archive.writestr("archive/version", "3\n")
-        total = sum(_size(tensor) for _, tensor in pickler.records.values())
+        total = sum(_size(record.tensor) for record in pickler.records.values())
+        # Each new shape of slice is a graph for XLA to compile, so a tensor is sliced only if it is much of the total.
+        largest_unsliced = max(2 * _PIECE_BYTES, total // 20)
         for key, tensor in pickler.records.values():
-            # Each new shape of slice is a graph for XLA to compile, so only a large share of the whole is sliced.
-            whole = _size(tensor) <= max(2 * _PIECE_BYTES, total // 20) or tensor.device.type == "cpu"
-            parts = _shards(tensor) if hasattr(tensor, "full_tensor") else [tensor] if whole else _slices(tensor)
+            parts: Iterable[Tensor]
+            if hasattr(tensor, "full_tensor"):
+                parts = _shards(tensor)
+            elif _size(tensor) <= largest_unsliced or tensor.device.type == "cpu":
+                parts = [tensor]
+            else:
+                parts = _slices(tensor)
             _write_aligned(archive, f"archive/data/{key}", parts)
 
 
 def lend_shards(state: Any) -> None:
-    """On the other ranks: take part in each gather of the rank that is in `write_archive`, in its order."""
+    """Send this rank's shards to the rank that is in `write_archive`. Every other rank must call it meanwhile."""
     pickler = _Pickler(io.BytesIO())
     pickler.dump(state)
     for _, tensor in pickler.records.values():
@@ -101,7 +107,8 @@ def _write_aligned(archive: zipfile.ZipFile, name: str, parts: Iterable[Tensor])
 def _slices(tensor: Tensor) -> Iterator[Tensor]:
     """Runs of rows, on the host. The indices are data and always as many, so that XLA needs one graph for all."""
     rows = len(tensor)
-    count = math.ceil(rows / math.ceil(_size(tensor) / _PIECE_BYTES))
+    pieces = math.ceil(_size(tensor) / _PIECE_BYTES)
+    count = math.ceil(rows / pieces)
     for start in range(0, rows, count):
         indices = torch.arange(start, start + count).clamp(max=rows - 1).to(tensor.device)
         with torch.no_grad():

@@ -17,7 +17,8 @@ class KeepsArguments(L.LightningModule):
 
     def keep_arguments(self, arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
         """Call it from a constructor. `settings` are the plain forms of the task's `arguments`."""
-        calls = _constructor_calls(self)[1:]
+        calls = _constructor_calls(self)[1:]  # The innermost is the base class's, which only passes `arguments` here.
+        outermost = calls[-1]
         for call in calls:
             self.hparams.update(plain_values(call))
         self.hparams.update(settings)
@@ -26,11 +27,11 @@ class KeepsArguments(L.LightningModule):
         self._rate_was_set = False
         # An argument that came through unchanged has a plain form among the settings, even if it is a whole model.
         self._passed_through = {}
-        for name, value in calls[-1].items():
+        for name, value in outermost.items():
             setting = "name_or_path" if isinstance(value, nn.Module) else name
             if setting in arguments and value is arguments[setting]:
                 self._passed_through[name] = setting
-        others = {name: value for name, value in calls[-1].items() if name not in self._passed_through}
+        others = {name: value for name, value in outermost.items() if name not in self._passed_through}
         self._own_arguments = copy.deepcopy(plain_values(others))
         self._unsaved_arguments = [name for name in others if name not in self._own_arguments]
 
@@ -91,9 +92,9 @@ def _constructor_calls(instance: object) -> list[dict[str, Any]]:
 
 
 def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that a checkpoint can hold without pickled objects. A path becomes its text."""
-    spelt = {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
-    return {name: value for name, value in spelt.items() if _is_plain(value)}
+    """The values that a checkpoint can hold without pickled objects. A path becomes its text."""
+    converted = {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
+    return {name: value for name, value in converted.items() if _is_plain(value)}
 
 
 def _is_plain(value: Any) -> bool:

@@ -58,6 +58,7 @@ def read_index(path: str, mapped: bool = True) -> dict[str, Any]:
 
 
 def own_part(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """The checkpoint's `metalm` part, which the rest of this package calls `own`."""
     part = checkpoint.get("metalm") if isinstance(checkpoint, Mapping) else None
     if part is None:
         raise MetalmError("This checkpoint was not written by a metalm module. Load it with the code that wrote it.")
@@ -80,12 +81,11 @@ def require_same_data(module: L.LightningModule, checkpoint: Mapping[str, Any]) 
 
 def trains_own_weights(module: Any, checkpoint: Mapping[str, Any]) -> bool:
     """Whether the saved optimizer has a subclass's own weights. That of format version 1 has only the model's."""
-    saved = sum(
-        len(group["params"]) for state in checkpoint.get("optimizer_states", ()) for group in state["param_groups"]
-    )
+    groups = [group for state in checkpoint.get("optimizer_states", ()) for group in state["param_groups"]]
+    in_optimizer = sum(len(group["params"]) for group in groups)
     in_model = sum(weight.requires_grad for weight in module.model.parameters())
     in_module = sum(weight.requires_grad for weight in module.parameters())
-    if saved == in_model < in_module:
+    if in_optimizer == in_model and in_model < in_module:
         rank_zero_warn("The saved run did not train this subclass's own weights, so it carries on without them.")
         return False
     return True

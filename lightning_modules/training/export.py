@@ -74,9 +74,9 @@ def write_export(trained: Trained, destination: str, adapters_alone: bool = Fals
     filesystem, path = fsspec.core.url_to_fs(destination)
     is_local = isinstance(filesystem, LocalFileSystem)
     try:
-        earlier = (
-            [posixpath.basename(name) for name in filesystem.ls(path, detail=False)] if filesystem.exists(path) else []
-        )
+        earlier = []
+        if filesystem.exists(path):
+            earlier = [posixpath.basename(name) for name in filesystem.ls(path, detail=False)]
         if earlier and DESCRIPTION_FILE not in earlier:
             raise MetalmError(f"{destination} holds files that are not an export. Choose a new or empty folder.")
         card_name = _CARD_BESIDE_USERS if _CARD in earlier and _card_was_edited(filesystem, path) else _CARD
@@ -85,8 +85,9 @@ def write_export(trained: Trained, destination: str, adapters_alone: bool = Fals
             _write(trained, Path(scratch), base, card_name)
             # The description goes first, so that an interrupted export may be written over.
             names = sorted(os.listdir(scratch), key=lambda name: name != DESCRIPTION_FILE)
+            move = os.replace if is_local else filesystem.put_file
             for name in names:
-                (os.replace if is_local else filesystem.put_file)(f"{scratch}/{name}", f"{path}/{name}")
+                move(f"{scratch}/{name}", f"{path}/{name}")
         for name in set(earlier) - set(names):
             if any(fnmatch.fnmatch(name, pattern) for pattern in _REPLACED):
                 filesystem.rm_file(f"{path}/{name}")

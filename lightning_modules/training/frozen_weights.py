@@ -17,16 +17,19 @@ from lightning_modules.network.quantized import QUANTIZATIONS
 _SAMPLED_VALUES = 256
 
 
-def leaves_them_out(settings: Mapping[str, Any]) -> bool:
+def are_left_out(settings: Mapping[str, Any]) -> bool:
     return not settings["save_frozen_weights"] or settings["weights_dtype"] in QUANTIZATIONS
 
 
 def open_with_base(
     auto_class: str, arguments: Mapping[str, Any], own: Mapping[str, Any] | None
 ) -> tuple[Opened, dict[str, str] | None]:
-    """The model and, if it was read from somewhere, a record of it. `own` is of a checkpoint that is being loaded."""
+    """Open the model. If it is a pretrained one, also give its source and digest, by which a checkpoint can name it.
+
+    `own` is the `metalm` part of the checkpoint that is being loaded, if any.
+    """
     if own is not None and "frozen_weights" not in own:
-        if leaves_them_out(arguments):
+        if are_left_out(arguments):
             raise MetalmError(
                 "This checkpoint holds the whole model, so it cannot be quantised or leave out its frozen weights. "
                 "Export it, and give the export as model.name_or_path."
@@ -50,7 +53,7 @@ def open_with_base(
 
 
 def _describe_base(opened: Opened, name: str) -> dict[str, str]:
-    """Of a model that has just been loaded: where it is, and a hash of the start of each pretrained weight.
+    """Where a model that has just been loaded is from, and a hash of the start of each pretrained weight.
 
     Rounding to bfloat16, and leaving out the codes of quantised weights, make the hash the same on every device.
     """

@@ -1,4 +1,4 @@
-"""Subclasses override Lightning's hooks without `super()`, since those do nothing. Ours have to survive that."""
+"""Run metalm's hooks even if a subclass overrides them without `super()`, as is usual with Lightning's empty ones."""
 
 import functools
 import inspect
@@ -9,7 +9,7 @@ import lightning as L
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 
-_OURS: set[Callable[..., Any]] = set()
+_MARKED_HOOKS: set[Callable[..., Any]] = set()
 
 
 def always_runs(hook: Hook) -> Hook:
@@ -20,7 +20,7 @@ def always_runs(hook: Hook) -> Hook:
         self._hooks_run.add(hook.__name__)
         return hook(self, *args, **kwargs)
 
-    _OURS.add(noting)
+    _MARKED_HOOKS.add(noting)
     return cast(Hook, noting)
 
 
@@ -31,10 +31,12 @@ class KeepsHooks(L.LightningModule):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        # From the base upwards, so that the nearest of ours is kept.
-        members = (member for base in reversed(cls.__mro__) for member in vars(base).values())
-        ours = {member.__name__: member for member in members if inspect.isfunction(member) and member in _OURS}
-        for name, own in ours.items():
+        marked = {}
+        for base in reversed(cls.__mro__):  # Base classes first, so that the most derived marked hook is kept.
+            for member in vars(base).values():
+                if inspect.isfunction(member) and member in _MARKED_HOOKS:
+                    marked[member.__name__] = member
+        for name, own in marked.items():
             override = getattr(cls, name)
             if override is not own:
                 setattr(cls, name, _followed_by(own, override))

@@ -20,6 +20,7 @@ _OF_TASK = {
     "causal_lm": " A whole document was followed by the EOS token.",
     "text_to_text": " The text is `input_template`, from the settings below, with its fields filled in.",
 }
+_GENERATING_TASKS = ("causal_lm", "text_to_text")
 _TAGGED_TASKS = ("causal_lm", "masked_lm")
 _TAGS = (
     "**Tags inside the text are not rebuilt here.** A key that marks spans (local metadata, such as `html`) "
@@ -61,10 +62,13 @@ def model_card(
         header["pipeline_tag"] = _PIPELINES[data.task]
     if is_on_hub:
         header["base_model"] = base
-    parts = [
-        f"---\n{yaml.safe_dump(header)}---",
-        "# A model trained with metalm",
-        *([_QUANTIZED] if settings["weights_dtype"] in QUANTIZATIONS else []),
+    settings_files = "`metalm.json` has all of the data's."
+    if data.task in _GENERATING_TASKS:
+        settings_files += " `generation_config.json` has those of generation."
+    parts = [f"---\n{yaml.safe_dump(header)}---", "# A model trained with metalm"]
+    if settings["weights_dtype"] in QUANTIZATIONS:
+        parts.append(_QUANTIZED)
+    parts += [
         "## The tokens of training",
         _CHAT_TOKENS if data.objective == "chat" else _TOKENS + _OF_TASK.get(data.objective or data.task, ""),
         *_limits(data),
@@ -72,8 +76,7 @@ def model_card(
         "## Running it",
         _fenced("python", _running(auto_class, data, adapters)),
         "## Settings",
-        "`metalm.json` has all of the data's."
-        + (" `generation_config.json` has those of generation." if data.task in ("causal_lm", "text_to_text") else ""),
+        settings_files,
         _fenced("yaml", yaml.safe_dump(_shown_settings(settings, data), sort_keys=False, allow_unicode=True)),
     ]
     return "\n\n".join(parts) + "\n"
@@ -100,10 +103,13 @@ def _running(auto_class: str, data: DataDescription, adapters: Mapping[str, Any]
 
 
 def _loading_adapters(auto_class: str, data: DataDescription, adapters: Mapping[str, Any]) -> list[str]:
-    generates = data.task in ("causal_lm", "text_to_text")
+    generates = data.task in _GENERATING_TASKS
+    imports = ["AutoConfig", auto_class]
+    if generates:
+        imports.append("GenerationConfig")
     lines = [
         "from peft import PeftModel",
-        f"from transformers import AutoConfig, {auto_class}{', GenerationConfig' * generates}",
+        f"from transformers import {', '.join(imports)}",
         "",
         f"base = {adapters['base']!r}",
         f"config = AutoConfig.from_pretrained(base, **{adapters['config']!r})",

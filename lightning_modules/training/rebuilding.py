@@ -21,7 +21,9 @@ def rebuild(kind: type, own: dict[str, Any], overrides: Mapping[str, Any]) -> An
         module = kind(**_arguments(kind, own, overrides))
     finally:
         _REBUILDING.reset(token)
-    if overrides.keys() <= module.settings.keys() - {"learning_rate", "optimizer"}:
+    # An argument of a subclass's own may set the rate too.
+    unrelated_to_rate = module.settings.keys() - {"learning_rate", "optimizer"}
+    if all(name in unrelated_to_rate for name in overrides):
         module.hparams["learning_rate"] = own["settings"]["learning_rate"]  # `lr_find` may have set it since the call.
     return module
 
@@ -29,7 +31,10 @@ def rebuild(kind: type, own: dict[str, Any], overrides: Mapping[str, Any]) -> An
 def saved_part(kind: type) -> dict[str, Any] | None:
     """For a constructor: the `metalm` part of the checkpoint that it is being called for, if any."""
     found = _REBUILDING.get()
-    return found[1] if found is not None and found[0] is kind else None
+    if found is None:
+        return None
+    rebuilt_kind, own = found
+    return own if rebuilt_kind is kind else None
 
 
 def _arguments(kind: type, own: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def split_off_shards(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[s
 
 
 def _replaced(value: Any, matches: Callable[[Any], bool], replace: Callable[[Any], Any]) -> Any:
-    """A copy of nested dicts and lists."""
+    """A copy of nested dicts and lists, in which `replace` has been applied to each value that `matches`."""
     if matches(value):
         return replace(value)
     if isinstance(value, dict):
@@ -100,7 +100,7 @@ def with_shards(part: Any, index: Mapping[str, Any], path: str, allocate: Callab
     reader: Any = dcp.FileSystemReader(folder)
     reader.read_metadata = lambda *_, **__: contents
     try:
-        with warnings.catch_warnings(action="ignore"):  # That no other rank takes part.
+        with warnings.catch_warnings(action="ignore"):  # torch warns that no other rank takes part.
             dcp.load(tensors, storage_reader=reader, no_dist=True)
     except dcp.CheckpointException as error:
         raise MetalmError(f"{path} is damaged: a shard cannot be read. Use an earlier checkpoint.") from error
