@@ -3,14 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import lightning as L
 import numpy as np
 
 from datamodules.errors import MetalmError, RecordError, require_at_least
-from lightning_modules.causal_lm import CausalLM
 from metalm.evaluation.items import Item, Task
 from metalm.evaluation.scorer import Scorer
 from metalm.evaluation.trees import Request, common_length
@@ -45,18 +42,6 @@ class Answers:
         }
 
 
-def answer(
-    model: CausalLM | str | Path,
-    task: Task,
-    *,
-    shots: int = 0,
-    metadata: Mapping[str, Any] | None = None,
-    trainer: L.Trainer | None = None,
-) -> Answers:
-    """`metadata` replaces each item's own, so `{}` gives no prefix."""
-    return answer_with(Scorer(model, metadata or (), trainer=trainer), task, shots=shots, metadata=metadata)
-
-
 def answer_with(
     scorer: Scorer,
     task: Task,
@@ -66,7 +51,10 @@ def answer_with(
     examples: Task | None = None,
     seed: int = 0,
 ) -> Answers:
-    """The shots are drawn from `examples`, or else from the task's other items."""
+    """The shots are drawn from `examples`, or else from the task's other items.
+
+    `metadata` replaces each item's own, so `{}` gives no prefix.
+    """
     items = task.items
     contexts = few_shot_contexts(task, examples or task, shots, seed)
     openings = [_opening(scorer, item, metadata) for item in items]
