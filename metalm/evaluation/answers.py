@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class Answers:
     ids: list[str | int]
     groups: list[str]
     correct: np.ndarray  # The right choice is the likeliest. For a cloze, each of its tokens is.
-    correct_norm: np.ndarray  # The same, by the loss for each character of a choice.
+    correct_norm: np.ndarray  # The same, with each choice's loss divided by its length in characters.
     nats: np.ndarray  # The loss of the right answer.
     bytes: np.ndarray  # The size of the right answer, with the space before it.
     choices: np.ndarray  # How many the item has.
@@ -40,6 +40,12 @@ class Answers:
             "bits_per_byte": float(self.nats[items].sum() / self.bytes[items].sum() / math.log(2)),
             "chance": float(np.where(choices > 1, 1 / choices, 0).mean()),
         }
+
+
+class _EncodedChoice(NamedTuple):
+    item_number: int
+    tokens: np.ndarray  # The context, then the choice.
+    targets: int  # How many of the last tokens are scored.
 
 
 def answer_with(
@@ -60,7 +66,7 @@ def answer_with(
     openings = [_opening(scorer, item, metadata) for item in items]
     requests: list[Request] = []
     cut = np.zeros(len(items), bool)
-    for number, (text, targets) in _encoded_choices(scorer, items, contexts):
+    for number, text, targets in _encoded_choices(scorer, items, contexts):
         try:
             requests.append(scorer.request(openings[number], text, targets))
         except RecordError as error:
@@ -102,7 +108,7 @@ def _opening(scorer: Scorer, item: Item, metadata: Mapping[str, Any] | None) -> 
 
 
 def few_shot_contexts(task: Task, examples: Task, shots: int, seed: int = 0) -> list[str]:
-    """Every item gets the same shots, so that they are computed once for many. None is shown its own answer."""
+    """Every item gets the same shots, so that the model computes them once. No item is shown its own answer."""
     require_at_least("shots", shots, 0)
     if not shots:
         return [item.query for item in task.items]
@@ -110,7 +116,7 @@ def few_shot_contexts(task: Task, examples: Task, shots: int, seed: int = 0) -> 
     drawn: dict[Any, str] = {}
     for example in (examples.items[index] for index in order):
         drawn.setdefault(_question(example), example.query + example.continuation(example.gold) + _SHOT_SEPARATOR)
-        if len(drawn) > shots:
+        if len(drawn) > shots:  # The spare one is for an item that is itself among the shots.
             break
     contexts = []
     for item in task.items:
@@ -128,13 +134,12 @@ def _question(item: Item) -> Any:
 
 
 def _scored_text(item: Item, context: str) -> str:
-    return context[len(context.rstrip()) :] + item.continuation(item.gold)
+    trailing_whitespace = context[len(context.rstrip()) :]
+    return trailing_whitespace + item.continuation(item.gold)
 
 
-def _encoded_choices(
-    scorer: Scorer, items: list[Item], contexts: list[str]
-) -> Iterator[tuple[int, tuple[np.ndarray, int]]]:
-    """For each choice of each item: the item's number, the tokens of the whole text, and how many are scored.
+def _encoded_choices(scorer: Scorer, items: list[Item], contexts: list[str]) -> Iterator[_EncodedChoice]:
+    """Each choice of each item, in order.
 
     The text is tokenised in one piece, as in training. Whitespace that ends a context belongs to the next token.
     """
@@ -153,7 +158,7 @@ def _encoded_choices(
                 targets = len(whole) - common_length(context, whole)
                 if not targets:
                     raise MetalmError(f"{items[number].place}: the choice {choice!r} has no tokens. Fix the item.")
-                yield number, (whole, targets)
+                yield _EncodedChoice(number, whole, targets)
 
 
 def _lowest(values: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -164,4 +169,6 @@ def _lowest(values: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> tuple
     """
     is_lowest = values == np.repeat(np.minimum.reduceat(values, starts), counts)
     indices = np.flatnonzero(is_lowest)
-    return indices[indices.searchsorted(starts)], np.add.reduceat(is_lowest.astype(np.int64), starts) > 1
+    first_lowest = indices[indices.searchsorted(starts)]
+    lowest_counts = np.add.reduceat(is_lowest.astype(np.int64), starts)
+    return first_lowest, lowest_counts > 1

@@ -77,10 +77,15 @@ def attribute(
     texts = list(_read_texts(scorer, records, text_field, max_tokens))
     truths = [_written(scorer, key, text.values[key]) if key in text.values else None for text in texts]
     values = _candidates(scorer, key, candidates, texts)
-    shown = [text.values if keep_other_keys else {} for text in texts]
-    nats = _nats(scorer, texts, [[others | {key: value} for value in values.values()] for others in shown])
+    metadata = []
+    for text in texts:
+        others = text.values if keep_other_keys else {}
+        metadata.append([others | {key: value} for value in values.values()])
+    nats = _nats(scorer, texts, metadata)
     ids = pd.Index([text.id for text in texts], name="id")
-    losses = pd.DataFrame(nats, index=ids.map(str) if ids.dtype == object else ids, columns=list(values))
+    if ids.dtype == object:
+        ids = ids.map(str)
+    losses = pd.DataFrame(nats, index=ids, columns=list(values))
     setup = {"model": provenance.model_text(scorer.module, model), "versions": provenance.versions()}
     return Attribution(key, losses, truths, np.array([len(text.tokens) for text in texts]), setup)
 
@@ -128,11 +133,14 @@ def _candidates(scorer: Scorer, key: str, given: Sequence[Any] | None, texts: li
 
 
 def _nats(scorer: Scorer, texts: list[_Text], metadata: list[list[dict[str, Any]]]) -> np.ndarray:
-    """[texts, candidates]. A text is cut at the same places for every candidate, so that only the prefix differs."""
+    """The summed loss of each text under each candidate. Both it and `metadata` are [texts, candidates].
+
+    A text is cut at the same places for every candidate, so that only the prefix differs.
+    """
     nats = np.zeros((len(texts), len(metadata[0]) if texts else 0))
     requests: list[Request] = []
     cells: list[tuple[int, int]] = []
-    waiting = 0
+    pending_tokens = 0
     for number, text in enumerate(texts):
         openings = [scorer.opening(values) for values in metadata[number]]
         budget = scorer.seq_len - max(map(len, openings))
@@ -140,12 +148,13 @@ def _nats(scorer: Scorer, texts: list[_Text], metadata: list[list[dict[str, Any]
             chunk = text.tokens[start : start + budget]
             requests += [scorer.request(opening, chunk, len(chunk)) for opening in openings]
             cells += [(number, candidate) for candidate in range(len(openings))]
-        waiting += len(text.tokens) * len(openings)
-        if requests and (waiting >= _TOKENS_AT_ONCE or number == len(texts) - 1):
-            np.add.at(nats, tuple(np.array(cells).T), scorer.likelihoods(requests).nats)
+        pending_tokens += len(text.tokens) * len(openings)
+        if requests and (pending_tokens >= _TOKENS_AT_ONCE or number == len(texts) - 1):
+            rows, columns = np.array(cells).T
+            np.add.at(nats, (rows, columns), scorer.likelihoods(requests).nats)
             requests = []
             cells = []
-            waiting = 0
+            pending_tokens = 0
     if not nats.any():
         raise MetalmError("The records have no text. Check the source and text_field.")
     return nats
@@ -168,9 +177,9 @@ class Attribution(Report):
         likeliest = nats.argmin(axis=1)
         true = np.array([names.index(truth) if truth in names else -1 for truth in truths])
         judged = (true >= 0) & (tokens > 0)
-        own = nats[np.arange(len(nats)), true]
+        true_nats = nats[np.arange(len(nats)), true]
         # A tie counts against the true value, or a model that ignores the prefix would favour the first candidate.
-        ranks = (nats <= own[:, None]).sum(axis=1)
+        ranks = (nats <= true_nats[:, None]).sum(axis=1)
         self.losses = losses
         self.items = pd.DataFrame(
             {
@@ -184,7 +193,7 @@ class Attribution(Report):
         by_truth = {}
         for column in np.unique(true[judged]):
             rows = judged & (true == column)
-            excess = (nats[rows] - own[rows, None]).sum(axis=0) / tokens[rows].sum()
+            excess = (nats[rows] - true_nats[rows, None]).sum(axis=0) / tokens[rows].sum()
             by_truth[names[column]] = {
                 "texts": int(rows.sum()),
                 "accuracy": float((ranks[rows] == 1).mean()),
@@ -210,11 +219,13 @@ class Attribution(Report):
         tables = [
             Table("How often the true value is the likeliest", ["true value", "texts", "accuracy"], rows, "accuracy")
         ]
+        if len(names) > _MOST_TABLE_COLUMNS:
+            return tables
         matrices = [
             ("Loss with the value given, minus that with the true one (nats per token)", "loss_minus_true", "+.4f"),
             ("Texts for which each value is the likeliest", "likeliest", ","),
         ]
-        for title, field, style in matrices if len(names) <= _MOST_TABLE_COLUMNS else ():
+        for title, field, style in matrices:
             rows = [[name, *(Number(row[field][given], style) for given in names)] for name, row in by_truth.items()]
             tables.append(Table(title, ["true value", *names], rows, field))
         return tables

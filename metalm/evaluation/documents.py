@@ -5,7 +5,7 @@ import json
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightning as L
 import pandas as pd
@@ -54,7 +54,8 @@ def score(
         raise MetalmError(f"metadata is {metadata!r}. Give values by key, as in {{url: example.org}}, or {{}}.")
     scorer = Scorer(model, metadata or (), seq_len=seq_len, batch_tokens=batch_tokens, trainer=trainer)
     with tempfile.TemporaryDirectory() as scratch:
-        ids, keys, has_text = _survey(records, text_field, scorer.config)
+        survey = _survey(records, text_field, scorer.config)
+        keys = survey.keys
         config = scorer.config
         if metadata:
             _require_usable(metadata, scorer)
@@ -62,19 +63,24 @@ def score(
             text_field = _TEXT
             config = dataclasses.replace(config, paths={})
             keys = {key for key, value in metadata.items() if value is not None}
-        frame = pd.DataFrame({"nll": 0.0, "tokens": 0, "bytes": 0}, index=range(len(ids)))
-        if has_text:
+        frame = pd.DataFrame({"nll": 0.0, "tokens": 0, "bytes": 0}, index=range(len(survey.ids)))
+        if survey.has_text:
             # Without metadata the text is cut as it is with its own, so that the two compare token for token.
-            config = _with_only(config, keys, condition="absent" if metadata == {} else "real")
+            config = _with_only_keys(config, keys, condition="absent" if metadata == {} else "real")
             data = _data(scorer, records, text_field, config, cache_dir=Path(scratch) / "cache")
             _fill(frame, scorer, data)
-    if any(identifier is not None for identifier in ids):
-        frame.insert(0, "id", ids)
+    if any(identifier is not None for identifier in survey.ids):
+        frame.insert(0, "id", survey.ids)
     return frame
 
 
-def _survey(records: Source, text_field: str, config: MetadataConfig) -> tuple[list[Any], set[str], bool]:
-    """Each record's id, the model's keys that any record has, and whether any has text."""
+class _Survey(NamedTuple):
+    ids: list[Any]  # One for each record.
+    keys: set[str]  # The model's metadata keys that any record has.
+    has_text: bool  # Whether any record does.
+
+
+def _survey(records: Source, text_field: str, config: MetadataConfig) -> _Survey:
     ids = []
     keys: set[str] = set()
     has_text = False
@@ -88,7 +94,7 @@ def _survey(records: Source, text_field: str, config: MetadataConfig) -> tuple[l
         except RecordError as error:
             raise MetalmError(f"{record.place}: {error}\nFix the record.") from None
         keys |= {*document.values, *document.spans}
-    return ids, keys, has_text
+    return _Survey(ids, keys, has_text)
 
 
 def _texts(records: Source, text_field: str) -> Iterator[tuple[Record, str]]:
@@ -102,7 +108,7 @@ def _texts(records: Source, text_field: str) -> Iterator[tuple[Record, str]]:
 
 
 def _require_usable(values: Mapping[str, Any], scorer: Scorer) -> None:
-    """Making the prefix names an unknown key or an unreadable value, before a record can be blamed for it."""
+    """Raise for an unknown key or an unreadable value now. Later, the error would blame a record."""
     scorer.opening({key: value for key, value in values.items() if key not in scorer.config.suffix_keys})
 
 
@@ -113,8 +119,8 @@ def _with_values(records: Source, text_field: str, values: Mapping[str, Any], pa
     return str(path)
 
 
-def _with_only(config: MetadataConfig, keys: set[str], condition: Any) -> MetadataConfig:
-    """A data module refuses a key that no record has, which in training is a mistake and here is not."""
+def _with_only_keys(config: MetadataConfig, keys: set[str], condition: Any) -> MetadataConfig:
+    """Keep only `keys`. A data module refuses a key that no record has, which is a mistake only in training."""
     return dataclasses.replace(
         config,
         keys=[key for key in config.keys if key in keys],

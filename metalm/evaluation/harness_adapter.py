@@ -34,7 +34,7 @@ class HarnessAdapter(TemplateLM):
         return self._scorer.vocabulary.encode([string])[0]
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
-        """Split as the harness splits a context from its continuation, but tokenised in bulk and each context once."""
+        """Split context from continuation as the harness does, but tokenise in bulk, and each context only once."""
         pairs = [request.args for request in requests]
         contexts = list({context.rstrip() for context, _ in pairs})
         encoded = dict(zip(contexts, self._scorer.vocabulary.encode(contexts), strict=True))
@@ -69,12 +69,14 @@ class HarnessAdapter(TemplateLM):
         for number, text in enumerate(self._scorer.encode([request.args[0] for request in requests])):
             start = 0
             while start < len(text):
-                # After the first window, one token of text is context for the others.
-                stop = min(start + budget - (start > 0), len(text))
+                # Every window but the first spends one position on the token before its targets.
+                most_targets = budget if start == 0 else budget - 1
+                stop = min(start + most_targets, len(text))
                 windows.append(self._scorer.request(self._opening, text[:stop], stop - start))
                 owners.append(number)
                 start = stop
-        nats = np.bincount(np.array(owners, np.int64), self._scorer.likelihoods(windows).nats, len(requests))
+        window_nats = self._scorer.likelihoods(windows).nats
+        nats = np.bincount(np.array(owners, np.int64), weights=window_nats, minlength=len(requests))
         results = (-nats).tolist()
         for request, result in zip(requests, results, strict=True):
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, result)
@@ -84,7 +86,7 @@ class HarnessAdapter(TemplateLM):
         """One request at a time, in the weights' own precision, and greedy unless the task says otherwise."""
         module = self._scorer.module
         device = self._scorer.trainer.strategy.root_device
-        home = module.device
+        original_device = module.device
         was_training = module.training
         # On XLA every new length would compile.
         module.to("cpu" if needs_fixed_shapes(device) else device).eval()
@@ -94,7 +96,7 @@ class HarnessAdapter(TemplateLM):
                 results.append(self._generate(*request.args))
                 self.cache_hook.add_partial("generate_until", request.args, results[-1])
         finally:
-            module.to(home).train(was_training)
+            module.to(original_device).train(was_training)
         return results
 
     def _generate(self, context: str, settings: Mapping[str, Any]) -> str:
@@ -108,21 +110,23 @@ class HarnessAdapter(TemplateLM):
                 "Raise seq_len, or lower max_gen_toks."
             )
         stops = settings.get("until") or []
-        stops = [stop for stop in ([stops] if isinstance(stops, str) else stops) if stop]
-        given = [*self._opening.tolist(), *self.tok_encode(context)[-budget:]]
+        if isinstance(stops, str):
+            stops = [stops]
+        stops = [stop for stop in stops if stop]
+        prompt = [*self._opening.tolist(), *self.tok_encode(context)[-budget:]]
         options = {name: settings[name] for name in _SAMPLING if name in settings}
         options.setdefault("do_sample", bool(options.get("temperature")))
         if not options["do_sample"]:
             options = {name: value for name, value in options.items() if name not in ("temperature", "top_p", "top_k")}
 
         def text_of(ids: torch.Tensor) -> str:
-            return self.tokenizer.decode(ids[len(given) :], skip_special_tokens=True)
+            return self.tokenizer.decode(ids[len(prompt) :], skip_special_tokens=True)
 
         def has_stopped(rows: torch.Tensor, scores: Any) -> torch.Tensor:
             return torch.tensor([any(stop in text_of(row) for stop in stops) for row in rows], device=rows.device)
 
-        ids = torch.tensor([given], device=network.device)
-        written = network.generate(
+        ids = torch.tensor([prompt], device=network.device)
+        generated = network.generate(
             ids,
             attention_mask=torch.ones_like(ids),
             max_new_tokens=new_tokens,
@@ -131,7 +135,7 @@ class HarnessAdapter(TemplateLM):
             stopping_criteria=[has_stopped],
             **options,
         )
-        text = text_of(written[0])
+        text = text_of(generated[0])
         for stop in stops:
             text = text.partition(stop)[0]
         return text

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightning as L
 import numpy as np
@@ -21,7 +21,7 @@ from lightning_modules.training.metrics import language_model_figures
 POSITION_BANDS = (0, 8, 32, 128, 512, 2048)
 _PASSAGES = 4
 PASSAGE_TOKENS = 160
-_CHUNKS_SEARCHED_FOR_AN_OPENING = 256
+_CHUNKS_SEARCHED_FOR_A_DOCUMENT_START = 256
 _LEAST_ROWS_TO_MERGE = 4096
 
 
@@ -57,7 +57,9 @@ class Scores:
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Scores":
         stored = json.loads(str(arrays["passages"]))
-        passages = {int(chunk): {int(at): loss for at, loss in own.items()} for chunk, own in stored.items()}
+        passages = {}
+        for chunk, losses in stored.items():
+            passages[int(chunk)] = {int(position): loss for position, loss in losses.items()}
         return cls(arrays["documents"], arrays["losses"], arrays["tokens"], arrays["text_bytes"], passages)
 
     def to_arrays(self) -> dict[str, Any]:
@@ -80,18 +82,22 @@ def score_split(
     excluded: tuple[int, ...] = (),
     callbacks: Sequence[L.Callback] = (),
 ) -> Scores:
-    """Through the Trainer, so that the device, the precision and the numbers are those of validation."""
+    """Score through the Trainer, so that the device, the precision and the numbers are those of validation.
+
+    `excluded` are token ids to take out of the softmax.
+    """
     module.offer_defaults(data)
     recorder = _Recorder(data.pipeline.required_split(split))
     usual_callbacks = trainer.callbacks
     description = module.description
+    run_loop = trainer.test if split == "test" else trainer.validate
     trainer.callbacks = [*usual_callbacks, recorder, *callbacks]
     try:
         with (
             module.register_forward_pre_hook(lambda _, inputs: (*inputs, excluded) if excluded else inputs),
             module.register_forward_hook(recorder.keep),
         ):
-            (trainer.test if split == "test" else trainer.validate)(module, datamodule=data, verbose=False)
+            run_loop(module, datamodule=data, verbose=False)
     finally:
         module.description = description
         trainer.callbacks = usual_callbacks
@@ -110,59 +116,77 @@ def _read(rows: torch.Tensor) -> np.ndarray:
     return readable(rows).to(rows.dtype).cpu().numpy()
 
 
-def _scored_tokens(batch: Any, each: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each: its chunk's place in the batch, its own among that chunk's text or in its target, and its loss."""
+class _ScoredTokens(NamedTuple):
+    """One value for each scored token of a batch."""
+
+    chunks: np.ndarray  # The index of its chunk in the batch.
+    positions: np.ndarray  # Its position among that chunk's text tokens, or in a sequence-to-sequence target.
+    losses: np.ndarray
+
+
+def _scored_tokens(batch: Any, losses: np.ndarray) -> _ScoredTokens:
     if isinstance(batch, Seq2SeqBatch):
-        places, positions = np.nonzero(_read(batch.labels) != IGNORE)
-        return places, positions, each[places, positions]
+        chunks, positions = np.nonzero(_read(batch.labels) != IGNORE)
+        return _ScoredTokens(chunks, positions, losses[chunks, positions])
     scored = _read(batch.scored)
     if isinstance(batch, ClassificationBatch):  # An example counts as one token.
-        return np.arange(scored.sum()), np.zeros(scored.sum(), np.int64), each[scored]
+        examples = scored.sum()
+        return _ScoredTokens(np.arange(examples), np.zeros(examples, np.int64), losses[scored])
     chunks_in_row = _read(batch.segment_ids).max(axis=1)
-    segments = _read(getattr(batch, "scored_segments", batch.segment_ids))
-    places = (segments - 1 + (chunks_in_row.cumsum() - chunks_in_row)[:, None])[scored]
+    chunks_before_row = chunks_in_row.cumsum() - chunks_in_row
+    segments = _read(getattr(batch, "scored_segments", batch.segment_ids))  # Numbered from 1 in each row.
+    chunks = (segments - 1 + chunks_before_row[:, None])[scored]
     if hasattr(batch, "scored_positions"):
-        return places, _read(batch.scored_positions)[scored], each[scored]
-    return places, np.arange(len(places)) - places.searchsorted(places), each[scored]
+        positions = _read(batch.scored_positions)[scored]
+    else:
+        first_of_chunk = chunks.searchsorted(chunks)
+        positions = np.arange(len(chunks)) - first_of_chunk
+    return _ScoredTokens(chunks, positions, losses[scored])
 
 
-def _spaced_openings(split: Split) -> set[int]:
+def _passage_chunks(split: Split) -> set[int]:
     """A few chunks from all over the split, each the first of its document where one is near."""
     chosen = set()
     for start in np.linspace(0, len(split), _PASSAGES, endpoint=False).astype(int):
-        near = np.arange(start, min(start + _CHUNKS_SEARCHED_FOR_AN_OPENING, len(split)))
-        chosen.add(int(near[np.argmax(split.table[near]["start"] == 0)]))
+        near = np.arange(start, min(start + _CHUNKS_SEARCHED_FOR_A_DOCUMENT_START, len(split)))
+        starts_document = split.table[near]["start"] == 0
+        chosen.add(int(near[np.argmax(starts_document)]))
     return chosen
 
 
 class _Recorder(L.Callback):
+    """Takes each batch's losses from the module's forward hook, `keep`, and sums them by document and band."""
+
     def __init__(self, split: Split) -> None:
         self.parts = [Scores.zeros(np.zeros(0, np.int64))]
         self._table = split.table
-        self._sampled = _spaced_openings(split)
+        self._sampled = _passage_chunks(split)
         self._unmerged_rows = 0
 
     def keep(self, module: Any, inputs: Any, output: Any) -> None:
-        is_classifier = isinstance(module, SequenceClassifier)
-        self._each = module.example_losses(inputs[0], output) if is_classifier else output.each
+        if isinstance(module, SequenceClassifier):
+            self._batch_losses = module.example_losses(inputs[0], output)
+        else:
+            self._batch_losses = output.each
 
     def on_validation_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:  # type: ignore[override]
-        places, positions, losses = _scored_tokens(batch, _read(self._each).astype(np.float64))
+        scored = _scored_tokens(batch, _read(self._batch_losses).astype(np.float64))
         chunks = self._table[batch.info.examples]
         part = Scores.zeros(chunks["number"].astype(np.int64))
-        cells = (places, np.searchsorted(POSITION_BANDS, positions, side="right") - 1)
-        np.add.at(part.losses, cells, losses)
-        np.add.at(part.tokens, cells, 1)
+        bands = np.searchsorted(POSITION_BANDS, scored.positions, side="right") - 1
+        np.add.at(part.losses, (scored.chunks, bands), scored.losses)
+        np.add.at(part.tokens, (scored.chunks, bands), 1)
         part.text_bytes[:] = chunks["bytes"]
         for chunk in self._sampled.intersection(batch.info.examples.tolist()):
-            own = (batch.info.examples[places] == chunk) & (positions < PASSAGE_TOKENS)
-            part.passages[chunk] = dict(zip(positions[own].tolist(), losses[own].tolist(), strict=True))
+            in_passage = (batch.info.examples[scored.chunks] == chunk) & (scored.positions < PASSAGE_TOKENS)
+            positions = scored.positions[in_passage].tolist()
+            part.passages[chunk] = dict(zip(positions, scored.losses[in_passage].tolist(), strict=True))
         self._add(part)
 
     on_test_batch_end = on_validation_batch_end  # type: ignore[assignment]
 
     def _add(self, part: Scores) -> None:
-        """A part has a row for each chunk. Merging now and then keeps memory in step with the documents."""
+        """A part has a row for each chunk. Merging now and then keeps that to about a row for each document."""
         self.parts.append(part)
         self._unmerged_rows += len(part.documents)
         if self._unmerged_rows > max(len(self.parts[0].documents), _LEAST_ROWS_TO_MERGE):

@@ -37,10 +37,13 @@ def likelihoods(
     misses = np.zeros(len(requests), np.int64)
     for number, losses in enumerate(outputs):
         targets = data.loader.targets[number]
-        np.add.at(nats, targets.requests, losses.each.cpu().flatten().double().numpy()[targets.places])
-        np.add.at(misses, targets.requests, ~losses.correct.cpu().flatten().numpy()[targets.places])
+        token_nats = losses.each.cpu().flatten().double().numpy()
+        is_correct = losses.correct.cpu().flatten().numpy()
+        np.add.at(nats, targets.requests, token_nats[targets.places])
+        np.add.at(misses, targets.requests, ~is_correct[targets.places])
     parts = [trainer.strategy.broadcast((nats, misses), src=rank) for rank in range(trainer.world_size)]
-    nats, misses = (np.sum(values, axis=0) for values in zip(*parts, strict=True))
+    nats = np.sum([rank_nats for rank_nats, _ in parts], axis=0)
+    misses = np.sum([rank_misses for _, rank_misses in parts], axis=0)
     if not np.isfinite(nats).all():
         raise MetalmError("The model's loss is not finite. Score it with the precision 32-true or bf16-mixed.")
     return Likelihoods(nats, misses == 0)
@@ -106,7 +109,7 @@ class _RequestData(L.LightningDataModule):
             devices=getattr(trainer.strategy, "devices_per_process", 1),
         )
         batches = plan_batches(self._requests, layout)
-        # Sharded weights are gathered by all ranks together, so each needs as many batches.
+        # Sharded weights are gathered by all ranks together, so every rank needs the same number of batches.
         empty = batches[-1]._replace(rows=[[] for _ in batches[-1].rows])
         batches += [empty] * (-len(batches) % trainer.world_size)
         own = batches[trainer.global_rank :: trainer.world_size]

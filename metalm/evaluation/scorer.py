@@ -25,7 +25,7 @@ _LONGEST_DEFAULT = 2048
 
 
 class Scorer:
-    """Scores token sequences that open as training chunks do.
+    """Scores token sequences that begin as training chunks do, with an opening: BOS and the metadata prefix.
 
     Args:
         keys: The metadata keys for a model that metalm did not train, which gets the default format.
@@ -43,11 +43,14 @@ class Scorer:
     ) -> None:
         require_at_least("batch_tokens", batch_tokens, 1)
         self.module = cast(CausalLM, open_model(model, "causal_lm"))
-        stored = stored_description(self.module) or {"metadata": {"keys": list(keys)}, "seq_len": self._positions()}
+        stored = stored_description(self.module)
+        if not stored:
+            stored = {"metadata": {"keys": list(keys)}, "seq_len": self._default_seq_len()}
         self.seq_len: int = stored["seq_len"] if seq_len is None else seq_len
         require_at_least("seq_len", self.seq_len, 4)
-        # The format alone: the draws and the controls of training do not apply.
-        self.config = MetadataConfig.from_dict(format_settings(MetadataConfig.from_dict(stored["metadata"])))
+        # Keep only the format. Training's condition and its random dropping of metadata do not apply to scoring.
+        trained_with = MetadataConfig.from_dict(stored["metadata"])
+        self.config = MetadataConfig.from_dict(format_settings(trained_with))
         self.vocabulary = Vocabulary(self.module.tokenizer, self.config.special_tokens)
         if self.vocabulary.bos_id is None:
             raise MetalmError("The tokenizer has no BOS or EOS token to open a text with. Set its eos_token.")
@@ -59,7 +62,7 @@ class Scorer:
         self.trainer = trainer or scoring_trainer(self.module)
         self._openings: dict[str, np.ndarray] = {}
 
-    def _positions(self) -> int:
+    def _default_seq_len(self) -> int:
         config = self.module.model.config.get_text_config()
         positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
         return min(positions, _LONGEST_DEFAULT) if positions and positions > 0 else _LONGEST_DEFAULT

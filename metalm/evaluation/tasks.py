@@ -62,23 +62,22 @@ def evaluate(
     for name in shots_from or {}:
         if name not in tasks:
             raise MetalmError(f"shots_from names {name!r}, which is none of the tasks {list(tasks)}.")
-    read = [read_task(name, source, max_items) for name, source in tasks.items()]
+    loaded = [read_task(name, source, max_items) for name, source in tasks.items()]
     examples = {name: read_task(name, source) for name, source in (shots_from or {}).items()}
     scorer = Scorer(model, metadata or (), seq_len=seq_len, batch_tokens=batch_tokens, trainer=trainer)
     answers = {
         task.name: answer_with(
             scorer, task, shots=shots, metadata=metadata, examples=examples.get(task.name), seed=seed
         )
-        for task in read
+        for task in loaded
     }
+    origins = [f"{task.name}: {len(task.items):,} items from {task.items[0].place} on" for task in loaded]
     settings = {
         "kind": "evaluation",
         "model": str(model) if isinstance(model, str | Path) else None,
         "setup": {
             "model": provenance.model_text(scorer.module, model),
-            "tasks": "; ".join(
-                f"{task.name}: {len(task.items):,} items from {task.items[0].place} on" for task in read
-            ),
+            "tasks": "; ".join(origins),
             "versions": provenance.versions(),
         },
         "shots": shots,
@@ -102,7 +101,7 @@ class Evaluation(Report):
     def __init__(self, settings: dict[str, Any], answers: dict[str, Answers]) -> None:
         tasks = {name: _figures(found) for name, found in answers.items()}
         notes = [note for name, found in answers.items() for note in _notes(name, found, settings["seq_len"])]
-        conclusions = [_conditions(settings, answers), *notes]
+        conclusions = [_scoring_sentence(settings, answers), *notes]
         accuracies = ", ".join(f"{figures['accuracy']:.1%} on {name}" for name, figures in tasks.items())
         answer = f"The accuracy is {accuracies}."
         super().__init__(settings | {"tasks": tasks, "answer": answer, "conclusions": conclusions})
@@ -133,19 +132,21 @@ class Evaluation(Report):
 
 
 def _figures(answers: Answers) -> dict[str, Any]:
-    def of(items: np.ndarray) -> dict[str, Any]:
+    def with_interval(items: np.ndarray) -> dict[str, Any]:
         interval = share_interval(int(answers.correct[items].sum()), len(items))
         return answers.figures(items) | {"accuracy_interval": interval}
 
     members: dict[str, list[int]] = {}
     for number, group in enumerate(answers.groups):
         members.setdefault(group, []).append(number)
-    groups = {group: of(np.array(items)) for group, items in members.items()} if len(members) > 1 else {}
+    groups = {}
+    if len(members) > 1:
+        groups = {group: with_interval(np.array(items)) for group, items in members.items()}
     counts = {name: int(getattr(answers, name).sum()) for name in ("tied", "cut", "prefixed")}
-    return of(np.arange(len(answers.ids))) | counts | {"groups": groups}
+    return with_interval(np.arange(len(answers.ids))) | counts | {"groups": groups}
 
 
-def _conditions(settings: dict[str, Any], answers: dict[str, Answers]) -> str:
+def _scoring_sentence(settings: dict[str, Any], answers: dict[str, Answers]) -> str:
     prefixed = sum(int(found.prefixed.sum()) for found in answers.values())
     items = sum(len(found.ids) for found in answers.values())
     if settings["metadata"]:

@@ -18,7 +18,7 @@ from lightning_modules.network.branches import BranchingBatch
 
 _SHORTEST_PACKED_ROW = 128
 _SHORTEST_ROW = 16
-# A tree needs a mask and packs less tightly, which a few shared tokens do not pay for.
+# A request joins a tree only if it shares this much of its length, since a tree needs a mask and packs less tightly.
 _LEAST_SHARE = 0.25
 
 
@@ -35,8 +35,8 @@ class Tree:
 
     row_length: int
     requests: list[int] = field(default_factory=list)
-    shared: list[int] = field(default_factory=list)
-    size: int = 0
+    shared: list[int] = field(default_factory=list)  # For each request, how many positions it shares.
+    size: int = 0  # The positions that the tree takes in a row.
 
 
 class PlannedBatch(NamedTuple):
@@ -58,15 +58,16 @@ class Layout:
 
     seq_len: int
     batch_tokens: int
-    packs: bool
-    branches: bool
+    packs: bool  # A row may hold several trees.
+    branches: bool  # A tree may hold several requests.
     fixed_shapes: bool = False
     devices: int = 1  # Those that share the rows of one batch.
 
     def row_length(self, positions: int) -> int:
         """A power of two, so that there are few shapes. A packed row leaves space for branches and neighbours."""
         wanted = max(2 * positions, _SHORTEST_PACKED_ROW) if self.packs else max(positions, _SHORTEST_ROW)
-        return min(1 << (wanted - 1).bit_length(), self.seq_len)
+        power_of_two = 1 << (wanted - 1).bit_length()
+        return min(power_of_two, self.seq_len)
 
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -84,7 +85,8 @@ def plan_batches(requests: Sequence[Request], layout: Layout) -> list[PlannedBat
     """The longest rows come first, so that a lack of memory shows at once."""
     trees_by_kind = defaultdict(list)
     for tree in _grow_trees(requests, layout):
-        trees_by_kind[tree.row_length, len(tree.requests) > 1].append(tree)
+        branches = len(tree.requests) > 1
+        trees_by_kind[tree.row_length, branches].append(tree)
     batches = []
     for (row_length, branches), trees in sorted(trees_by_kind.items(), reverse=True):
         rows = _fill_rows(trees, row_length) if layout.packs else [[tree] for tree in trees]
@@ -133,9 +135,10 @@ def collate(
     branch_ends = np.tile(columns + 1, (len(planned.rows), 1))
     labels = np.full(shape, IGNORE)
     members = []
-    places = [columns[:0]]
+    no_columns = columns[:0]
+    places = []
     for row, trees in enumerate(planned.rows):
-        path = columns[:0]  # The columns of the request at hand.
+        path = no_columns  # The columns of the request at hand.
         stop = 0
         for segment, tree in enumerate(trees, 1):
             segment_ids[row, stop : stop + tree.size] = segment
@@ -147,11 +150,12 @@ def collate(
                 input_ids[row, start:stop] = tokens[shared:-1]
                 position_ids[row, start:stop] = columns[shared : len(path)]
                 branch_ends[row, path] = stop
-                labels[row, path[first_target - 1 :]] = tokens[first_target:]
+                scored_columns = path[first_target - 1 :]
+                labels[row, scored_columns] = tokens[first_target:]
                 members.append(index)
-                places.append(path[first_target - 1 :] + row * planned.row_length)
-    counts = [len(own) for own in places[1:]]
-    targets = Targets(np.repeat(np.array(members, np.int64), counts), np.concatenate(places))
+                places.append(scored_columns + row * planned.row_length)
+    counts = [len(own) for own in places]
+    targets = Targets(np.repeat(np.array(members, np.int64), counts), np.concatenate([no_columns, *places]))
     if planned.branches:
         return BranchingBatch(*map(torch.from_numpy, (input_ids, position_ids, branch_ends, labels))), targets
 
