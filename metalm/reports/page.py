@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from datamodules.errors import printable
 from metalm.reports.tables import Table
 
-_FULL_COLOUR = 2.0  # nats
+_FULL_COLOUR = 2.0  # The change in a token's loss, in nats, at which its colour is strongest.
 _STYLE = """
 .metalm{font:15px/1.5 system-ui,sans-serif;color:#1c2430;background:#fff;max-width:66em;margin:auto;padding:1em;
 overflow-wrap:break-word}.metalm h1{font-size:1.6em;margin:.3em 0}.metalm h2{font-size:1.15em;margin:1.5em 0 .4em}
@@ -68,9 +68,12 @@ def figures(by_caption: Mapping[str, Figure]) -> str:
 
 
 def passages(title: str, found: Sequence[Sequence[Any]]) -> str:
-    key = f"{_run('Blue', 1.5)} tokens became easier and {_run('orange', -1.5)} ones harder."
-    texts = "".join("<pre>" + "".join(_run(*run) for run in passage) + "</pre>" for passage in found)
-    return f"<h2>{_escape(title)}</h2><p>{key} Point at one for its change in loss.</p>{texts}"
+    legend = f"{_coloured('Blue', 1.5)} tokens became easier and {_coloured('orange', -1.5)} ones harder."
+    texts = ""
+    for passage in found:
+        spans = "".join(_coloured(text, gain) for text, gain in passage)
+        texts += f"<pre>{spans}</pre>"
+    return f"<h2>{_escape(title)}</h2><p>{legend} Point at one for its change in loss.</p>{texts}"
 
 
 def _figure(caption: str, figure: Figure) -> str:
@@ -81,7 +84,7 @@ def _figure(caption: str, figure: Figure) -> str:
     return f'<figure><img alt="{text}" src="{source}"><figcaption class="note">{text}</figcaption></figure>'
 
 
-def _run(text: str, gain: Any) -> str:
+def _coloured(text: str, gain: Any) -> str:
     if gain is None:
         return _escape(text)
     if gain == "metadata":

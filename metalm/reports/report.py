@@ -59,7 +59,7 @@ class Report(abc.ABC):
 
     @rank_zero_only
     def save(self, folder: str | Path) -> None:
-        """Write report.html, report.json, tables, figures and TensorBoard events. Of several ranks, the first does."""
+        """Write report.html, report.json, tables, figures and TensorBoard events. Only rank 0 writes."""
         filesystem, path = fsspec.core.url_to_fs(str(folder))
         try:
             filesystem.makedirs(path, exist_ok=True)
@@ -75,7 +75,9 @@ class Report(abc.ABC):
         named: dict[str, Table] = {}
         for table in self._tables():
             name = file_stem(table.name or table.title)
-            named[f"{name}_{len(named)}" if name in named else name] = table
+            if name in named:
+                name = f"{name}_{len(named)}"
+            named[name] = table
         return named
 
     def _table_files(self) -> dict[str, bytes]:
@@ -105,11 +107,13 @@ class Report(abc.ABC):
             return {file.name: file.read_bytes() for file in Path(scratch).iterdir()}
 
     def __rich__(self) -> Group:
-        """The answer comes last, where a terminal leaves the reader."""
+        """The answer comes last, so that it stays on the screen after long tables."""
         parts: list[Any] = []
         for table in self._tables():
             parts += [Text(printable(table.title), style="italic"), _rich_table(table)]
-            parts += [Text(printable(table.note), style="dim"), Text()] if table.note else [Text()]
+            if table.note:
+                parts.append(Text(printable(table.note), style="dim"))
+            parts.append(Text())
         lines = [*self.data.get("notes", ()), *self.data["conclusions"]]
         parts += [Text(printable(line)) for line in lines]
         if "answer" in self.data:
@@ -137,7 +141,7 @@ class Report(abc.ABC):
 
 
 def _replace_files(filesystem: Any, folder: str, files: Mapping[str, bytes]) -> None:
-    """An earlier report's files go. Folders stay, since an experiment's arm may have this folder's name."""
+    """Remove an earlier report's files first. Subfolders stay, since an experiment's arm may have this folder's name."""
     filesystem.invalidate_cache(folder)
     if filesystem.exists(folder):
         for entry in filesystem.ls(folder, detail=True):
@@ -152,8 +156,9 @@ def _rich_table(table: Table) -> RichTable:
     shown = RichTable(box=None, pad_edge=False)
     rows = table.shown_rows()
     for index, column in enumerate(table.columns):
-        # The heading wraps before the figures do.
-        width = max(map(len, [*column.split(), *(row[index] for row in rows), " "]))
+        # As wide as the widest cell or word of the heading, so that a long heading wraps and the cells do not.
+        unbroken = [*column.split(), *(row[index] for row in rows), " "]
+        width = max(map(len, unbroken))
         justify: Any = "right" if table.is_numeric(index) else "left"
         shown.add_column(Text(printable(column)), justify=justify, overflow="fold", max_width=width)
     for row in rows:

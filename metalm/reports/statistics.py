@@ -10,8 +10,9 @@ from scipy import stats
 # With fewer, skewed differences make any interval too short. tests/metalm/studies/test_statistics.py simulates that.
 LEAST_DOCUMENTS = 20
 LEAST_EFFECTIVE_DOCUMENTS = 5
-# A small sample often misses a long tail altogether, and no resampling can see that. The error shrinks as 1 / n.
-# This much more width holds a 95% interval to 7% of false findings when the differences are lognormal.
+# A small sample often misses a long tail altogether, and no resampling can see that. So an interval over n documents
+# is widened by the factor 1 + _UNSEEN_TAIL / n, which holds a 95% interval to 7% of false findings when the
+# differences are lognormal.
 _UNSEEN_TAIL = 4
 _RESAMPLES = 2000
 # With more documents than this, Student's interval needs no help from the bootstrap.
@@ -30,7 +31,9 @@ class Interval(NamedTuple):
         """1 or -1 if the whole interval is on that side of zero, else 0."""
         if self.low is None or self.high is None:
             return 0
-        return (self.low > 0) - (self.high < 0)
+        if self.low > 0:
+            return 1
+        return -1 if self.high < 0 else 0
 
     @property
     def bound(self) -> float | None:
@@ -94,8 +97,8 @@ def over_documents(differences: np.ndarray, tokens: np.ndarray, level: float = 0
         pivots = _resampled_pivots(sums, counts, mean, error)
         below = max(below, np.quantile(pivots, 1 - tail))
         above = max(above, -np.quantile(pivots, tail))
-    unit = error * (1 + _UNSEEN_TAIL / effective)
-    return Interval(mean, float(mean - below * unit), float(mean + above * unit))
+    widened_error = error * (1 + _UNSEEN_TAIL / effective)
+    return Interval(mean, float(mean - below * widened_error), float(mean + above * widened_error))
 
 
 def standard_error(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -125,14 +128,14 @@ def over_seeds(values: Sequence[float] | np.ndarray, level: float = 0.95) -> Int
 
 
 def allowing_for_rare_items(interval: Interval, items: int, level: float = 0.95) -> Interval:
-    """A difference in accuracy may lie in items so rare that a sample has few or none, and then shows no spread.
+    """Widen the interval of a difference in accuracy, which may come from items too rare to be in the sample.
 
     >>> f"{allowing_for_rare_items(Interval(0, 0, 0), 100):+.3f}"
     '+0.000 [-0.037, +0.037]'
     """
     if interval.low is None or interval.high is None:
         return interval
-    unseen = -math.log((1 - level) / 2) / items  # The largest share that so many items may all miss.
+    unseen = -math.log((1 - level) / 2) / items  # The largest share that a sample of this size may miss altogether.
     low = min(interval.low, interval.mean - unseen)
     high = max(interval.high, interval.mean + unseen)
     return Interval(interval.mean, low, high)
@@ -141,15 +144,16 @@ def allowing_for_rare_items(interval: Interval, items: int, level: float = 0.95)
 def lasting_error(differences: np.ndarray, tokens: np.ndarray) -> float:
     """The standard error over documents that remains with any number of seeds. `differences` is [seeds, documents].
 
-    A document's difference is in part its own and in part chance in one run. The seeds' spread holds the second part.
+    A document's difference has a part that all seeds share, and a part that is noise in one run. The interval over
+    seeds already counts the noise, so its variance is subtracted here.
     """
     sums = differences[:, tokens > 0].astype(np.float64)
     counts = tokens[tokens > 0].astype(np.float64)
     seeds = len(sums)
-    of_mean = float(standard_error(sums.mean(axis=0), counts)) ** 2
-    of_one_seed = float((standard_error(sums, counts) ** 2).mean())
-    chance = (of_one_seed - of_mean) / (seeds - 1)
-    return math.sqrt(max(of_mean - chance, 0))
+    variance_of_mean = float(standard_error(sums.mean(axis=0), counts)) ** 2
+    variance_of_one_seed = float((standard_error(sums, counts) ** 2).mean())
+    noise = (variance_of_one_seed - variance_of_mean) / (seeds - 1)
+    return math.sqrt(max(variance_of_mean - noise, 0))
 
 
 def over_both(differences: np.ndarray, tokens: np.ndarray, level: float = 0.95) -> Interval:

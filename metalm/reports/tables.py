@@ -87,7 +87,7 @@ class Table(NamedTuple):
 
 def csv_text(frame: pd.DataFrame) -> str:
     """Text that a spreadsheet would run gets an apostrophe before it."""
-    guarded = frame.map(_as_text).set_axis([_as_text(heading) for heading in frame.columns], axis=1)
+    guarded = frame.map(_without_formula).set_axis([_without_formula(heading) for heading in frame.columns], axis=1)
     return guarded.to_csv(index=False, lineterminator="\r\n")
 
 
@@ -108,7 +108,7 @@ def file_stem(text: str) -> str:
     return re.sub(r"\W+", "_", text.lower()).strip("_")[:60] or "table"
 
 
-def _as_text(value: Any) -> Any:
+def _without_formula(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
 
 
