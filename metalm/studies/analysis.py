@@ -61,19 +61,28 @@ def analyse(outcomes: Outcomes, effect: float) -> dict[str, Any]:
 def paired(
     sums: np.ndarray, baseline: np.ndarray, weights: np.ndarray, level: float, is_accuracy: bool = False
 ) -> dict[str, Any]:
-    """An arm against the baseline. Both are [seeds, items], and a figure is a seed's sum over that of `weights`."""
+    """Compare an arm's `sums` with the baseline's. Both are [seeds, items].
+
+    A seed's result is its total divided by the total of `weights`, such as nats divided by tokens.
+    """
     differences = sums - baseline
     overall = over_both(differences, weights, level)
     documents = over_documents(differences.mean(axis=0), weights)
     if is_accuracy:
         overall = allowing_for_rare_items(overall, len(weights), level)
         documents = allowing_for_rare_items(documents, len(weights))
-    gain = overall.sign if is_accuracy else -overall.sign
+    improving_sign = 1 if is_accuracy else -1
+    if overall.sign == 0:
+        verdict = "inconclusive"
+    elif overall.sign == improving_sign:
+        verdict = "better"
+    else:
+        verdict = "worse"
     return {
         "difference": over_seeds(differences.sum(axis=1) / weights.sum())._asdict(),
         "difference_over_documents": documents._asdict(),
         "difference_overall": overall._asdict(),
-        "verdict": {1: "better", 0: "inconclusive", -1: "worse"}[gain],
+        "verdict": verdict,
         "bound": overall.bound,
     }
 
@@ -151,16 +160,18 @@ def _losses(split: SplitLosses, conditions: Mapping[str, str], baseline: str, le
 def _progress(outcomes: Outcomes, name: str) -> dict[str, Any]:
     if not outcomes.curves:
         return {"curves": [], "tokens_to_baseline": []}
-    pairs = zip(outcomes.curves[name], outcomes.curves[outcomes.baseline], strict=True)
+    final_losses = [curve[-1][1] for curve in outcomes.curves[outcomes.baseline]]
+    pairs = zip(outcomes.curves[name], final_losses, strict=True)
     return {
         "curves": outcomes.curves[name],
-        "tokens_to_baseline": [tokens_to_reach(own, baseline[-1][1]) for own, baseline in pairs],
+        "tokens_to_baseline": [tokens_to_reach(curve, loss) for curve, loss in pairs],
     }
 
 
 def _pilot(outcomes: Outcomes, name: str, level: float, effect: float) -> dict[str, Any] | None:
     split = outcomes.splits["validation"]
-    own, baseline = (split.nats[arm, outcomes.intended[arm]] for arm in (name, outcomes.baseline))
+    own = split.nats[name, outcomes.intended[name]]
+    baseline = split.nats[outcomes.baseline, outcomes.intended[outcomes.baseline]]
     noise = Noise.measure(own - baseline, split.tokens, level)
     if noise is None:
         return None
@@ -177,11 +188,12 @@ def _task(arms: Mapping[str, Sequence[Answers]], baseline: str, level: float) ->
     ones = np.ones(len(first.ids))
 
     def measure(arm: str, column: str, weights: np.ndarray) -> dict[str, Any]:
-        own, other = (np.array([getattr(run, column) for run in arms[name]], float) for name in (arm, baseline))
+        own = np.array([getattr(run, column) for run in arms[arm]], float)
+        of_baseline = np.array([getattr(run, column) for run in arms[baseline]], float)
         if column == "nats":
             own /= _NATS_PER_BIT
-            other /= _NATS_PER_BIT
-        result = paired(own, other, weights, level, is_accuracy=column != "nats" and arm != baseline)
+            of_baseline /= _NATS_PER_BIT
+        result = paired(own, of_baseline, weights, level, is_accuracy=column != "nats" and arm != baseline)
         result["difference_over_items"] = result.pop("difference_over_documents")
         if arm == baseline:
             result["verdict"] = "baseline"

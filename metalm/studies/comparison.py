@@ -75,10 +75,11 @@ def compare(
 
     variants = _variants(data, each_key)
     scores = {}
-    with tqdm(desc="Scoring", unit="batch", leave=False, delay=1, disable=not trainer.is_global_zero or None) as bar:
+    disable = None if trainer.is_global_zero else True  # With None, tqdm shows the bar only on a terminal.
+    with tqdm(desc="Scoring", unit="batch", leave=False, delay=1, disable=disable) as bar:
         for name, variant in variants.items():
             bar.set_postfix_str(printable(name), refresh=False)
-            scores[name] = score_split(trainer, module, variant, split, excluded, [_Advance(bar, len(variants))])
+            scores[name] = score_split(trainer, module, variant, split, excluded, [_AdvanceBar(bar, len(variants))])
 
     frame = frame.loc[scores["real"].documents].reset_index(drop=True)
     has_bytes = data.spec.task == "causal_lm"
@@ -133,21 +134,21 @@ def _analyse(scores: Mapping[str, Scores], groups: Mapping[str, Any], has_bytes:
     rows = {name: found.figures(has_bytes) for name, found in scores.items()}
     for name, interval in whole["differences"].items():
         rows[name]["difference"] = interval
-    by_position = {
-        _band_name(band): {"start": start} | _differences(scores, everything, slice(band, band + 1), has_bytes=False)
-        for band, start in enumerate(POSITION_BANDS)
-        if real.tokens[:, band].any()
-    }
+    by_position = {}
+    for band, start in enumerate(POSITION_BANDS):
+        if real.tokens[:, band].any():
+            in_band = _differences(scores, everything, slice(band, band + 1), has_bytes=False)
+            by_position[_band_name(band)] = {"start": start} | in_band
+    by_field = {}
+    for field, values in groups.items():
+        by_field[field] = {name: _differences(scores, group, _ALL_BANDS, has_bytes) for name, group in values.items()}
     return {
         "answer": answer(Interval(**rows["shuffled"]["difference"]), whole["no_interval"]),
         "documents": whole["documents"],
         "no_interval": whole["no_interval"],
         "conditions": rows,
         "by_position": by_position,
-        "by_field": {
-            field: {name: _differences(scores, group, _ALL_BANDS, has_bytes) for name, group in found.items()}
-            for field, found in groups.items()
-        },
+        "by_field": by_field,
     }
 
 
@@ -187,7 +188,7 @@ def _document_table(frame: pd.DataFrame, scores: Mapping[str, Scores], has_bytes
     return pd.concat(frames, ignore_index=True)
 
 
-class _Advance(L.Callback):
+class _AdvanceBar(L.Callback):
     """One bar for all the passes, which are about equally long."""
 
     def __init__(self, bar: tqdm, passes: int) -> None:
@@ -195,7 +196,8 @@ class _Advance(L.Callback):
         self._passes = passes
 
     def on_validation_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        self._bar.total = self._passes * sum(trainer.num_test_batches if trainer.testing else trainer.num_val_batches)
+        batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+        self._bar.total = self._passes * sum(batches)
         self._bar.update()
 
     on_test_batch_end = on_validation_batch_end

@@ -13,12 +13,12 @@ from metalm.reports.statistics import Interval
 from metalm.reports.tables import Cell, Number, Table
 from metalm.studies.verdicts import missing_intervals, rounded_up
 
-# Half a percent of perplexity. Enough documents make any difference certain, and one below this is still no matter.
+# Half a percent of perplexity. With enough documents any difference is significant, but a smaller one is negligible.
 _SLIGHT = 0.005
 
 
 def answer(shuffled: Interval, no_interval: str | None) -> str:
-    """What the model makes of its metadata, from the rise in loss under another document's."""
+    """Whether the model uses its metadata. `shuffled` is the rise in loss with another document's metadata."""
     if shuffled.bound is None:
         return f"Nothing can be concluded from so little text: {no_interval}."
     size = f"{abs(shuffled.mean):.4f} nats per token, or {abs(math.expm1(shuffled.mean)):.2%} in perplexity"
@@ -74,24 +74,23 @@ class Comparison(Report):
             note = "Leaving a key out also changes the format. Shuffling it alone changes only what it says."
         title = f"{data['conditions']['real']['tokens']:,} text tokens of {data['documents']:,} documents"
         columns = ["condition", "perplexity", "bits per byte", "loss minus real [95%]"]
-        groupings = [("position", data["by_position"]), *data["by_field"].items()]
-        return [Table(title, columns, rows, "conditions", note), *(_group_table(*grouping) for grouping in groupings)]
+        tables = [Table(title, columns, rows, "conditions", note), _group_table("position", data["by_position"])]
+        return tables + [_group_table(field, groups) for field, groups in data["by_field"].items()]
 
     def _figures(self) -> dict[str, Any]:
         label = "loss minus real (nats per token)"
         conditions = self.data["conditions"]
         overall = {name: Interval(**row["difference"]) for name, row in conditions.items() if name != "real"}
         bands = self.data["by_position"]
-        series = {
-            str(name): [(band, Interval(**found["differences"][name])) for band, found in bands.items()]
-            for name in CONDITIONS[1:]
-        }
+        series = {}
+        for name in CONDITIONS[1:]:
+            series[str(name)] = [(band, Interval(**found["differences"][name])) for band, found in bands.items()]
         position = "position among the chunk's text tokens"
+        differences = plots.intervals("differences", overall, label)
+        by_position = plots.bands("by_position", series, position, label, zero_line=True)
         return {
-            "Each condition's difference from real, with its 95% interval.": plots.intervals(
-                "differences", overall, label
-            ),
-            "The differences by position.": plots.bands("by_position", series, position, label, zero_line=True),
+            "Each condition's difference from real, with its 95% interval.": differences,
+            "The differences by position.": by_position,
         }
 
     def _scalars(self) -> Iterator[tuple[str, float, int]]:
@@ -99,7 +98,8 @@ class Comparison(Report):
             figures = {key: row[key] for key in ("perplexity", "bits_per_byte") if row[key] is not None}
             if "difference" in row:
                 figures["difference"] = row["difference"]["mean"]
-            yield from ((f"compare/{figure}/{name}", value, 0) for figure, value in figures.items())
+            for figure, value in figures.items():
+                yield f"compare/{figure}/{name}", value, 0
         for band in self.data["by_position"].values():
             for name, found in band["differences"].items():
                 yield f"compare/by_position/{name}", found["mean"], band["start"]
@@ -107,17 +107,15 @@ class Comparison(Report):
 
 def _group_table(field: str, groups: Mapping[str, Any]) -> Table:
     has_bits = any(group["bits_per_byte"] is not None for group in groups.values())
-    rows: list[list[Cell]] = [
-        [
-            name,
-            Number(group["documents"], ","),
-            Number(group["tokens"], ","),
-            Number(group["loss"]),
-            *([Number(group["bits_per_byte"])] if has_bits else []),
-            *(Interval(**group["differences"][condition]) for condition in ("absent", "shuffled")),
-        ]
-        for name, group in groups.items()
-    ]
-    columns = [field, "documents", "tokens", "loss", *(["bits per byte"] if has_bits else [])]
+    rows: list[list[Cell]] = []
+    for name, group in groups.items():
+        row: list[Cell] = [name, Number(group["documents"], ","), Number(group["tokens"], ","), Number(group["loss"])]
+        if has_bits:
+            row.append(Number(group["bits_per_byte"]))
+        row += [Interval(**group["differences"][condition]) for condition in ("absent", "shuffled")]
+        rows.append(row)
+    columns = [field, "documents", "tokens", "loss"]
+    if has_bits:
+        columns.append("bits per byte")
     columns += ["absent minus real [95%]", "shuffled minus real [95%]"]
     return Table(f"By {field}", columns, rows, note=missing_intervals(groups))

@@ -9,11 +9,11 @@ import numpy as np
 from metalm.reports.statistics import Interval, over_seeds
 
 Curve = Sequence[Sequence[float]]  # Points of (tokens, loss).
-CURVE_STATE = "_Curve"  # Its key among a checkpoint's callbacks, in every format.
+CURVE_STATE = "_Curve"  # CurveRecorder's key among a checkpoint's callbacks. Stored checkpoints depend on it.
 
 
 class CurveRecorder(L.Callback):
-    """Keeps the points in the run's checkpoints."""
+    """Records a point at each validation, and keeps the points in the run's checkpoints."""
 
     state_key = CURVE_STATE
 
@@ -46,7 +46,7 @@ def tokens_to_reach(curve: Curve, loss: float) -> float | None:
 
 
 def relative_to(curve: Curve, baseline: Curve) -> Curve:
-    """A curve less the baseline's at the same tokens, as far as both go."""
+    """A curve minus the baseline's at the same token counts, over the range that both cover."""
     tokens, losses = np.array(curve).T
     known_tokens, known_losses = np.array(baseline).T
     differences = losses - np.interp(tokens, known_tokens, known_losses, left=np.nan, right=np.nan)
@@ -54,8 +54,11 @@ def relative_to(curve: Curve, baseline: Curve) -> Curve:
 
 
 def mean_curve(curves: Sequence[Curve]) -> list[tuple[float, Interval]]:
-    """The seeds' mean and its interval at each point that all have. Seeds differ a little in the tokens by then."""
+    """For each point that all seeds have: the mean of their token counts, which differ a little, and their loss."""
     # Counted from the end, since a run that branched from another may lack the first points.
     shared = min(map(len, curves))
-    points = [np.array([curve[index] for curve in curves]) for index in range(-shared, 0)]
-    return [(float(point[:, 0].mean()), over_seeds(point[:, 1])) for point in points]
+    means = []
+    for index in range(-shared, 0):
+        tokens, losses = np.array([curve[index] for curve in curves]).T
+        means.append((float(tokens.mean()), over_seeds(losses)))
+    return means

@@ -37,12 +37,12 @@ class Findings(Report):
     def _setup(self) -> list[tuple[str, str]]:
         setup = self.data["setup"]
         entries = [(label, setup[label.lower()]) for label in ("Model", "Data", "Training")]
-        scored = [
-            f"{split['tokens']:,} text tokens of {split['documents']:,} {name} documents"
-            if self.data["unit"] == "token"
-            else f"{split['documents']:,} {name} examples"
-            for name, split in self.data["splits"].items()
-        ]
+        scored = []
+        for name, split in self.data["splits"].items():
+            if self.data["unit"] == "token":
+                scored.append(f"{split['tokens']:,} text tokens of {split['documents']:,} {name} documents")
+            else:
+                scored.append(f"{split['documents']:,} {name} examples")
         scored += [f"{task['items']:,} items of {name}, {setup['tasks']}" for name, task in self.data["tasks"].items()]
         entries.append(("Scored on", "; ".join(scored)))
         entries.append(("Seeds", ", ".join(map(str, self.data["seeds"]))))
@@ -53,7 +53,9 @@ class Findings(Report):
 
     def _details(self) -> dict[str, pd.DataFrame]:
         details = {"documents": document_table(self._outcomes)}
-        return details | ({"items": item_table(self._outcomes)} if self._outcomes.answers else {})
+        if self._outcomes.answers:
+            details["items"] = item_table(self._outcomes)
+        return details
 
     def _tables(self) -> list[Table]:
         splits = self.data["splits"]
@@ -111,9 +113,8 @@ class Findings(Report):
         rows: list[list[Cell]] = []
         for index, seed in enumerate(self.data["seeds"]):
             outliers = ", ".join(name for name, arm in arms.items() if seed in arm["outlying_seeds"])
-            rows.append(
-                [Number(seed, "d"), *(Number(arm["perplexity"][index], ".2f") for arm in arms.values()), outliers]
-            )
+            perplexities = [Number(arm["perplexity"][index], ".2f") for arm in arms.values()]
+            rows.append([Number(seed, "d"), *perplexities, outliers])
         columns = ["seed", *(f"{name} ({arm['scored_under']})" for name, arm in arms.items()), "outliers"]
         return Table("Validation perplexity of each run", columns, rows, "seeds", "In brackets: how it is scored.")
 
@@ -154,18 +155,16 @@ class Findings(Report):
         overall = {name: Interval(**arm["difference_overall"]) for name, arm in self._others.items()}
         by_seed = {name: np.subtract(arm["loss"], baseline["loss"]).tolist() for name, arm in self._others.items()}
         unit = f"nats per {self.data['unit']}"
-        figures = {
-            f"Each arm's difference in {unit}, with its overall interval. A tick is one seed.": plots.intervals(
-                "differences", overall, label, by_seed
-            )
-        }
+        caption = f"Each arm's difference in {unit}, with its overall interval. A tick is one seed."
+        figures = {caption: plots.intervals("differences", overall, label, by_seed)}
         figures |= self._task_figures()
         if not baseline["curves"]:
             return figures
-        relative = {
-            name: mean_curve(list(map(relative_to, arm["curves"], baseline["curves"]))) if name in self._others else []
-            for name, arm in arms.items()
-        }
+        # The baseline has an empty series, so that each arm has the same colour in both figures.
+        relative: dict[str, list[tuple[float, Interval]]] = {name: [] for name in arms}
+        for name, arm in self._others.items():
+            differences = list(map(relative_to, arm["curves"], baseline["curves"]))
+            relative[name] = mean_curve(differences)
         if any(relative.values()):
             caption = "The difference during training: the mean over seeds, in its 95% interval."
             figures[caption] = plots.bands("difference_curves", relative, _TOKENS, label, zero_line=True)
@@ -189,10 +188,12 @@ class Findings(Report):
         for name, arm in self.data["arms"].items():
             yield f"experiment/difference/{name}", arm["difference"]["mean"], 0
             for seed, curve in zip(self.data["seeds"], arm["curves"], strict=False):
-                yield from ((f"loss_by_text_tokens/{name}/seed-{seed}", loss, tokens) for tokens, loss in curve)
+                for tokens, loss in curve:
+                    yield f"loss_by_text_tokens/{name}/seed-{seed}", loss, tokens
         for task, results in self.data["tasks"].items():
             for name, arm in results["arms"].items():
-                yield from ((f"{task}/{figure}/{name}", np.mean(own["values"]), 0) for figure, own in arm.items())
+                for figure, result in arm.items():
+                    yield f"{task}/{figure}/{name}", np.mean(result["values"]), 0
 
 
 def _loss_cells(arm: Mapping[str, Any]) -> list[Cell]:

@@ -19,7 +19,7 @@ _NONE = "(none)"
 _MAX_GROUPS = 40
 _LONGEST_NAME = 60
 _DERIVED = {"year": "timestamp", "month": "timestamp", "domain": "url"}
-_TAKEN = (SET, "record", "id", "split", "arm", "seed", "condition", "scored_under", "nll", "tokens", "bytes")
+_RESERVED_COLUMNS = (SET, "record", "id", "split", "arm", "seed", "condition", "scored_under", "nll", "tokens", "bytes")
 
 
 def document_frame(split: Split, config: MetadataConfig, by: Sequence[str], id_field: str | None) -> pd.DataFrame:
@@ -48,7 +48,7 @@ def document_frame(split: Split, config: MetadataConfig, by: Sequence[str], id_f
             values[field][number] = next((value for value in found if value is not None), None)
     if id_field:
         _require_some(id_field, ids, keys)
-        # Numbers stay numbers, or a join would find nothing. A column cannot hold both them and text.
+        # Integer ids stay integers, so that they join with the user's tables. If any id is not one, all become text.
         are_numbers = all(type(value) is int and abs(value) < 2**63 for value in ids.values())
         texts = {number: None if value is None else as_text(value) for number, value in ids.items()}
         frame["id"] = pd.Series(ids if are_numbers else texts)
@@ -64,12 +64,13 @@ def _require_some(field: str, values: Mapping[int, Any], keys: set[str]) -> None
 
 
 def column_for(field: str) -> str:
-    return f"field_{field}" if field in _TAKEN else field
+    return f"field_{field}" if field in _RESERVED_COLUMNS else field
 
 
 def groups_of(frame: pd.DataFrame, by: Sequence[str]) -> dict[str, dict[str, np.ndarray]]:
     """For each field and each of its values, the rows of `frame`. Past forty values, the rarest share one group."""
-    columns = ({SET: SET} if SET in frame else {}) | {field: column_for(field) for field in by}
+    columns = {SET: SET} if SET in frame else {}
+    columns |= {field: column_for(field) for field in by}
     return {field: _groups(frame[column]) for field, column in columns.items()}
 
 
@@ -89,8 +90,11 @@ def _groups(values: pd.Series) -> dict[str, np.ndarray]:
 
 def _readers(field: str, config: MetadataConfig) -> list[tuple[str, MetadataConfig]]:
     """The keys to try, each with the settings that read it. `year` falls back on the year of `timestamp`."""
+    spellings = [field]
+    if field in _DERIVED:
+        spellings.append(f"{_DERIVED[field]}:{field}")
     readers = []
-    for spelling in [field, f"{_DERIVED[field]}:{field}"] if field in _DERIVED else [field]:
+    for spelling in spellings:
         key, _, transform = spelling.partition(":")
         transforms: dict[str, Any] = {key: transform} if transform else {}
         keys = list(dict.fromkeys([*config.keys, key]))

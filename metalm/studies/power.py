@@ -14,10 +14,10 @@ MOST_SEEDS = 1000
 
 @dataclass(frozen=True)
 class Noise:
-    """The noise in one paired difference, as a pilot measured it."""
+    """The noise in one arm's difference from the baseline, as this experiment's seeds measured it."""
 
-    seed_deviation: float
-    document_error: float
+    seed_deviation: float  # The standard deviation of the difference over seeds.
+    document_error: float  # The standard error over documents, which more seeds do not reduce.
     documents: float  # Their effective number.
     level: float
 
@@ -32,9 +32,9 @@ class Noise:
     def smallest_effect(self, seeds: int) -> float:
         """The true effect that this many seeds find four times in five."""
         errors = np.array([self.seed_deviation / math.sqrt(seeds), self.document_error])
-        freedom = np.array([seeds - 1, self.documents - 1])
-        margin = np.linalg.norm(errors * stats.t.ppf((1 + self.level) / 2, freedom))
-        return float(margin + np.linalg.norm(errors * stats.t.ppf(POWER, freedom)))
+        degrees_of_freedom = np.array([seeds - 1, self.documents - 1])
+        margin = np.linalg.norm(errors * stats.t.ppf((1 + self.level) / 2, degrees_of_freedom))
+        return float(margin + np.linalg.norm(errors * stats.t.ppf(POWER, degrees_of_freedom)))
 
     def seeds_needed(self, effect: float) -> int | None:
         """None if no likely number of seeds will do."""
@@ -54,17 +54,18 @@ def outlying_runs(losses: np.ndarray, baseline: int = 0) -> np.ndarray:
     distances = np.abs(losses - np.median(losses, axis=1, keepdims=True))
     for arm, own in enumerate(losses):
         for seed in np.flatnonzero(_stands_apart(own - losses[baseline], tests)):
-            flags[arm if distances[arm, seed] >= distances[baseline, seed] else baseline, seed] = True
+            further_out = arm if distances[arm, seed] >= distances[baseline, seed] else baseline
+            flags[further_out, seed] = True
     return flags
 
 
 def _stands_apart(values: np.ndarray, tests: int) -> np.ndarray:
-    """Grubbs's test, as one of several that share the 5%."""
+    """Grubbs's test for outliers, at the 5% level divided among `tests` tests."""
     count = len(values)
     squares = (values - values.mean()) ** 2
     if count < 3 or squares.sum() < 1e-18:
         return np.zeros(count, bool)
-    own = squares * count / (count - 1)
-    rest = np.maximum(squares.sum() - own, 0) / (count - 2)
+    own_squares = squares * count / (count - 1)
+    variance_of_rest = np.maximum(squares.sum() - own_squares, 0) / (count - 2)
     limit = stats.t.ppf(1 - 0.05 / 2 / tests / count, count - 2)
-    return own > limit**2 * rest
+    return own_squares > limit**2 * variance_of_rest

@@ -13,13 +13,13 @@ _LONGEST_SETTING = 400
 
 
 def data_text(by_role: Mapping[str, DataModule]) -> str:
-    """The source of each role, and the settings of the first."""
-    parts = [
-        f"{name} = {source}"
-        for role, data in by_role.items()
-        for name, source in overview(data.spec).items()
-        if name.partition(".")[0].replace("mixture", "train") == role
-    ]
+    """The sources of each role (train, validation or test), then the settings of the first data module."""
+    parts = []
+    for role, data in by_role.items():
+        for name, source in overview(data.spec).items():
+            role_of_setting = name.partition(".")[0].replace("mixture", "train")
+            if role_of_setting == role:
+                parts.append(f"{name} = {source}")
     data = next(iter(by_role.values()))
     parts.append(f"{data.vocabulary.size:,} tokens in the vocabulary")
     parts.append(f"chunks of up to {data.seq_len:,}")
@@ -47,13 +47,12 @@ def training_text(results: Sequence[Mapping[str, Any]]) -> str:
     length = f"{text_tokens(results):,.0f} text tokens"
     if "steps" in results[0]:
         length += f" in {results[0]['steps']:,} steps"
-    parts = [
-        f"{length}, {'from pretrained weights' if _is_pretrained(identity) else 'from scratch'}",
-        f"{name} at {identity.get('model.learning_rate')}",
-    ]
+    start = "from pretrained weights" if _is_pretrained(identity) else "from scratch"
+    optimization = f"{name} at {identity.get('model.learning_rate')}"
     if not identity.get("model.lr_scheduler"):
-        parts[-1] += f", {identity.get('model.schedule')} schedule"
-    return "; ".join(parts + sorted({result["devices"] for result in results if "devices" in result}))
+        optimization += f", {identity.get('model.schedule')} schedule"
+    devices = sorted({result["devices"] for result in results if "devices" in result})
+    return "; ".join([f"{length}, {start}", optimization, *devices])
 
 
 def text_tokens(results: Sequence[Mapping[str, Any]]) -> float:

@@ -8,6 +8,7 @@ from metalm.reports.statistics import Interval
 
 GIVEAWAY = "Tags and titles can give the text away, so a lower perplexity with them is not a better model by itself."
 _MOST_ARMS_IN_THE_ANSWER = 4
+_CONDITION_PHRASES = {"absent": "without metadata", "real": "with its metadata"}
 
 
 def answer(data: Mapping[str, Any]) -> str:
@@ -25,18 +26,17 @@ def answer(data: Mapping[str, Any]) -> str:
         clauses.append(
             f"{_named(name, data)} {direction} the validation loss by {abs(difference):.4f} nats per {data['unit']}"
         )
-    if differing[_MOST_ARMS_IN_THE_ANSWER:]:
-        clauses.append(f"{_listed(differing[_MOST_ARMS_IN_THE_ANSWER:])} change it too")
+    further = differing[_MOST_ARMS_IN_THE_ANSWER:]
+    if further:
+        clauses.append(f"{_listed(further)} change it too")
     alike = [name for name in others if name not in differing]
     if alike:
         bound = max(others[name]["bound"] for name in alike)
         verb = "has" if len(alike) == 1 else "have"
         unit = "" if differing else f" nats per {data['unit']} on the validation loss"
-        clauses.append(
-            f"{_listed([_named(name, data) for name in alike])} {verb} no effect larger than {rounded_up(bound)}{unit}"
-        )
-    bare = all(arm["scored_under"] == "absent" for arm in data["arms"].values())
-    opening = "Scored without metadata, and compared with" if bare else "Compared with"
+        names = _listed([_named(name, data) for name in alike])
+        clauses.append(f"{names} {verb} no effect larger than {rounded_up(bound)}{unit}")
+    opening = "Scored without metadata, and compared with" if _all_scored_without_metadata(data) else "Compared with"
     warning = ", but on text that every arm trained on" if data["splits"]["validation"]["is_training_text"] else ""
     return f"{opening} {_named(data['baseline'], data)}: {'; '.join(clauses)}{warning}."
 
@@ -93,11 +93,17 @@ def rounded_up(bound: float, digits: int = 4) -> str:
 
 
 def _named(arm: str, data: Mapping[str, Any]) -> str:
-    """An arm that trained with metadata and is scored without says so, unless all are."""
-    scoring = {name: own["scored_under"] for name, own in data["arms"].items()}
-    trained = data["splits"]["validation"]["views"].get("with_metadata", {}).get(arm)
-    is_exception = trained and trained["scored_under"] != scoring[arm] and set(scoring.values()) != {"absent"}
-    return f"{arm} (scored without metadata)" if is_exception else arm
+    """The arm's name, with a remark if it trained with metadata and is scored without, unless all arms are."""
+    with_metadata = data["splits"]["validation"]["views"].get("with_metadata", {}).get(arm)
+    if not with_metadata or _all_scored_without_metadata(data):
+        return arm
+    if with_metadata["scored_under"] == data["arms"][arm]["scored_under"]:
+        return arm
+    return f"{arm} (scored without metadata)"
+
+
+def _all_scored_without_metadata(data: Mapping[str, Any]) -> bool:
+    return all(arm["scored_under"] == "absent" for arm in data["arms"].values())
 
 
 def _obstacle(data: Mapping[str, Any]) -> str:
@@ -114,9 +120,8 @@ def _arm_sentence(name: str, arm: Mapping[str, Any], data: Mapping[str, Any]) ->
         return f"{name}: nothing can be concluded{obstacle}."
     baseline = data["baseline"]
     interval = Interval(**arm["difference_overall"])
-    scoring = {"absent": "without metadata", "real": "with its metadata"}.get(
-        arm["scored_under"], f"under {arm['scored_under']}"
-    )
+    condition = arm["scored_under"]
+    scoring = _CONDITION_PHRASES.get(condition, f"under {condition}")
     if arm["verdict"] == "inconclusive":
         return (
             f"{name}, scored {scoring}: no effect larger than {rounded_up(arm['bound'])} nats per {data['unit']}. "
@@ -131,9 +136,9 @@ def _arm_sentence(name: str, arm: Mapping[str, Any], data: Mapping[str, Any]) ->
 def _without_metadata(data: Mapping[str, Any]) -> list[str]:
     """A sentence on the table without metadata, unless the answer is already about that."""
     arms = data["splits"]["validation"]["views"].get("without_metadata")
-    if not arms or all(arm["scored_under"] == "absent" for arm in data["arms"].values()):
+    if not arms or _all_scored_without_metadata(data):
         return []
-    verdicts = _verdicts(_others(arms, data["baseline"]), 1, " nats per token", 4)
+    verdicts = _verdicts(_others(arms, data["baseline"]), scale=1, unit=" nats per token", digits=4)
     return [f"Scored without metadata, {verdicts}."]
 
 
@@ -141,14 +146,15 @@ def _task_sentence(name: str, task: Mapping[str, Any], data: Mapping[str, Any]) 
     baseline = data["baseline"]
     if task["no_interval"]:
         return f"{name}: nothing can be concluded, since {task['no_interval']}."
-    parts = []
-    for figure, label, scale, unit, digits in (
-        ("accuracy", "accuracy", 100, " points", 1),
-        ("bits_per_byte", "bits per byte of the right answer", 1, "", 4),
-    ):
-        results = {arm: own[figure] for arm, own in _others(task["arms"], baseline).items()}
-        parts.append(f"In {label}, {_verdicts(results, scale, unit, digits)}.")
-    return f"{name} ({data['setup']['tasks']}), against {baseline}: {' '.join(parts)}"
+    others = _others(task["arms"], baseline)
+    accuracies = {arm: own["accuracy"] for arm, own in others.items()}
+    bits = {arm: own["bits_per_byte"] for arm, own in others.items()}
+    in_accuracy = _verdicts(accuracies, scale=100, unit=" points", digits=1)
+    in_bits = _verdicts(bits, scale=1, unit="", digits=4)
+    return (
+        f"{name} ({data['setup']['tasks']}), against {baseline}: "
+        f"In accuracy, {in_accuracy}. In bits per byte of the right answer, {in_bits}."
+    )
 
 
 def _verdicts(results: Mapping[str, Any], scale: int, unit: str, digits: int) -> str:
