@@ -16,11 +16,12 @@ from datamodules.metadata.config import CONDITIONS, Condition
 from metalm.run_config.parser import RunConfig
 from metalm.run_names import require_folder_name
 
-# A mapping under one of these keys is one value, and replaces the file's.
-_WHOLE = ("train", "validation", "test", "source")
-_WHOLE_OPTIONS = ("tasks", "task_metadata", "arms", "evaluation")
-_OF_ONE_ARM = ("model", "data", "trainer", "branch_from")
-_FILES = ("report.html", "report.json")
+# A mapping under one of these keys is not flattened, so it replaces the file's mapping and does not merge with it.
+# The first are matched at any depth, and the second only at the top.
+_SOURCE_KEYS = ("train", "validation", "test", "source")
+_MAPPING_OPTIONS = ("tasks", "task_metadata", "arms", "evaluation")
+_SETTABLE_BY_AN_ARM = ("model", "data", "trainer", "branch_from")
+_REPORT_FILES = ("report.html", "report.json")
 
 
 def _options(parser: LightningArgumentParser) -> None:
@@ -105,20 +106,20 @@ class Arms:
         if settings.scheduler and settings.workers > 1:
             raise MetalmError("With a scheduler, its workers decide how many runs go at a time. Remove workers.")
         for name in self.names:
-            if not re.fullmatch(r"\w[\w.+= -]{0,99}", name) or name in _FILES:
+            if not re.fullmatch(r"\w[\w.+= -]{0,99}", name) or name in _REPORT_FILES:
                 raise MetalmError(
                     f"The arm {name!r} names a folder. Use up to 100 letters, digits, spaces and . + = - _, "
                     "and not a name of the report's files."
                 )
 
     def _check_overrides(self) -> None:
-        """Arms that only seem to differ would be reported as having no effect."""
+        """Refuse overrides that would change nothing, since the report would then say that they have no effect."""
         for name, own in self.overrides.items():
             for key in own:
-                if key.partition(".")[0] not in _OF_ONE_ARM:
+                if key.partition(".")[0] not in _SETTABLE_BY_AN_ARM:
                     raise MetalmError(
                         f"arms.{name} sets {key}, which all arms share. Move it out of the arm, which may set "
-                        f"{', '.join(_OF_ONE_ARM)}."
+                        f"{', '.join(_SETTABLE_BY_AN_ARM)}."
                     )
         changed = {key for own in self.overrides.values() for key in own}
         metadata = self.settings.data.init_args.get("metadata") or {}
@@ -154,7 +155,7 @@ def flat_settings(place: str, settings: Any) -> dict[str, Any]:
 def as_arguments(settings: Mapping[str, Any]) -> list[str]:
     arguments = []
     for key, value in settings.items():
-        if key == "by" and isinstance(value, list | tuple):  # It takes words, as in `compare`.
+        if key == "by" and isinstance(value, list | tuple):  # --by takes separate words, not JSON.
             arguments += ["--by", *value]
         elif isinstance(value, str | Path):
             arguments.append(f"--{key}={value}")
@@ -170,12 +171,13 @@ def _plain_value(key: str, value: Any) -> Any:
 
 
 def _without_namespaces(value: Any) -> Any:
-    """jsonargparse makes one of each mapping that has a `class_path`."""
+    """Turn Namespaces back into dicts. jsonargparse makes a Namespace of each mapping that has a `class_path`."""
     if isinstance(value, Namespace):
         value = value.as_dict()
-        # It adds the class's defaults, and None for a required argument such as an optimizer's `params`.
-        given = {name: each for name, each in value.get("init_args", {}).items() if each is not None}
-        value = value | {"init_args": given} if "init_args" in value else value
+        if "init_args" in value:
+            # jsonargparse adds the class's defaults, and None for a required argument such as an optimizer's `params`.
+            given = {name: each for name, each in value["init_args"].items() if each is not None}
+            value = value | {"init_args": given}
     if isinstance(value, Mapping):
         return {key: _without_namespaces(each) for key, each in value.items()}
     return [_without_namespaces(each) for each in value] if isinstance(value, list) else value
@@ -184,7 +186,7 @@ def _without_namespaces(value: Any) -> Any:
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
         path = f"{prefix}{key}"
-        is_whole = path.rpartition(".")[2] in _WHOLE or path in _WHOLE_OPTIONS
+        is_whole = path.rpartition(".")[2] in _SOURCE_KEYS or path in _MAPPING_OPTIONS
         if isinstance(value, Mapping) and value and not is_whole:
             yield from _flat(value, f"{path}.")
         else:

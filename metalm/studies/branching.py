@@ -17,11 +17,18 @@ from metalm.studies.run_folder import wait_for_ranks, writes_files
 from metalm.studies.runs import Run
 
 _SCHEDULE = ("schedule", "warmup_steps", "min_lr_ratio", "decay_fraction")
-# Runs that differ in these alone may still begin alike. Their stages and their rates say for how long.
-_LATER = ("data.stages", "data.metadata.cooldown", "trainer.max_steps", *(f"model.{name}" for name in _SCHEDULE))
-# A run from a user's checkpoint has its own. The model's other settings must be the checkpoint's.
-_RESET = (*_SCHEDULE, "learning_rate", "max_grad_norm")
-# With these the same, a user's checkpoint has its place in the order of the experiment's text.
+# Runs that differ only in these may share their first steps, until their stages or their learning rates diverge.
+_MAY_DIVERGE_LATER = (
+    "data.stages",
+    "data.metadata.cooldown",
+    "trainer.max_steps",
+    *(f"model.{name}" for name in _SCHEDULE),
+)
+# A run that starts from a user's checkpoint takes these from its own config.
+_FROM_THE_RUN = (*_SCHEDULE, "learning_rate", "max_grad_norm")
+# The weights and the optimizer's state depend on these, so the run and the checkpoint must agree on them.
+_MUST_MATCH = ("optimizer", "betas", "weight_decay", "config", "lora", "lr_scheduler")
+# If these, the text and the chunks are unchanged, the run carries on from the checkpoint's position in the data.
 _ORDER = ("data.seed", "data.seq_len", "data.rows", "data.buckets", "batch_size x devices x accumulation")
 _TEXT = "the training data's text"
 _CHUNKS = "the training data's chunks"
@@ -30,21 +37,32 @@ _CHUNKS = "the training data's chunks"
 def shared_steps(one: Run, other: Run) -> int:
     """How many first steps two runs have in common. Each keeps at least its last step to itself."""
     differing = {key for key in one.identity | other.identity if one.identity.get(key) != other.identity.get(key)}
-    trainers = [run.config.config.trainer for run in (one, other)]
-    if not differing <= set(_LATER) or trainers[0].callbacks != trainers[1].callbacks:
+    if not differing <= set(_MAY_DIVERGE_LATER):
+        return 0
+    if one.config.config.trainer.callbacks != other.config.config.trainer.callbacks:
         return 0
     steps = min(one.steps, other.steps) - 1
-    steps = min(steps, _first_other_stage(one.data.stage_starts(), other.data.stage_starts(), steps))
-    models = [run.config.config.model.init_args for run in (one, other)]
-    if one.steps == other.steps and all(models[0].get(name) == models[1].get(name) for name in _SCHEDULE):
+    steps = min(steps, _first_step_in_different_stages(one.data.stage_starts(), other.data.stage_starts(), steps))
+    one_model = one.config.config.model.init_args
+    other_model = other.config.config.model.init_args
+    if one.steps == other.steps and all(one_model.get(name) == other_model.get(name) for name in _SCHEDULE):
         return steps
-    if any(model.get("lr_scheduler") or model.get(name) is None for model in models for name in _SCHEDULE):
+    if not (_has_known_schedule(one_model) and _has_known_schedule(other_model)):
         return 0
-    own, others = (schedule_for(model, run.steps) for model, run in zip(models, (one, other), strict=True))
-    return next((step for step in range(steps) if own.factor(step) != others.factor(step)), steps)
+    one_schedule = schedule_for(one_model, one.steps)
+    other_schedule = schedule_for(other_model, other.steps)
+    for step in range(steps):
+        if one_schedule.factor(step) != other_schedule.factor(step):
+            return step
+    return steps
 
 
-def _first_other_stage(one: list[StageStart], other: list[StageStart], limit: int) -> int:
+def _has_known_schedule(model: Any) -> bool:
+    """Whether the learning rate at each step follows from these settings alone."""
+    return not model.get("lr_scheduler") and all(model.get(name) is not None for name in _SCHEDULE)
+
+
+def _first_step_in_different_stages(one: list[StageStart], other: list[StageStart], limit: int) -> int:
     starts = sorted({stage.first_step for stage in (*one, *other)})
     return next((step for step in starts if _stage_at(one, step) != _stage_at(other, step)), limit)
 
@@ -61,7 +79,7 @@ class Forks(L.Callback):
         self._paths = dict(paths)
 
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        # By now all that follows the step before has happened, its validation included.
+        # Saved at the start of the next step, so that the checkpoint includes the last step's validation.
         if trainer.global_step in self._paths:
             trainer.save_checkpoint(self._paths.pop(trainer.global_step), weights_only=False)
 
@@ -79,7 +97,7 @@ def adopt_fork(run: Run, path: str, keeps_curve: bool) -> None:
 def adopt_users_checkpoint(run: Run, path: str) -> None:
     """As `adopt_fork`, for a checkpoint that may have had other data and another learning rate."""
     checkpoint = read_checkpoint(path)
-    _take_settings(checkpoint, run, _RESET)
+    _take_settings(checkpoint, run, _FROM_THE_RUN)
     rate = own_part(checkpoint)["settings"]["learning_rate"]
     for scheduler in checkpoint["lr_schedulers"]:
         scheduler["base_lrs"] = [rate] * len(scheduler["base_lrs"])
@@ -93,12 +111,12 @@ def adopt_users_checkpoint(run: Run, path: str) -> None:
         cursor = {"steps": checkpoint["global_step"], "text_tokens": state.get("cursor", {}).get("text_tokens", 0)}
         state = {"position": [0, 0], "cursor": cursor, "order": run.data.spec.order}
     checkpoint[_data_key(run)] = state | {"identity": identity}
-    checkpoint["callbacks"] = {}  # Such as how long early stopping has waited.
+    checkpoint["callbacks"] = {}  # Their state belongs to the old run, such as how long early stopping has waited.
     _save_as_first(checkpoint, run)
 
 
 def users_first_step(run: Run, path: str, scored_share: float) -> int:
-    """The step of a user's checkpoint, or the reason why this run cannot carry on from it.
+    """The step of a user's checkpoint. Raises if this run cannot carry on from it.
 
     `scored_share` is the part of the training source that the experiment is scored on.
     """
@@ -118,12 +136,12 @@ def users_first_step(run: Run, path: str, scored_share: float) -> int:
         raise MetalmError(f"branch_from: {path} has another tokenizer. Give its data.tokenizer and special_tokens.")
     for name, was in own["settings"].items():
         now = run.identity.get(f"model.{name}", was)
-        if name in ("optimizer", "betas", "weight_decay", "config", "lora", "lr_scheduler") and _differs(was, now):
+        if name in _MUST_MATCH and _differs(was, now):
             raise MetalmError(
                 f"branch_from: {path} has model.{name} = {was!r}, and the arm {run.arm} has {now!r}. "
                 "The weights and the optimizer's state go with the first, so use that."
             )
-    # A checkpoint has only a digest of all its text, which cannot show that none of this is in it.
+    # A checkpoint does not list the documents that it trained on, so go by the share that it held out.
     held_out = own["description"]["held_out"]
     if held_out < scored_share:
         lower = f", or lower data.validation_fraction to {held_out}" if held_out else ""
@@ -135,8 +153,10 @@ def users_first_step(run: Run, path: str, scored_share: float) -> int:
 
 
 def _differs(was: Any, now: Any) -> bool:
-    """A config and a checkpoint spell a class with its arguments differently. Resuming compares those."""
-    return was != now and not (isinstance(was, dict) and isinstance(now, dict) and "class_path" in now)
+    if isinstance(was, dict) and isinstance(now, dict) and "class_path" in now:
+        # A config and a checkpoint write a class and its arguments differently. They are compared on resuming.
+        return False
+    return was != now
 
 
 def _take_settings(checkpoint: dict[str, Any], run: Run, names: tuple[str, ...]) -> None:

@@ -19,7 +19,7 @@ from metalm.studies.scoring import stored_curve_key
 from metalm.studies.study import Study
 
 _PASSAGES_FOR_EACH_ARM = 2
-_GONE = "since a run's last checkpoint has been removed"
+_SINCE_CHECKPOINT_REMOVED = "since a run's last checkpoint has been removed"
 
 
 def collect(study: Study, frames: Mapping[str, pd.DataFrame], overlap: Mapping[str, Overlap]) -> Outcomes:
@@ -58,9 +58,9 @@ def _scores(study: Study, runs: Mapping[str, list[Run]], split: str, notes: list
             if None not in scores:
                 found[arm, condition] = scores
             elif condition != study.data.intended[arm]:
-                notes.append(f"{arm} is not scored under {condition} on the {split} data, {_GONE}.")
+                notes.append(f"{arm} is not scored under {condition} on the {split} data, {_SINCE_CHECKPOINT_REMOVED}.")
             elif split != "validation":
-                notes.append(f"The {split} data is not scored, {_GONE}.")
+                notes.append(f"The {split} data is not scored, {_SINCE_CHECKPOINT_REMOVED}.")
                 return {}
             else:
                 url = own[scores.index(None)].folder.url
@@ -81,9 +81,9 @@ def _split_losses(
 ) -> SplitLosses:
     everything = [one for own in scores.values() for one in own]
     first = everything[0]
-    if not all(np.array_equal(one.documents, first.documents) for one in everything) or not all(
-        np.array_equal(one.tokens.sum(axis=1), first.tokens.sum(axis=1)) for one in everything
-    ):
+    same_documents = all(np.array_equal(one.documents, first.documents) for one in everything)
+    same_tokens = all(np.array_equal(one.tokens.sum(axis=1), first.tokens.sum(axis=1)) for one in everything)
+    if not (same_documents and same_tokens):
         raise MetalmError(
             f"The arms were scored on different {split} text. Give them the same devices and limit on batches."
         )
@@ -114,7 +114,7 @@ def _answers(study: Study, runs: Mapping[str, list[Run]], notes: list[str]) -> d
     for task in study.scoring.tasks:
         answers = {arm: [study.scoring.answers(run, task) for run in own] for arm, own in runs.items()}
         if any(one is None for own in answers.values() for one in own):
-            notes.append(f"{task} is not scored, {_GONE}.")
+            notes.append(f"{task} is not scored, {_SINCE_CHECKPOINT_REMOVED}.")
         else:
             found[task] = answers
     return found
@@ -122,13 +122,17 @@ def _answers(study: Study, runs: Mapping[str, list[Run]], notes: list[str]) -> d
 
 def _curves(study: Study, results: Mapping[str, list[Any]], notes: list[str]) -> dict[str, Any]:
     keys = {arm: study.scoring.curve_key(arm) for arm in results}
-    limits = {key[-1] for key in keys.values()}
-    if len(limits) > 1 or any(stored_curve_key(result) != keys[arm] for arm, own in results.items() for result in own):
+    limits = {limit for *_, limit in keys.values()}
+    if len(limits) > 1 or not all(_curves_measured_on(keys[arm], own) for arm, own in results.items()):
         notes.append("There are no curves, since training measured them on other text or under another condition.")
         return {}
     if study.arms.settings.curve_batches:
         notes.append(f"The curves are measured on the first {limits.pop()} validation batches, and the tables on all.")
     return {arm: [result["curve"] for result in own] for arm, own in results.items()}
+
+
+def _curves_measured_on(key: list[Any], results: list[Any]) -> bool:
+    return all(stored_curve_key(result) == key for result in results)
 
 
 def _passages(study: Study, scores: Mapping[Any, list[Scores]]) -> dict[str, Any]:
@@ -146,8 +150,8 @@ def _setup(study: Study, results: Mapping[str, list[Any]]) -> dict[str, Any]:
     arms = study.arms
     settings = arms.settings
     baseline = results[arms.baseline]
-    prefix = ", ".join(f"{key}: {value}" for key, value in settings.task_metadata.items())
-    prefix = f"with {prefix} in the arms that trained with it" if prefix else "without metadata"
+    task_metadata = ", ".join(f"{key}: {value}" for key, value in settings.task_metadata.items())
+    prefix = f"with {task_metadata} in the arms that trained with it" if task_metadata else "without metadata"
     versions = {result.get("versions", "an earlier metalm") for own in results.values() for result in own}
     sources = {"train": study.data.training[arms.baseline]} | dict.fromkeys(study.data.splits, study.data.common)
     return {
@@ -164,16 +168,16 @@ def _setup(study: Study, results: Mapping[str, list[Any]]) -> dict[str, Any]:
 
 
 def _model(results: list[Any]) -> str:
-    """Format 1 has only the settings."""
+    """The model in words. A result of format 1 has no such description, so its settings are shown."""
     identity = results[0]["identity"]
     described = (result["model"] for result in results if "model" in result)
     return next(described, str(identity["model.name_or_path"] or identity["model.config"]))
 
 
 def _history(results: list[Any], baseline: list[Any]) -> list[str]:
-    """What follows from an arm's settings, where it is not as in the baseline."""
+    """An arm's model and its count of training tokens, if they are not the baseline's, and where it branched from."""
     facts = []
-    if all("model" in own[0] for own in (results, baseline)) and _model(results) != _model(baseline):
+    if "model" in results[0] and "model" in baseline[0] and _model(results) != _model(baseline):
         facts.append(_model(results))
     if summary.text_tokens(results) != summary.text_tokens(baseline):
         facts.append(f"{summary.text_tokens(results):,.0f} text tokens")

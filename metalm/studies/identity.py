@@ -1,4 +1,4 @@
-"""What a stored run must share with the config that finds it."""
+"""A run's identity: the settings and data that decide its weights. A stored run is reused only if they match."""
 
 import hashlib
 import json
@@ -29,8 +29,9 @@ _TRAINER_SETTINGS = (
     "limit_train_batches",
     "overfit_batches",
 )
-# Format 1 has these. They say how a run was scored or loaded, and leave its weights as they are.
+# Identities of format 1 include these. They do not affect the weights, so they are not compared.
 _NO_PART_OF_TRAINING = ("evaluation", "trainer.limit_val_batches", "model.trust_remote_code", "model.allow_pickle")
+# Identities of format 1 lack these, which count as None there.
 _UNUSED_IN_FORMAT_1 = dict.fromkeys(
     ["branch_from", "data.mixture", "data.stages", "trainer.max_tokens", "model.lr_scheduler"]
 )
@@ -38,15 +39,16 @@ _MODEL_FILES = "model folder's content"
 
 
 def model_identity(config: Namespace, known: dict[Any, str]) -> dict[str, Any]:
-    """A model's folder or checkpoint counts by what it holds, so it may be moved. `known` saves reading it again."""
+    """A model's folder or checkpoint is identified by a digest, so it may be moved. `known` caches the digests."""
     model = config.model
     identity = {f"model.{name}": value for name, value in model.init_args.as_dict().items()}
     identity |= {f"model.{name}": value for name, value in (model.get("dict_kwargs") or {}).items()}
     name = local_folder(model.init_args.get("name_or_path"))
     if name and Path(name).is_dir():
-        key = (str(name), model.init_args.get("pretrained", True))
+        pretrained = model.init_args.get("pretrained", True)
+        key = (str(name), pretrained)
         if key not in known:
-            known[key] = _folder_digest(Path(name), with_weights=key[1])
+            known[key] = _folder_digest(Path(name), with_weights=pretrained)
         identity[_MODEL_FILES] = known[key]
     origin = config.branch_from
     if origin and origin not in known:
@@ -80,7 +82,9 @@ def require_same_run(stored: Mapping[str, Any], current: Mapping[str, Any], url:
 
 def _training_callbacks(callbacks: Namespace | list[Namespace] | None) -> list[dict[str, Any]]:
     """Those that are known to change the weights. The others may come and go."""
-    listed = callbacks if isinstance(callbacks, list) else [callbacks] if callbacks else []
+    if not callbacks:
+        return []
+    listed = callbacks if isinstance(callbacks, list) else [callbacks]
     kinds: list[Any] = [pydoc.locate(callback.class_path) for callback in listed]
     return [
         callback.as_dict()

@@ -13,7 +13,8 @@ from lightning.pytorch.loggers import WandbLogger
 def name_loggers(loggers: Any, root: str, arm: str, seed: int) -> None:
     """Change `trainer.logger` of a parsed config in place. Loggers differ in what they call a run's name."""
     experiment = root.rpartition("/")[2]
-    for logger in loggers if isinstance(loggers, list) else [loggers]:
+    listed = loggers if isinstance(loggers, list) else [loggers]
+    for logger in listed:
         if not isinstance(logger, Namespace) or "init_args" not in logger:
             continue
         options = logger.init_args
@@ -35,8 +36,9 @@ def name_loggers(loggers: Any, root: str, arm: str, seed: int) -> None:
 def _group_and_identify(logger: Namespace, group: str, root: str) -> None:
     """W&B averages the runs of a group, and resumes a run whose id it knows."""
     options = logger.init_args
-    place = fsspec.core.url_to_fs(root)[1]
-    options.id = hashlib.sha256(f"{options.id or options.version}{place}{options.name}".encode()).hexdigest()[:16]
+    _, path = fsspec.core.url_to_fs(root)
+    unique_name = f"{options.id or options.version}{path}{options.name}"
+    options.id = hashlib.sha256(unique_name.encode()).hexdigest()[:16]
     options.version = None
     if "group" in options:
         options.group = options.group or group

@@ -20,8 +20,7 @@ from metalm.studies.groups import document_frame
 from metalm.studies.run_folder import RunFolder
 from metalm.studies.tokenizer import tokenizer_for
 
-_SPLITS = ("validation", "test")
-# Every arm is scored with the baseline's, and a model that was trained with others would be wronged.
+# All arms are scored with the baseline's values of these, which would be unfair to an arm trained with other values.
 _SCORED_ALIKE = ("spec_class", "chat_template", "pair_field", "label_field", "labels", "multi_label", "glue_task")
 
 
@@ -38,12 +37,12 @@ class MatchedData:
 
     @property
     def common(self) -> MetadataDataModule:
-        """It has the documents and the chunks of every arm's scoring."""
+        """The baseline's scoring data. Every arm is scored on the same documents and chunks."""
         return self.as_intended(self.baseline)
 
     @property
     def splits(self) -> tuple[str, ...]:
-        return _SPLITS if self.common.test is not None else _SPLITS[:1]
+        return ("validation",) if self.common.test is None else ("validation", "test")
 
     @property
     def scored_share(self) -> float:
@@ -59,7 +58,7 @@ class MatchedData:
 
 
 def always_shown(config: MetadataConfig, condition: Any, leave_out: Sequence[str] = ()) -> MetadataConfig:
-    """Without the draws of training, which would dilute a comparison."""
+    """`config` under `condition`, without training's random dropping of metadata, which would dilute a comparison."""
     return dataclasses.replace(
         config, condition=condition, leave_out=list(leave_out), probability=1.0, dropout={}, cooldown=0.0, train_on=[]
     )
@@ -69,17 +68,18 @@ def match_data(arms: Arms, earlier: Sequence[RunFolder]) -> MatchedData:
     """`earlier` are the runs that the experiment's folder already has."""
     training = {name: config.build("data") for name, config in arms.configs.items()}
     scoring = {name: config.build("data") for name, config in arms.scoring_configs.items()}
-    everyone = [*training.values(), *scoring.values()]
-    if not all(isinstance(data, MetadataDataModule | ClassificationDataModule) for data in everyone):
+    data_modules = [*training.values(), *scoring.values()]
+    if not all(isinstance(data, MetadataDataModule | ClassificationDataModule) for data in data_modules):
         raise MetalmError("An experiment trains on documents, conversations or classes. Change data.class_path.")
-    if any(isinstance(data.spec, ClassificationSpec) and data.spec.fields().numeric for data in everyone):
+    if any(isinstance(data.spec, ClassificationSpec) and data.spec.fields().numeric for data in data_modules):
         raise MetalmError("An experiment compares log losses, and a regression has none. Use data with classes.")
     if any(data.spec.source("train") is None for data in training.values()):
         raise MetalmError("An experiment needs training and validation data. Set data.train and data.validation.")
-    # A folder keeps the order of the data that it was begun with, or its old and new seeds would not be alike.
-    order = min(((run.record() or {}).get("order", 1) for run in earlier), default=ORDER)
+    # Keep the version of the data order that the experiment began with, so that its old and new runs compare.
+    records = [run.record() or {} for run in earlier]
+    order = min((record.get("order", 1) for record in records), default=ORDER)
     shared = {"order": order} | _trained_tokenizer(arms, training[arms.baseline], bool(earlier))
-    markers = sorted({marker for data in everyone for marker in data.metadata.special_tokens})
+    markers = sorted({marker for data in data_modules for marker in data.metadata.special_tokens})
 
     def with_shared(data: MetadataDataModule) -> MetadataDataModule:
         """The same initial weights need a vocabulary of the same size."""
@@ -87,7 +87,7 @@ def match_data(arms: Arms, earlier: Sequence[RunFolder]) -> MatchedData:
 
     training = {name: with_shared(data) for name, data in training.items()}
     scoring = {name: with_shared(data) for name, data in scoring.items()} if arms.evaluation else dict(training)
-    _require_one_tokenizer([*training.values(), *scoring.values()])
+    _require_same_tokens([*training.values(), *scoring.values()])
     formats = [config for data in training.values() for config in _formats(data)]
     for name, data in training.items():
         matched = data.replace(matched_with=[*data.matched_with, *formats])
@@ -109,12 +109,12 @@ def _trained_tokenizer(arms: Arms, data: MetadataDataModule, has_runs: bool) -> 
     return {"tokenizer": str(tokenizer_for(data.spec, size, Path(arms.root), has_runs))}
 
 
-def _require_one_tokenizer(everyone: Sequence[MetadataDataModule]) -> None:
-    """A tokenizer that is loaded here also serves every copy that is made of its data module."""
-    if len({data.vocabulary.digest for data in everyone}) > 1:
+def _require_same_tokens(data_modules: Sequence[MetadataDataModule]) -> None:
+    """This also loads each data module's tokenizer, which later copies of the module then share."""
+    if len({data.vocabulary.digest for data in data_modules}) > 1:
         raise MetalmError("The arms have different tokenizers, so their losses do not compare. Set data.tokenizer.")
     for name in _SCORED_ALIKE:
-        if len({getattr(data, name, None) for data in everyone}) > 1:
+        if len({getattr(data, name, None) for data in data_modules}) > 1:
             setting = "class_path" if name == "spec_class" else name
             raise MetalmError(f"The arms are scored on the same tokens, so give them one data.{setting}.")
 
@@ -129,8 +129,8 @@ def _keeping_its_hold_out(
     """A validation set that is given later does not put the documents that were held out back into training."""
     if data.spec.holds_out:
         return data
-    run = next((run for name in (arm, baseline) for run in earlier if run.arm == name), None)
-    share = run.held_out() if run else 0.0
+    runs = [run for run in earlier if run.arm == arm] or [run for run in earlier if run.arm == baseline]
+    share = runs[0].held_out() if runs else 0.0
     return data.replace(validation=None, validation_fraction=share) if share else data
 
 
@@ -139,15 +139,19 @@ def _with_scoring(
 ) -> MatchedData:
     """`own` is each arm's data with `evaluation` applied."""
     formats = {}
-    with_metadata = {}
-    intended = {}
+    with_metadata: dict[str, str] = {}
+    intended: dict[str, str] = {}
     for name, data in own.items():
         stages = [stage.metadata for stage in data.spec.stage_settings()]
         shown = [config for config in stages if _condition(config) != "absent"]
         formats[name] = shown[-1] if shown else data.metadata
-        with_metadata[name] = data.metadata.condition if arms.names_a_condition else _condition(formats[name])
-        # A cooldown prepares a model for use without metadata, so that is how it is judged.
-        intended[name] = with_metadata[name] if arms.names_a_condition else _condition(stages[-1])
+        if arms.names_a_condition:
+            with_metadata[name] = data.metadata.condition
+            intended[name] = data.metadata.condition
+        else:
+            with_metadata[name] = _condition(formats[name])
+            # The last stage decides: a cooldown prepares a model for use without metadata, so it is judged without.
+            intended[name] = _condition(stages[-1])
     views = {"without_metadata": dict.fromkeys(own, "absent")}
     if set(with_metadata.values()) != {"absent"}:
         views = {"with_metadata": with_metadata} | views
@@ -158,11 +162,11 @@ def _with_scoring(
     if len(cuts) > 1:
         changes |= {"long_documents": "chunk", "min_last_chunk": 0}
     common = own[arms.baseline].replace(**changes)
-    scoring = {
-        (name, condition): common.replace(metadata=always_shown(config, condition, config.leave_out))
-        for name, config in formats.items()
-        for condition in dict.fromkeys([intended[name], *(view[name] for view in views.values())])
-    }
+    scoring = {}
+    for name, config in formats.items():
+        conditions = [intended[name], *(view[name] for view in views.values())]
+        for condition in dict.fromkeys(conditions):
+            scoring[name, condition] = common.replace(metadata=always_shown(config, condition, config.leave_out))
     return MatchedData(baseline=arms.baseline, training=training, scoring=scoring, intended=intended, views=views)
 
 

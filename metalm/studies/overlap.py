@@ -20,11 +20,13 @@ def find_overlap(data: MatchedData) -> dict[str, Overlap]:
     """For each scored split. Copies are found by a hash of the whole text, so near copies are not."""
     scored = {split: data.common.pipeline.required_split(split).documents() for split in data.splits}
     hashes = np.concatenate([documents.hash for documents in scored.values()])
-    by_content: dict[str, np.ndarray] = {}
+    by_content: dict[str, np.ndarray] = {}  # So that training data which arms share is searched once.
     seen_by = {}
     for arm, training in data.training.items():
         split = training.pipeline.required_split("train")
-        content = digest([split.digests()[part] for part in ("text", "examples" if split.spec.paired else "chunks")])
+        digests = split.digests()
+        examples = digests["examples"] if split.spec.paired else digests["chunks"]
+        content = digest([digests["text"], examples])
         if content not in by_content:
             by_content[content] = np.intersect1d(split.documents().hash, hashes)
         seen_by[arm] = by_content[content]

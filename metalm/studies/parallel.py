@@ -65,7 +65,8 @@ class LocalPool:
         self._free: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
         for environment in environments:
             self._free.put(environment | {"PYTHONPATH": os.pathsep.join(sys.path)})
-        self._lifeline, self._held_end = os.pipe()
+        # Each run has the read end as its stdin, and stops when the write end closes.
+        self._read_end, self._write_end = os.pipe()
 
     def submit(self, job: Job) -> Future:
         return self._threads.submit(self._run, job)
@@ -73,14 +74,14 @@ class LocalPool:
     def close(self) -> None:
         """Runs that are under way save a checkpoint and stop."""
         self._threads.shutdown(wait=False, cancel_futures=True)
-        os.close(self._held_end)
+        os.close(self._write_end)
         self._threads.shutdown()
-        os.close(self._lifeline)
+        os.close(self._read_end)
 
     def _run(self, job: Job) -> None:
         environment = self._free.get()
         try:
-            launch(dataclasses.replace(job, environment=environment), self._lifeline)
+            launch(dataclasses.replace(job, environment=environment), self._read_end)
         finally:
             self._free.put(environment)
 
@@ -112,8 +113,8 @@ class DaskPool:
 
 def local_environments(workers: int, device_type: str, devices_per_run: int, devices: int) -> list[dict[str, str]]:
     """Share this machine among the workers."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = {"OMP_NUM_THREADS": str(max(cores // (workers * devices_per_run), 1))}
+    cores_per_process = max(_usable_cores() // (workers * devices_per_run), 1)
+    threads = {"OMP_NUM_THREADS": str(cores_per_process)}
     if device_type == "cpu":
         return [threads] * workers
     if device_type == "xla":
@@ -129,15 +130,21 @@ def local_environments(workers: int, device_type: str, devices_per_run: int, dev
     return [threads | {variable: ",".join(share)} for share in shares]
 
 
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def launch(job: Job, lifeline: int | None = None) -> None:
-    """Run a job to its end. It stops by itself when the other end of `lifeline` closes, or this process dies."""
+    """Run a job to its end. It stops early if this process dies, or the write end of the pipe `lifeline` closes."""
     if not os.path.isdir(job.directory):
         raise MetalmError(f"A worker has no folder {job.directory}. Every machine must see the same files.")
     with (
-        _task_file(job) as task,
+        _job_file(job) as job_file,
         _log_file(job.log) as log,
         subprocess.Popen(
-            [sys.executable, "-m", "metalm.studies.worker", task],
+            [sys.executable, "-m", "metalm.studies.worker", job_file],
             cwd=job.directory,
             env=os.environ | job.environment,
             stdin=subprocess.PIPE if lifeline is None else lifeline,
@@ -156,7 +163,7 @@ def launch(job: Job, lifeline: int | None = None) -> None:
 
 
 @contextlib.contextmanager
-def _task_file(job: Job) -> Iterator[str]:
+def _job_file(job: Job) -> Iterator[str]:
     """The arguments may hold whole records, which is more than a command line takes."""
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         json.dump({name: getattr(job, name) for name in ("arguments", "arm", "seed", "identity")}, file)

@@ -42,7 +42,7 @@ class RunFolder:
             yield
             return
         with claiming(self.url):
-            # Until a launcher's ranks have met, a partial file may be that of another rank.
+            # Under a launcher, until the process group exists, another rank may still be writing a partial file.
             if torch.distributed.is_initialized() or not launched_nodes():
                 for path in self._filesystem.find(self._path):
                     if path.endswith(".partial"):
@@ -76,7 +76,7 @@ class RunFolder:
         return own_part(read_index(self.checkpoints.at(steps[0])))["description"]["held_out"]
 
     def final_checkpoint(self) -> str | None:
-        """Of a finished run. None if it has been removed."""
+        """The path of a finished run's last checkpoint. None if it has been removed."""
         result = self.read(FINISHED) or {}
         steps = self.checkpoints.steps()
         # Format 1 does not record the last step.
@@ -84,7 +84,7 @@ class RunFolder:
         return self.checkpoints.at(last) if last in steps else None
 
     def fork(self, step: int) -> str:
-        """The checkpoint at which other arms leave this run."""
+        """The path of the checkpoint from which other arms branch off this run."""
         return f"{self.url}/{_FORKS}/step-{step:08d}.ckpt"
 
     def forks(self) -> list[int]:
@@ -101,7 +101,7 @@ class RunFolder:
         try:
             with np.load(io.BytesIO(self._filesystem.cat_file(f"{self._path}/{name}")), allow_pickle=False) as arrays:
                 return dict(arrays)
-        except Exception as error:  # A cut zip file raises half a dozen kinds.
+        except Exception as error:  # A truncated zip file can raise many kinds of error.
             raise MetalmError(f"Cannot read {self.url}/{name}: {error}. Remove it to score the run again.") from error
 
     def write_scores(self, key: Any, arrays: Mapping[str, Any]) -> None:
@@ -110,8 +110,8 @@ class RunFolder:
         self._put(_scores_name(key), content.getvalue())
 
     def _put(self, name: str, content: bytes) -> None:
-        """Whole or not at all. Every rank calls this, and finds the file there afterwards."""
-        wait_for_ranks()  # Until each has seen that the file is missing, and so has come here too.
+        """Write a file atomically. Every rank calls this, and finds the file there afterwards."""
+        wait_for_ranks()  # A slower rank that found the file already written would skip this call and its barriers.
         if writes_files():
             path = f"{self._path}/{name}"
             partial = f"{path}.{uuid.uuid4().hex[:8]}.partial"
@@ -154,7 +154,7 @@ def digest(value: Any) -> str:
 
 
 def writes_files() -> bool:
-    """Before the ranks have met, each writes the same bytes, as none can wait for another."""
+    """Only rank 0 writes. Until the process group exists no rank can wait for it, so all write the same bytes."""
     return not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
 
 

@@ -25,7 +25,7 @@ _LIMITS = {"validation": "limit_val_batches", "test": "limit_test_batches"}
 
 
 class Scoring:
-    """A result is stored under a key that has all that it depends on, so a change scores only what it must."""
+    """Each result is stored under a key of all its inputs, so after a change only the affected ones are redone."""
 
     def __init__(self, arms: Arms, data: MatchedData) -> None:
         self._arms = arms
@@ -35,22 +35,25 @@ class Scoring:
         self._task_digests = {name: task.digest for name, task in self.tasks.items()}
         if self.tasks and data.training[arms.baseline].task != "causal_lm":
             raise MetalmError("Downstream tasks need a causal language model. Remove tasks.")
+        # Called for their errors, so that unknown keys and too many shots are refused before any training.
         for arm in arms.names:
             self._task_metadata(arm)
         for task in self.tasks.values():
-            few_shot_contexts(task, task, settings.shots)  # Too many shots are refused before any training.
+            few_shot_contexts(task, task, settings.shots)
 
     def conditions(self, arm: str) -> list[str]:
         return [condition for name, condition in self._data.scoring if name == arm]
 
     def has_work(self, run: Run) -> bool:
-        return any(self._missing(run)) and run.folder.final_checkpoint() is not None
+        is_missing_scores = bool(self._missing_losses(run) or self._missing_tasks(run))
+        return is_missing_scores and run.folder.final_checkpoint() is not None
 
     def complete(self, run: Run) -> None:
         if not self.has_work(run):
             return
         rank_zero_info(f"Scoring arm {run.arm}, seed {run.seed}")
-        passes, tasks = self._missing(run)
+        passes = self._missing_losses(run)
+        tasks = self._missing_tasks(run)
         module = _final_module(run)
         config = self._arms.scoring_configs[run.arm]
         trainer = silent_trainer(config)
@@ -66,7 +69,7 @@ class Scoring:
             run.folder.write_scores(self._task_key(run, name), dataclasses.asdict(answers))
 
     def losses(self, run: Run, split: str, condition: str) -> Scores | None:
-        """None if it was never scored so, and its checkpoint is gone."""
+        """None if the run was never scored in this way, and its checkpoint is gone."""
         key = self._losses_key(run, split, condition)
         if run.folder.has_scores(key):
             return Scores.from_arrays(run.folder.read_scores(key))
@@ -79,7 +82,9 @@ class Scoring:
         if not run.folder.has_scores(key):
             return None
         arrays: dict[str, Any] = run.folder.read_scores(key)
-        return Answers(**arrays | {name: arrays[name].tolist() for name in ("ids", "groups")})
+        for name in ("ids", "groups"):
+            arrays[name] = arrays[name].tolist()
+        return Answers(**arrays)
 
     def curve_key(self, arm: str) -> list[Any]:
         """What the points of a curve are measured on."""
@@ -94,11 +99,16 @@ class Scoring:
         ]
         return json.loads(json.dumps(key))
 
-    def _missing(self, run: Run) -> tuple[list[tuple[str, str]], list[str]]:
-        has = run.folder.has_scores
-        wanted = itertools.product(self._data.splits, self.conditions(run.arm))
-        passes = [scored for scored in wanted if not has(self._losses_key(run, *scored))]
-        return passes, [name for name in self.tasks if not has(self._task_key(run, name))]
+    def _missing_losses(self, run: Run) -> list[tuple[str, str]]:
+        """The splits and conditions that the run has no stored losses for."""
+        missing = []
+        for split, condition in itertools.product(self._data.splits, self.conditions(run.arm)):
+            if not run.folder.has_scores(self._losses_key(run, split, condition)):
+                missing.append((split, condition))
+        return missing
+
+    def _missing_tasks(self, run: Run) -> list[str]:
+        return [name for name in self.tasks if not run.folder.has_scores(self._task_key(run, name))]
 
     def _losses_key(self, run: Run, split: str, condition: str) -> list[Any]:
         data = self._data.scoring[run.arm, condition]
@@ -106,7 +116,7 @@ class Scoring:
         limit = trainer[_LIMITS[split]]
         batches = None if limit is None else [limit, data.batch_size, run.data.trainer.world_size]
         return [
-            _trained(run),
+            _identity_digest(run),
             data.pipeline.required_split(split).digests(),
             data.pipeline.required_split(split).source_names,  # Documents are numbered by these.
             data.spec.fixed_settings(),
@@ -117,23 +127,28 @@ class Scoring:
     def _task_key(self, run: Run, task: str) -> list[Any]:
         precision = self._arms.scoring_configs[run.arm].config.trainer.precision
         settings = [self._arms.settings.shots, self._task_metadata(run.arm), precision]
-        return [_trained(run), self._task_digests[task], settings]
+        return [_identity_digest(run), self._task_digests[task], settings]
 
     def _task_metadata(self, arm: str) -> dict[str, Any]:
-        """Of the values given, those that this arm has a place for. One that never saw real metadata gets none."""
+        """The values of `task_metadata` for the keys in this arm's prefix. Empty if it never saw real metadata."""
         given = self._arms.settings.task_metadata
         known = {key for data in self._data.training.values() for key in data.metadata.keys}
         for key in given:
             if key not in known:
                 raise MetalmError(f"task_metadata names {key!r}, and the arms' keys are {sorted(known)}.")
         config = self._data.training[arm].metadata
-        shown = set(config.keys) - {*config.leave_out, *config.suffix_keys} if config.condition == "real" else set()
+        if config.condition != "real":
+            return {}
+        shown = set(config.keys) - {*config.leave_out, *config.suffix_keys}
         return {key: value for key, value in given.items() if key in shown}
 
     def _format_1_losses(self, run: Run) -> Scores | None:
-        """Those in the run's result, if they are of the documents that are scored now."""
+        """Format 1 kept the validation losses in result.json. Use them if they are of the documents scored now."""
         result = run.folder.read(FINISHED) or {}
-        if "document_losses" not in result or stored_curve_key(result)[:3] != self.curve_key(run.arm)[:3]:  # type: ignore[index]
+        if "document_losses" not in result:
+            return None
+        # The keys' last entry, the limit on batches, may differ. The count of documents is checked instead.
+        if stored_curve_key(result)[:3] != self.curve_key(run.arm)[:3]:  # type: ignore[index]
             return None
         chunks = self._data.as_intended(run.arm).pipeline.required_split("validation").table[:]
         documents, rows = np.unique(chunks["number"], return_inverse=True)
@@ -147,14 +162,14 @@ class Scoring:
 
 
 def stored_curve_key(result: dict[str, Any]) -> list[Any] | None:
-    """As `Scoring.curve_key` was when a run trained. None if it changed on the way."""
+    """The value of `Scoring.curve_key` while a run trained. None if it changed during the run."""
     if result["format_version"] > 1:
         return result["curve_scoring"]
     return [*result["identity"]["evaluation"], result["identity"]["trainer.limit_val_batches"]]
 
 
 @functools.lru_cache(maxsize=1)
-def _trained(run: Run) -> str:
+def _identity_digest(run: Run) -> str:
     """From the stored record, since a later release may add to a run's identity."""
     return digest((run.folder.read(FINISHED) or {})["identity"])
 

@@ -25,11 +25,11 @@ class Study:
         self.data = match_data(arms, earlier_runs(arms.root))
         self.scoring = Scoring(arms, self.data)
         self.runs: dict[tuple[str, int], Run] = {}
-        known: dict[Any, str] = {}
-        models = {arm: model_identity(config.config, known) for arm, config in arms.configs.items()}
+        digests: dict[Any, str] = {}
+        models = {arm: model_identity(config.config, digests) for arm, config in arms.configs.items()}
         unlogged = {arm: with_trainer_settings(config, {"logger": False}) for arm, config in arms.configs.items()}
         trainers = {arm: config.build("trainer") for arm, config in unlogged.items()}
-        # Seed by seed, so that a stopped experiment has whole pairs.
+        # Seed by seed, so that a stopped experiment has every arm of its first seeds.
         for seed in arms.seeds:
             for arm, config in arms.configs.items():
                 data = self.data.training[arm].replace(seed=seed)
@@ -37,7 +37,7 @@ class Study:
                 self.runs[arm, seed] = Run(arm, seed, RunFolder(arms.root, arm, seed), config, data, models[arm])
 
     def check(self) -> None:
-        """Hold every run against what its folder has, before any of them trains."""
+        """Check that every run's settings match those stored in its folder, before any of them trains."""
         for run in self.runs.values():
             record = run.folder.record()
             if record:
@@ -57,13 +57,13 @@ class Study:
             self.scoring.complete(run)
 
     def parent(self, run: Run) -> Run | None:
-        """Of the runs before this one, that with the longest beginning in common."""
-        order = self.arms.names.index
-        earlier = {other: steps for other, steps in self._relatives(run).items() if order(other.arm) < order(run.arm)}
-        return max(earlier, key=earlier.__getitem__, default=None)
+        """The run to branch from: among the arms listed before this one, that which shares the most first steps."""
+        earlier_arms = self.arms.names[: self.arms.names.index(run.arm)]
+        earlier = {other: steps for other, steps in self._relatives(run).items() if other.arm in earlier_arms}
+        return max(earlier, key=lambda other: earlier[other], default=None)
 
     def _relatives(self, run: Run) -> dict[Run, int]:
-        """The runs that begin as this one does, each with the number of steps."""
+        """The runs whose first steps are the same as this one's, each with the number of those steps."""
         others = [self.runs[arm, run.seed] for arm in self.arms.names if arm != run.arm]
         shared = {other: branching.shared_steps(run, other) for other in others}
         return {other: steps for other, steps in shared.items() if steps > 0}
@@ -86,7 +86,7 @@ class Study:
 
     def _begin(self, run: Run, record: dict[str, Any], saved: dict[int, Run]) -> None:
         """Give the run its first checkpoint, if it has one to start from."""
-        users = run.config.config.branch_from
+        branch_from = run.config.config.branch_from
         if saved:
             step = max(saved)
             source = saved[step]
@@ -95,10 +95,10 @@ class Study:
             keeps_curve = (source.folder.record() or {}).get("curve_scoring") == record["curve_scoring"]
             run.folder.write(BEGUN, record | {"branched": branched})
             branching.adopt_fork(run, source.folder.fork(step), keeps_curve)
-        elif users:
-            step = branching.users_first_step(run, users, self.data.scored_share)
-            run.folder.write(BEGUN, record | {"branched": {"from": users, "step": step}})
-            branching.adopt_users_checkpoint(run, users)
+        elif branch_from:
+            step = branching.users_first_step(run, branch_from, self.data.scored_share)
+            run.folder.write(BEGUN, record | {"branched": {"from": branch_from, "step": step}})
+            branching.adopt_users_checkpoint(run, branch_from)
         else:
             run.folder.write(BEGUN, record)
 
@@ -106,7 +106,12 @@ class Study:
 def _saved_forks(run: Run, relatives: dict[Run, int]) -> dict[int, Run]:
     """The steps of this run that are already saved, each with the run that holds it."""
     holders = relatives | {run: run.steps}
-    return {step: holder for holder, shared in holders.items() for step in holder.folder.forks() if step <= shared}
+    saved = {}
+    for holder, shared_steps in holders.items():
+        for step in holder.folder.forks():
+            if step <= shared_steps:
+                saved[step] = holder
+    return saved
 
 
 @contextlib.contextmanager

@@ -34,11 +34,12 @@ def tokenizer_for(spec: DataSpec, size: int, root: Path, has_runs: bool) -> Path
     trained = [path for path in root.glob(f"tokenizer-{size}-*") if path.is_dir()]
     if has_runs and len(trained) == 1:
         return trained[0]
+    sources = []
     with tempfile.TemporaryDirectory() as downloads:
-        sources = [
-            [[shard.digest for shard in list_shards(own.corpus.source, spec.read, "train", Path(downloads))], own.where]
-            for own in spec.origins("train")
-        ]
+        for origin in spec.origins("train"):
+            shards = list_shards(origin.corpus.source, spec.read, "train", Path(downloads))
+            shard_digests = [shard.digest for shard in shards]
+            sources.append([shard_digests, origin.where])
     corpus = spec.origins("train")[0].corpus
     folder = root / f"tokenizer-{size}-{digest_of([sources, corpus.settings(), spec.max_documents])[:8]}"
     train_tokenizer(_texts(spec), size, folder)

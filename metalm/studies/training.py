@@ -14,7 +14,11 @@ from metalm.studies.runs import Run, with_trainer_settings
 
 
 def train(run: Run, root: str, validation: Any, record: Mapping[str, Any], forks: Mapping[int, str]) -> None:
-    """`record` is what a run that began now would note. `forks` says where to save which steps for other runs."""
+    """Train or resume a run, and write its result.json.
+
+    `record` is what run.json would hold if the run began now. `forks` has a path for each step that other runs
+    branch from.
+    """
     config = with_trainer_settings(run.config, _trainer_settings(run, root))
     config.config.seed_everything = run.seed
     name_loggers(config.config.trainer.logger, root, run.arm, run.seed)
@@ -31,7 +35,7 @@ def train(run: Run, root: str, validation: Any, record: Mapping[str, Any], forks
         trainer.save_checkpoint(run.folder.checkpoints.at(trainer.global_step))
     trainer.strategy.barrier()
 
-    # From the file, because ranks that were forked hand nothing back but their weights.
+    # Read the curve from the checkpoint, because forked ranks hand nothing back but their weights.
     steps = run.folder.checkpoints.steps()[-1]
     curve = read_index(run.folder.checkpoints.at(steps))["callbacks"][CURVE_STATE]["points"]
     begun = run.folder.read(BEGUN) or record
@@ -55,7 +59,7 @@ def _trainer_settings(run: Run, root: str) -> dict[str, Any]:
     if options.curve_batches is not None:
         settings["limit_val_batches"] = options.curve_batches
     if options.trainer.val_check_interval is None:
-        # Rounded up past the last step, which is always validated.
+        # Rounded up, since the last step is always validated and gives the last point.
         steps = run.steps // options.curve_points + 1
         settings["val_check_interval"] = steps * options.trainer.accumulate_grad_batches
         settings["check_val_every_n_epoch"] = None

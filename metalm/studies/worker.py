@@ -16,11 +16,11 @@ from metalm.studies.study import Study
 
 def main() -> None:
     with as_a_command():
-        threading.Thread(target=_stop_with_the_sender, daemon=True).start()
-        task = json.loads(Path(sys.argv[1]).read_text())
-        study = Study(Arms(task["arguments"]))
-        run = study.runs[task["arm"], task["seed"]]
-        if digest(run.identity) != task["identity"]:
+        threading.Thread(target=_stop_with_the_parent, daemon=True).start()
+        job = json.loads(Path(sys.argv[1]).read_text())
+        study = Study(Arms(job["arguments"]))
+        run = study.runs[job["arm"], job["seed"]]
+        if digest(run.identity) != job["identity"]:
             raise MetalmError(
                 "This process finds other data or settings than the one that started the experiment. "
                 "Leave the config and the data as they are while it runs."
@@ -28,8 +28,8 @@ def main() -> None:
         study.complete(run)
 
 
-def _stop_with_the_sender() -> None:
-    """The sender writes nothing, so the read ends when it closes the pipe or dies. SIGTERM saves a checkpoint."""
+def _stop_with_the_parent() -> None:
+    """The parent never writes, so the read ends when it closes the pipe or dies. SIGTERM saves a checkpoint."""
     os.read(sys.stdin.fileno(), 1)
     os.kill(os.getpid(), signal.SIGTERM)
 
