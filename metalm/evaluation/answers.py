@@ -108,7 +108,7 @@ def _opening(scorer: Scorer, item: Item, metadata: Mapping[str, Any] | None) -> 
 
 
 def few_shot_contexts(task: Task, examples: Task, shots: int, seed: int = 0) -> list[str]:
-    """Every item gets the same shots, so that the model computes them once. No item is shown its own answer."""
+    """Every item gets the same shots, so that items can share their computation. None is shown its own answer."""
     require_at_least("shots", shots, 0)
     if not shots:
         return [item.query for item in task.items]

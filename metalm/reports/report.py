@@ -141,7 +141,7 @@ class Report(abc.ABC):
 
 
 def _replace_files(filesystem: Any, folder: str, files: Mapping[str, bytes]) -> None:
-    """Remove an earlier report's files first. Subfolders stay, since an experiment's arm may have this folder's name."""
+    """Remove an earlier report's files. Subfolders stay, since an experiment's arm may have this folder's name."""
     filesystem.invalidate_cache(folder)
     if filesystem.exists(folder):
         for entry in filesystem.ls(folder, detail=True):
