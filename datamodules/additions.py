@@ -1,4 +1,4 @@
-"""Tokens that a text may spell, and characters that a tokenizer lacks."""
+"""Extend a tokenizer: special tokens that a text may contain, and characters that the vocabulary lacks."""
 
 import copy
 import itertools
@@ -29,29 +29,35 @@ def sentinels(tokenizer: Any) -> dict[str, int]:
 
 def named_tokens(tokenizer: Any, allowed: Sequence[str]) -> list[str]:
     """The tokens of `data.allowed_special`."""
-    own = list(sentinels(tokenizer))
-    if SENTINELS in allowed and not own:
+    sentinel_names = list(sentinels(tokenizer))
+    if SENTINELS in allowed and not sentinel_names:
         raise MetalmError("The tokenizer has no sentinels. List the tokens themselves in data.allowed_special.")
-    return [token for name in allowed for token in (own if name == SENTINELS else [name])]
+    tokens = []
+    for name in allowed:
+        tokens += sentinel_names if name == SENTINELS else [name]
+    return tokens
 
 
 def reading_as_tokens(encoder: Encoder, tokens: Sequence[str]) -> Encoder:
-    """The same vocabulary, but where a text spells one of these special tokens, it is that token."""
+    """The same vocabulary, but these special tokens are recognised in a text instead of being split."""
 
     def changed(definition: str) -> str:
         parsed = orjson.loads(definition)
         for token in parsed["added_tokens"]:
-            token["special"] &= token["content"] not in tokens
+            if token["content"] in tokens:
+                token["special"] = False
         return orjson.dumps(parsed).decode()
 
-    for_targets = encoder.target_definition and changed(encoder.target_definition)
+    for_targets = changed(encoder.target_definition) if encoder.target_definition else None
     return Encoder(changed(encoder.definition), encoder.markers, encoder.size, encoder.unknown_id, for_targets)
 
 
 def lacking_characters(encoder: Encoder, characters: Iterable[str]) -> list[str]:
-    """Those that become the unknown token, as they are after the tokenizer's normalisation."""
+    """The characters, after the tokenizer's normalisation, that become the unknown token."""
     normalizer = encoder.backend.normalizer
-    normal = sorted({each for char in characters for each in (normalizer.normalize_str(char) if normalizer else char)})
+    if normalizer:
+        characters = map(normalizer.normalize_str, characters)
+    normal = sorted(set("".join(characters)))
     return [char for char, ids in zip(normal, encoder.encode(normal), strict=True) if encoder.unknown_id in ids]
 
 
@@ -66,7 +72,7 @@ def with_additions(tokenizer: Any, tokens: Sequence[str], characters: Sequence[s
 
 
 def _add_pieces(backend: Any, characters: Sequence[str]) -> None:
-    """As pieces of the model, since an added token would lose the space before it and gain one after it."""
+    """Add characters to the Unigram model. As added tokens, they would lose the space before and gain one after."""
     model = orjson.loads(backend.to_str())["model"]
     if model["type"] != "Unigram":
         raise MetalmError(

@@ -75,8 +75,12 @@ def match_label(label: str, names: list[str]) -> int | None:
     >>> [match_label(label, ["NEGATIVE", "POSITIVE"]) for label in ("positive", "0", "2")]
     [1, 0, None]
     """
-    for spellings, wanted in ((names, label), ([name.casefold() for name in names], label.casefold())):
-        if spellings.count(wanted) == 1:
-            return spellings.index(wanted)
-    indices = {} if any(name.isdecimal() for name in names) else {str(index): index for index in range(len(names))}
+    if names.count(label) == 1:
+        return names.index(label)
+    folded = [name.casefold() for name in names]
+    if folded.count(label.casefold()) == 1:
+        return folded.index(label.casefold())
+    if any(name.isdecimal() for name in names):
+        return None
+    indices = {str(index): index for index in range(len(names))}
     return indices.get(label)

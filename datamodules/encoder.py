@@ -54,14 +54,18 @@ class Encoder:
 
     @functools.cached_property
     def plain_definition(self) -> str:
+        """The definition of `plain`."""
         if type(self.backend.model).__name__ != "Unigram":
             return self.definition
-        # A Unigram model has the special tokens among its pieces too, and would pick them.
+        # A Unigram model has the special tokens among its pieces too, and would pick them. So they are renamed, with
+        # Unicode noncharacters that no text has.
         parsed = orjson.loads(self.definition)
         pieces = parsed["model"]["vocab"]
         for token in parsed["added_tokens"]:
             if token["special"] and token["id"] < len(pieces):
-                token["content"] = pieces[token["id"]][0] = f"\U0010ffff{token['id']}\U0010fffe"
+                unmatchable = f"\U0010ffff{token['id']}\U0010fffe"
+                token["content"] = unmatchable
+                pieces[token["id"]][0] = unmatchable
         return orjson.dumps(parsed).decode()
 
     @functools.cached_property
@@ -89,13 +93,19 @@ class Encoder:
         encode = encode or self.encode
         if not self.markers:
             return encode(texts)
-        pattern = re.compile("(" + "|".join(map(re.escape, sorted(self.markers, key=len, reverse=True))) + ")")
+        longest_first = sorted(self.markers, key=len, reverse=True)
+        pattern = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
+        # Splitting at a group gives text and markers in turn, starting and ending with text.
         split = [pattern.split(text) for text in texts]
-        between = iter(encode([part for parts in split for part in parts[::2]]))
-        return [
-            [token for i, part in enumerate(parts) for token in ([self.markers[part]] if i % 2 else next(between))]
-            for parts in split
-        ]
+        between_markers = iter(encode([part for parts in split for part in parts[::2]]))
+        encoded = []
+        for parts in split:
+            tokens = list(next(between_markers))
+            for marker in parts[1::2]:
+                tokens.append(self.markers[marker])
+                tokens.extend(next(between_markers))
+            encoded.append(tokens)
+        return encoded
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=False)
@@ -145,10 +155,10 @@ class Encoder:
 
     @functools.cached_property
     def _endings(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each token, whether it ends a sentence if whitespace follows, and whether it always does."""
         texts = self.backend.decode_batch([[index] for index in range(self.size)])
-        soft, hard = (
-            np.array([bool(pattern.search(text)) for text in texts]) for pattern in (_SENTENCE_END, _HARD_END)
-        )
+        soft = np.array([bool(_SENTENCE_END.search(text)) for text in texts])
+        hard = np.array([bool(_HARD_END.search(text)) for text in texts])
         return soft, hard
 
     def sentence_ends(self, tokens: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ def _made_printable(record: logging.LogRecord) -> bool:
     return True
 
 
-# Under Lightning's, so that it prints, and is silenced, with it.
+# A child of Lightning's logger, so that it shares that logger's handlers and level.
 log = logging.getLogger("lightning.pytorch.metalm")
 log.addFilter(_made_printable)
 

@@ -20,17 +20,19 @@ _LISTED_SHAPES = 8
 
 
 def preview(pipeline: Pipeline, name: str, settings: RunSettings, rows: int) -> Preview:
-    """A run without a length is taken to be one epoch."""
+    """A split's summary and first rows. A run without a length is taken to be one epoch."""
     split = pipeline.required_split(name)
     summary = split.summary()
     if name == "train":
-        settings = settings if settings.has_length else dataclasses.replace(settings, max_epochs=1)
+        if not settings.has_length:
+            settings = dataclasses.replace(settings, max_epochs=1)
         loader = pipeline.train_loader(settings, Placement(), Cursor())
         summary |= _run_summary(split, loader.run)
     else:
         loader = pipeline.evaluation_loader(name, settings.devices, Placement())
-        for source, source_name in enumerate(split.source_names if any(split.source_names) else ()):
-            summary[f"set {source_name}"] = f"{split.table.total('text_tokens', source):,} text tokens"
+        if any(split.source_names):
+            for source, source_name in enumerate(split.source_names):
+                summary[f"set {source_name}"] = f"{split.table.total('text_tokens', source):,} text tokens"
     summary |= _measured(loader, is_shuffled=name == "train")
     batches = (loader.batch(step) for step in loader.run.steps(Cursor()))
     shown = (row for batch in batches for row in batch_rows(batch, pipeline.vocabulary))
@@ -38,11 +40,13 @@ def preview(pipeline: Pipeline, name: str, settings: RunSettings, rows: int) -> 
 
 
 def _measured(loader: Loader, is_shuffled: bool) -> dict[str, Any]:
-    """On the first steps of a shuffled epoch, and on steps spread evenly over any other."""
+    """Batch shapes and each kind of token's share, from a shuffled epoch's first steps or else evenly spread ones."""
     steps = loader.run.planned_steps(0)
     stride = 1 if is_shuffled else math.ceil(steps / _MEASURED_STEPS)
-    # Past the end of a short run, all steps would be in its last stage.
-    most = min(_MEASURED_STEPS, loader.run.total_steps) if len(loader.run.stage_starts) > 1 else _MEASURED_STEPS
+    most = _MEASURED_STEPS
+    if len(loader.run.stage_starts) > 1:
+        # Past the end of a short run, all steps would be in its last stage.
+        most = min(most, loader.run.total_steps)
     counts = np.zeros(len(Kind), np.int64)
     shapes = []
     for step in itertools.islice(loader.run.steps(Cursor()), 0, stride * most, stride):
@@ -50,17 +54,18 @@ def _measured(loader: Loader, is_shuffled: bool) -> dict[str, Any]:
         for part in range(loader.accumulation):
             for _, kinds in sequences(loader.batch(step, part)):
                 counts += np.bincount(kinds.ravel(), minlength=len(Kind))
-    shares = counts / counts.sum()
+    by_kind = counts / counts.sum()
+    shares = {"text": float(by_kind[Kind.TEXT])}
+    if counts[Kind.CONTEXT]:
+        shares["context"] = float(by_kind[Kind.CONTEXT])
+    shares["metadata"] = float(by_kind[[Kind.PREFIX, Kind.TAG, Kind.SUFFIX]].sum())
+    shares["start and end"] = float(by_kind[[Kind.BOS, Kind.EOS]].sum())
+    shares["padding"] = float(by_kind[Kind.PADDING])
+    listed_shapes = sorted(set(shapes))[:_LISTED_SHAPES]
     return {
         "steps_per_epoch": steps,
-        "shapes": " ".join("x".join(map(str, shape)) for shape in sorted(set(shapes))[:_LISTED_SHAPES]),
-        "share": {
-            "text": float(shares[Kind.TEXT]),
-            **({"context": float(shares[Kind.CONTEXT])} if counts[Kind.CONTEXT] else {}),
-            "metadata": float(shares[[Kind.PREFIX, Kind.TAG, Kind.SUFFIX]].sum()),
-            "start and end": float(shares[[Kind.BOS, Kind.EOS]].sum()),
-            "padding": float(shares[Kind.PADDING]),
-        },
+        "shapes": " ".join("x".join(map(str, shape)) for shape in listed_shapes),
+        "share": shares,
         "shares_measured_on": f"{len(shapes):,} of {steps:,} steps" if len(shapes) < steps else None,
     }
 

@@ -33,21 +33,31 @@ class _Request(NamedTuple):
     parts: int
 
 
+class _LoadedStep(NamedTuple):
+    """What the accumulated batches of one step share."""
+
+    planned: StepRows
+    rows: Rows
+    targets: int
+
+
 class _Collator:
+    """Makes the batch for a request. It is indexed, so that a DataLoader can use it as a data set."""
+
     def __init__(self, objectives: Sequence[Objective]) -> None:
         self._objectives = objectives
-        self._latest: tuple[StepRows, Rows, int] | None = None
+        self._latest: _LoadedStep | None = None
 
     def __getitem__(self, request: _Request) -> Any:
         objective = self._objectives[request.stage]
-        # Accumulated batches share their step's examples and its count of targets.
-        if self._latest is None or self._latest[0] is not request.rows:
+        if self._latest is None or self._latest.planned is not request.rows:
             examples = objective.assembler.table.take(request.rows.indices, request.rows.epochs)
-            self._latest = (request.rows, Rows(examples, request.rows.sizes), objective.target_count(examples))
-        _, rows, step_targets = self._latest
-        size = len(rows.sizes) // request.parts
-        own = rows.part(request.part * size, (request.part + 1) * size)
-        return objective.collate(own, request.rows.shape, step_targets)
+            rows = Rows(examples, request.rows.sizes)
+            self._latest = _LoadedStep(request.rows, rows, objective.target_count(examples))
+        step = self._latest
+        batch_rows = len(step.rows.sizes) // request.parts
+        batch = step.rows.part(request.part * batch_rows, (request.part + 1) * batch_rows)
+        return objective.collate(batch, request.rows.shape, step.targets)
 
 
 class Loader:
@@ -69,7 +79,7 @@ class Loader:
 
     @property
     def cursor(self) -> Cursor:
-        """After the step of the latest batch."""
+        """The cursor after the step that the latest batch belongs to."""
         return self._cursors[-1]
 
     @property
@@ -77,17 +87,19 @@ class Loader:
         return self.cursor is not self.start
 
     def cursor_after(self, steps: int) -> Cursor | None:
-        """After so many steps of the run, if that is the start or one of the latest."""
+        """The cursor after so many steps of the run, if it is the start or one of the few that are kept."""
         return next((cursor for cursor in (self.start, *self._cursors) if cursor.steps == steps), None)
 
     def __len__(self) -> int:
-        """Of the whole epoch, also if it is resumed."""
+        """The batches of the whole epoch, also if it is resumed part of the way through."""
         return self.run.planned_steps(self.start.epoch) * self.accumulation
 
     def __getitem__(self, index: int) -> Any:
         step, part = divmod(index, self.accumulation)
         skipped = step - self.start.step
-        found = next(itertools.islice(self._steps(), skipped, None), None) if skipped >= 0 else None
+        found = None
+        if skipped >= 0:
+            found = next(itertools.islice(self._steps(), skipped, None), None)
         if found is None:
             raise IndexError(f"This loader has no batch {index}.")
         return self.batch(found, part)
@@ -144,7 +156,7 @@ class EpochLoader(Loader):
         self._cursors.append(cursor)
 
     def __len__(self) -> int:
-        """Of the pass that is under way, or else of the next, without regard to the run's limits."""
+        """The batches of the pass that is under way, or else of the next, without regard to the run's limits."""
         epoch = self.cursor.epoch
         return self.run.planned_steps(epoch) * self.run.settings.accumulated(epoch)
 

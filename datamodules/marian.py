@@ -6,7 +6,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from datamodules.errors import MetalmError
 
-# For the other side's pieces. SentencePiece passes on a character that it lacks, and the vocabulary may have it.
+# The score, for each character, of a piece that only the other language's model has. Such pieces must stay usable:
+# SentencePiece passes on a character that it lacks, and the shared vocabulary may have it.
 _LAST_RESORT = -1e3
 
 
@@ -33,8 +34,9 @@ def _backend(tokenizer: Any, processor: Any) -> Tokenizer:
     backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(Regex("^ +| +$| +(?= )"), "")])
     backend.pre_tokenizer = pre_tokenizers.Metaspace()
     backend.decoder = decoders.Metaspace()
-    end = (tokenizer.eos_token, tokenizer.eos_token_id)
-    backend.post_processor = processors.TemplateProcessing(single=["$A", end[0]], special_tokens=[end])
+    backend.post_processor = processors.TemplateProcessing(
+        single=["$A", tokenizer.eos_token], special_tokens=[(tokenizer.eos_token, tokenizer.eos_token_id)]
+    )
     backend.add_tokens(tokenizer.supported_language_codes)  # Such as >>deu<<, which opens an input.
     for _, token in sorted(tokenizer.added_tokens_decoder.items()):
         backend.add_tokens([token])

@@ -28,7 +28,8 @@ from datamodules.splits.opening import Opener
 from datamodules.splits.split import Split
 from datamodules.vocabulary import Vocabulary
 
-# A plain source with at most this many examples is planned an epoch at a time, which takes as long as a pilot does.
+# A plain source with at most this many examples is planned an epoch at a time. That takes about as long as packing the
+# sample from which a larger source's epoch length is estimated.
 MOST_PLANNED_WHOLE = 65_536
 _CHUNKS_LOOKED_AT = 16
 
@@ -139,8 +140,10 @@ class Pipeline:
         )
 
     def fixed_settings(self) -> dict[str, Any]:
-        is_classification = isinstance(self.spec, ClassificationSpec)
-        return self.spec.fixed_settings() | ({"data.labels": self.label_names} if is_classification else {})
+        settings = self.spec.fixed_settings()
+        if isinstance(self.spec, ClassificationSpec):
+            return settings | {"data.labels": self.label_names}
+        return settings
 
     def identity(self, rows_per_step: int) -> dict[str, Any]:
         """All that decides the training batches, named for an error message."""
@@ -182,7 +185,7 @@ class Pipeline:
     def _warn_of_unknown_characters(self, split: Split) -> None:
         if not isinstance(self.spec, TextToTextSpec) or split.is_held_out:
             return
-        shards = [shard for own in split.sources for shard in own]
+        shards = [shard for source in split.sources for shard in source]
         characters = accounts.unknown_characters(shards)
         if characters:
             examples = sum(shard.text.facts["with_unknown"] for shard in shards)
@@ -198,7 +201,8 @@ class Pipeline:
             return
         for source, origin in enumerate(split.origins):
             indices = split.table.source_range(source)
-            sample = split.table[indices[:: max(len(indices) // _CHUNKS_LOOKED_AT, 1)][:_CHUNKS_LOOKED_AT]]
+            stride = max(len(indices) // _CHUNKS_LOOKED_AT, 1)
+            sample = split.table[indices[::stride][:_CHUNKS_LOOKED_AT]]
             marker = chat_marker([self.vocabulary.decode(tokens.tolist()) for tokens in split.table.text(sample)])
             if marker is not None:
                 warnings.warn(
@@ -228,9 +232,8 @@ class Pipeline:
         return SourceOrder(measures, spec.seed)
 
     def _objective(self, split: Split, config: MetadataConfig, weights: Sequence[float] | None = None) -> Objective:
-        return self.spec.objective(
-            split.assembler(config, weights), self.vocabulary, self._classes(split, strict=False)
-        )
+        assembler = split.assembler(config, weights)
+        return self.spec.objective(assembler, self.vocabulary, self._classes(split, strict=False))
 
     def _measures(self, split: Split, objectives: Sequence[Objective]) -> Measures:
         spec = self.spec

@@ -16,7 +16,7 @@ from datamodules.metadata.config import MetadataConfig, format_settings, has_con
 from datamodules.metadata.dates import UnreadableDate
 from datamodules.metadata.document import read_document
 from datamodules.metadata.formats import format_of
-from datamodules.store.metadata import GLOBAL, LOCAL, split_label
+from datamodules.store.metadata import GLOBAL, LOCAL, MISSING, split_label
 from datamodules.vocabulary import Vocabulary
 
 
@@ -28,19 +28,28 @@ def opening_tokens(
     if announce and not config.announce:
         raise MetalmError("The model was trained without announcements of local metadata. Leave `announce` out.")
     config = MetadataConfig.from_dict(format_settings(config) | {"paths": {}})
-    texts = _spelt(values, config)
-    tokens = vocabulary.encode(
-        [split_label(key, config)[1] + texts[key] if key in texts else "" for key in config.keys]
-    )
+    texts = _formatted_values(values, config)
+    presence = []
+    value_texts = []
+    for key in config.keys:
+        if key in texts:
+            _, spaces_after_label = split_label(key, config)
+            presence.append(GLOBAL)
+            value_texts.append(spaces_after_label + texts[key])
+        else:
+            presence.append(LOCAL if key in announce else MISSING)
+            value_texts.append("")
+    value_tokens = vocabulary.encode(value_texts)
 
     example = np.zeros(1, stored_columns(len(config.keys)))
-    example["presence"] = [GLOBAL if key in texts else LOCAL * (key in announce) for key in config.keys]
-    example["value_lengths"] = [len(value) for value in tokens]
+    example["presence"] = presence
+    example["value_lengths"] = [len(value) for value in value_tokens]
     affixes = Affixes(vocabulary, config, seq_len // 2)
     lengths = affixes.lengths(example)
     opening = [vocabulary.bos_id]
-    for index, value in enumerate(tokens):
-        head = affixes.heads[index][example["presence"][0, index]][int(lengths.first[0, index])]
+    for index, value in enumerate(value_tokens):
+        is_first = int(lengths.first[0, index])
+        head = affixes.heads[index][presence[index]][is_first]
         opening += [*head.tolist(), *value][: lengths.entries[0, index]]
     return opening + affixes.end[: lengths.end[0]].tolist()
 
@@ -56,12 +65,13 @@ def chat_tokens(
     except RecordError as error:
         raise MetalmError(f"The messages cannot be used: {error}") from error
     ids = encoded.ids.tolist()
-    texts = _spelt(values, config)
+    texts = _formatted_values(values, config)
     if not texts and not has_constant_prefix(config):
         return ids
     lead = ids[: encoded.lead_tokens]
-    first = chat_opening(template, config, [texts.get(key) for key in config.keys], lead, encoded.first_word)
-    return first.within(len(lead) + seq_len // 2 + PREFIX_SLACK).ids.tolist() + ids[len(lead) :]
+    opening = chat_opening(template, config, [texts.get(key) for key in config.keys], lead, encoded.first_word)
+    prefix_budget = seq_len // 2 + PREFIX_SLACK
+    return opening.within(len(lead) + prefix_budget).ids.tolist() + ids[len(lead) :]
 
 
 def _require_keys(keys: Iterable[str], config: MetadataConfig) -> None:
@@ -71,7 +81,7 @@ def _require_keys(keys: Iterable[str], config: MetadataConfig) -> None:
             raise MetalmError(f"The model's prefix has no key {key!r}, only {usable}.{suggestion(key, usable)}")
 
 
-def _spelt(values: Mapping[str, Any], config: MetadataConfig) -> dict[str, str]:
+def _formatted_values(values: Mapping[str, Any], config: MetadataConfig) -> dict[str, str]:
     entries = [{"key": key, "type": "global", "value": value} for key, value in values.items()]
     try:
         document = read_document({"metadata": entries}, "x", config)

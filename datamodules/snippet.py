@@ -1,7 +1,7 @@
 """Python that rebuilds a model's training tokens with transformers alone, for its model card."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from datamodules.chat.exported import given_as_written
 from datamodules.metadata.config import MetadataConfig, has_constant_prefix
@@ -106,33 +106,50 @@ _IMPORTS = {
 }
 
 
+class _TextFrame(NamedTuple):
+    """The special tokens around one text."""
+
+    before: list[int]
+    after: list[int]
+
+
+class _PairFrame(NamedTuple):
+    """The special tokens around a pair of texts."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+
+
 def usage_snippet(data: Any) -> str:
     """Python that defines `training_tokens(metadata, text)`, for a `DataDescription`."""
     config = MetadataConfig.from_dict(data.metadata)
     if data.objective == "chat":
         return _chat_snippet(config, data.custom_formats)
     vocabulary = Vocabulary(data.load_tokenizer(), [*config.special_tokens, *data.allowed_special])
-    pair: list[list[int]] = []
+    pair = None
     if data.task == "causal_lm":
-        frame = [[vocabulary.bos_id], []]
+        frame = _TextFrame([vocabulary.bos_id], [])
     elif data.task == "masked_lm":
-        frame = [[vocabulary.bos_id], [vocabulary.eos_id]]
+        frame = _TextFrame([vocabulary.bos_id], [vocabulary.eos_id])
     else:
-        frame = _special_tokens(vocabulary.tokenizer("a"))
+        frame = _TextFrame(*_special_tokens(vocabulary.tokenizer("a")))
         if data.task == "classification":
-            pair = _special_tokens(vocabulary.tokenizer("a", "a"))
-        elif not frame[1] and vocabulary.eos_id is not None:
-            frame[1] = [vocabulary.eos_id]
+            pair = _PairFrame(*_special_tokens(vocabulary.tokenizer("a", "a")))
+        elif not frame.after and vocabulary.eos_id is not None:
+            frame = frame._replace(after=[vocabulary.eos_id])
     # Metadata may take half a row. Where a row is one example, its special tokens are set aside first.
     is_chunk = data.task in ("causal_lm", "masked_lm")
-    cap = str(data.seq_len // 2 if is_chunk else (data.seq_len - sum(map(len, frame))) // 2)
+    set_aside = 0 if is_chunk else sum(map(len, frame))
+    cap = str((data.seq_len - set_aside) // 2)
     if pair:
-        cap = f"({cap} if second is None else {(data.seq_len - sum(map(len, pair))) // 2})"
+        pair_cap = (data.seq_len - sum(map(len, pair))) // 2
+        cap = f"({cap} if second is None else {pair_cap})"
     return _snippet(config, vocabulary, data.custom_formats, cap, frame, pair, bool(data.allowed_special))
 
 
 def _special_tokens(encoded: Any) -> list[list[int]]:
-    """Those before, between and after the texts."""
+    """The special tokens before, between and after the texts of an encoding."""
     gaps: list[list[int]] = [[]]
     for token, text in zip(encoded["input_ids"], encoded.sequence_ids(), strict=True):
         if text is None:
@@ -144,12 +161,12 @@ def _special_tokens(encoded: Any) -> list[list[int]]:
 
 def _chat_snippet(config: MetadataConfig, custom: Sequence[str]) -> str:
     """The chat template writes the prefix. It is given only what Jinja cannot compute."""
-    lines = [
-        f"{key!r}: None,  # A format in the trainer's own code wrote it. Put that here."
-        if key in custom
-        else f"{key!r}: lambda value: {_value(key, config)},"
-        for key in given_as_written(config, custom)
-    ]
+    lines = []
+    for key in given_as_written(config, custom):
+        if key in custom:
+            lines.append(f"{key!r}: None,  # A format in the trainer's own code wrote it. Put that here.")
+        else:
+            lines.append(f"{key!r}: lambda value: {_value(key, config)},")
     table = _table("WRITTEN", lines)
     helpers = [text for call, text in {"as_text(": _AS_TEXT, **_HELPERS}.items() if call in table]
     if lines:
@@ -158,7 +175,7 @@ def _chat_snippet(config: MetadataConfig, custom: Sequence[str]) -> str:
     return _CHAT_TEMPLATE.format(
         imports="".join(f"{line}\n" for use, line in _IMPORTS.items() if use in code),
         helpers=code,
-        writing=_WRITING * bool(lines),
+        writing=_WRITING if lines else "",
     )
 
 
@@ -167,11 +184,11 @@ def _snippet(
     vocabulary: Vocabulary,
     custom: Sequence[str],
     cap: str,
-    frame: Sequence[list[int]],
-    pair: Sequence[list[int]] = (),
-    spells_special: bool = False,
+    frame: _TextFrame,
+    pair: _PairFrame | None,
+    spells_special: bool,
 ) -> str:
-    """`frame` has the special tokens before and after one text, and `pair` those before, between and after two."""
+    """`cap` is an expression for the most tokens of metadata. With `spells_special`, texts may have special tokens."""
     is_shown = config.condition != "absent" and config.probability > 0
     keys = [key for key in config.keys if is_shown and key not in config.leave_out and config.dropout.get(key, 0) < 1]
     prefix = [key for key in keys if key not in config.suffix_keys]
@@ -187,20 +204,21 @@ def _snippet(
     helpers = [_AS_TEXT, *(text for call, text in _HELPERS.items() if call in code)]
     start = config.prefix_start if is_shown and has_constant_prefix(config) else ""
     closing = config.prefix_end + ("" if config.prefix_end[-1:].isspace() else " ")
-    ending = f"    return tokens + {frame[1]}" if frame[1] else "    return tokens"
+    ending = f"    return tokens + {frame.after}" if frame.after else "    return tokens"
     if pair:
-        ending = f"    if second is not None:\n        return tokens + {pair[1]} + encode(second) + {pair[2]}\n{ending}"
+        with_second = f"tokens + {pair.between} + encode(second) + {pair.after}"
+        ending = f"    if second is not None:\n        return {with_second}\n{ending}"
     return _TEMPLATE.format(
         imports="\n".join(line for use, line in _IMPORTS.items() if use in code + "".join(helpers)),
         helpers="".join(f"{helper}\n\n" for helper in helpers),
         split=not spells_special,
         tables=code,
-        announcing=_ANNOUNCING * config.announce,
-        second=", second=None" * bool(pair),
+        announcing=_ANNOUNCING if config.announce else "",
+        second=", second=None" if pair else "",
         end=[token for part in vocabulary.encode_markup([start, closing]) for token in part],
         if_any="" if start else " if prefix else []",
         cap=cap,
-        opening=frame[0],
+        opening=frame.before,
         ending=ending,
     )
 
@@ -222,6 +240,7 @@ def _entry(key: str, config: MetadataConfig, vocabulary: Vocabulary, is_custom: 
 
 
 def _heads(key: str, name: str, config: MetadataConfig, vocabulary: Vocabulary) -> list[list[int]]:
+    """The tokens before a key's value: as the first entry, and as a later one."""
     start = config.suffix_start if key in config.suffix_keys else config.prefix_start
     return vocabulary.encode_markup([start + name, config.separator + name])
 

@@ -44,7 +44,7 @@ def tokenizer_from(files: Mapping[str, str]) -> Any:
 
 @functools.cache
 def _kept_folder(files: tuple[tuple[str, str], ...]) -> tempfile.TemporaryDirectory[str]:
-    """It is removed when the process ends."""
+    """A folder with these files, which the cache keeps alive until the process ends."""
     folder = tempfile.TemporaryDirectory()
     write_files(dict(files), Path(folder.name))
     return folder

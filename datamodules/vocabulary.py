@@ -24,14 +24,14 @@ class Vocabulary(Encoder):
         if markers:
             tokenizer.add_tokens(list(markers), special_tokens=True)
         set_languages(tokenizer, *languages)
-        # Read now: at its first target, a tokenizer without a language for them takes the inputs'.
+        # Read now, since a tokenizer without a target language sets it to the source's when it first encodes a target.
         self.target_language: str | None = getattr(tokenizer, "tgt_lang", None)
         self._original = tokenizer
         tokenizer, target_definition = _with_backend(tokenizer)
         self.tokenizer = tokenizer
-        self.eos_id = _first(tokenizer.eos_token_id, tokenizer.sep_token_id)
-        self.bos_id = _first(tokenizer.bos_token_id, tokenizer.cls_token_id, self.eos_id)
-        self.pad_id = _first(tokenizer.pad_token_id, self.eos_id, 0)
+        self.eos_id = _first_defined(tokenizer.eos_token_id, tokenizer.sep_token_id)
+        self.bos_id = _first_defined(tokenizer.bos_token_id, tokenizer.cls_token_id, self.eos_id)
+        self.pad_id = _first_defined(tokenizer.pad_token_id, self.eos_id, 0)
         backend = tokenizer.backend_tokenizer
         backend.no_padding()
         backend.no_truncation()
@@ -58,7 +58,7 @@ def _with_backend(tokenizer: Any) -> tuple[Any, str | None]:
     return PreTrainedTokenizerFast(tokenizer_object=source, **tokenizer.special_tokens_map), target.to_str()
 
 
-def _first(*ids: Any) -> Any:
+def _first_defined(*ids: Any) -> Any:
     return next((token for token in ids if token is not None), None)
 
 

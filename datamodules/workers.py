@@ -42,7 +42,7 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _start(batches: DataLoader[Any]) -> Iterator[Any]:
-    """Workers inherit the blocked signals, so none can reach one before it is ready."""
+    """Start the workers with signals blocked. They inherit that, so no signal reaches one before it is ready."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
     try:
         return iter(batches)

@@ -25,7 +25,7 @@ class AffixLengths(NamedTuple):
     entries: np.ndarray  # [n, K]: the tokens that each key gets, after the cap.
     first: np.ndarray  # [n, K]: whether the key opens the prefix or the suffix.
     end: np.ndarray  # [n]: the tokens that close the prefix.
-    capped: np.ndarray  # [n]
+    capped: np.ndarray  # [n]: whether the cap cut anything.
 
     @property
     def total(self) -> np.ndarray:
@@ -45,7 +45,7 @@ class Affixes:
         self.in_suffix = np.array([key in config.suffix_keys for key in config.keys], bool)
         self._order = np.argsort(self.in_suffix, kind="stable")
         self._announce = config.announce
-        # heads[key][presence][first]
+        # Indexed by the key, then by its presence (MISSING, GLOBAL or LOCAL), then by whether it is the first entry.
         self.heads = [self._heads(key, encoder, config) for key in config.keys]
         lengths = [len(head) for key in self.heads for presence in key for head in presence]
         self._head_lengths = np.array(lengths, np.int64).reshape(self.width, 3, 2)
@@ -60,7 +60,9 @@ class Affixes:
         written = shown.keys & ((presence == GLOBAL) | ((presence == LOCAL) & self._announce))
         before = written & ~self.in_suffix
         after = written & self.in_suffix
-        first = (before & (before.cumsum(axis=1) == 1)) | (after & (after.cumsum(axis=1) == 1))
+        opens_prefix = before & (before.cumsum(axis=1) == 1)
+        opens_suffix = after & (after.cumsum(axis=1) == 1)
+        first = opens_prefix | opens_suffix
         heads = self._head_lengths[np.arange(self.width), presence, first.astype(np.int8)]
         entries = written * (heads + examples["value_lengths"])
         has_prefix = before.any(axis=1) | (self._is_constant & shown.any)
@@ -80,15 +82,23 @@ class Affixes:
     @staticmethod
     def _heads(key: str, encoder: Encoder, config: MetadataConfig) -> list[list[np.ndarray]]:
         start = config.suffix_start if key in config.suffix_keys else config.prefix_start
-        names = ["", split_label(key, config)[0], config.announce_markers.get(key, key) if config.announce else ""]
-        encoded = encoder.encode_markup([opener + name for name in names for opener in (config.separator, start)])
-        return [[np.array(head, np.int64) for head in encoded[index : index + 2]] for index in (0, 2, 4)]
+        label, _ = split_label(key, config)
+        announcement = config.announce_markers.get(key, key) if config.announce else ""
+        by_presence = ["", label, announcement]
+        texts = [opener + name for name in by_presence for opener in (config.separator, start)]
+        heads = [np.array(head, np.int64) for head in encoder.encode_markup(texts)]
+        return [[as_later, as_first] for as_later, as_first in zip(heads[::2], heads[1::2], strict=True)]
 
     def _slack(self) -> int:
         """Dropping the first key makes the next one first, and with an odd tokenizer that could be longer."""
-        heads = self._head_lengths[:, GLOBAL : LOCAL + 1 if self._announce else LOCAL]
+        written = [GLOBAL, LOCAL] if self._announce else [GLOBAL]
+        heads = self._head_lengths[:, written]
         slack = 0
         for group in (heads[self.in_suffix], heads[~self.in_suffix]):
             if len(group) > 1:
-                slack += max(0, int((group[1:, :, 1] - group[1:, :, 0]).max() - group[:-1, :, 1].min()))
+                as_later = group[:, :, 0]
+                as_first = group[:, :, 1]
+                most_gained = (as_first[1:] - as_later[1:]).max()
+                least_dropped = as_first[:-1].min()
+                slack += max(0, int(most_gained - least_dropped))
         return slack

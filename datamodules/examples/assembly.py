@@ -9,7 +9,7 @@ import numpy as np
 
 from datamodules.draws import Purpose, uniform
 from datamodules.examples.affixes import Affixes, Shown
-from datamodules.examples.controls import Noise, Shuffled, Slot
+from datamodules.examples.controls import Noise, Occurrence, Shuffled
 from datamodules.examples.table import ExampleTable
 from datamodules.kinds import Kind
 from datamodules.metadata.config import MetadataConfig
@@ -30,6 +30,7 @@ _Example = collections.namedtuple(
     "_Example",
     ["shard", "number", "epoch", "start", "ends", "value_at", "value_lengths", "presence", "tag_start", "tag_stop"],
 )
+# Some tokens, and the code that they all have.
 _Part = tuple[np.ndarray, int]
 
 
@@ -97,12 +98,13 @@ class Assembler:
         affix = self.affixes.lengths(examples, shown)
         tag_counts = (examples["tag_counts"] * keep).sum(axis=1)
         texts = self.table.text(examples)
-        rows = map(_Example._make, zip(*(examples[name].tolist() for name in _Example._fields), strict=True))
+        columns = [examples[name].tolist() for name in _Example._fields]
+        rows = map(_Example._make, zip(*columns, strict=True))
         entries = affix.entries.tolist()
         first = affix.first.tolist()
 
-        parts: list[_Part] = [(self._bos[:0], _BOS)]
-        tagged: list[tuple[int, np.ndarray]] = []
+        parts: list[_Part] = [(self._bos[:0], _BOS)]  # An empty part, for the case that there are no examples.
+        tagged: list[tuple[int, np.ndarray]] = []  # The index of each part that has tags, and its tokens' own codes.
         for index, example in enumerate(rows):
             prefix, suffix = self._entries(example, entries[index], first[index])
             parts += [(self._bos, _BOS), *prefix, (self.affixes.end[: affix.end[index]], _PREFIX)]
@@ -110,7 +112,9 @@ class Assembler:
             if tag_counts[index]:
                 body, body_codes = self._with_tags(body, example, keep[index])
                 tagged.append((len(parts), body_codes))
-            parts += [(body, _TEXT), *suffix, (self._eos[: example.ends], _EOS)]
+            parts += [(body, _TEXT), *suffix]
+            if example.ends:
+                parts.append((self._eos, _EOS))
 
         arrays, part_codes = zip(*parts, strict=True)
         sizes = np.fromiter(map(len, arrays), np.int64)
@@ -122,6 +126,7 @@ class Assembler:
         return Assembled(np.concatenate(arrays, dtype=np.int64), codes % _TARGET, codes >= _TARGET, lengths)
 
     def _drawn(self, examples: np.ndarray) -> Shown:
+        """The metadata that `probability` and `dropout` keep. Rows have space for it under every condition."""
         has_metadata = np.ones(len(examples), bool)
         if self.config.probability < 1:
             draw = uniform(self._seed, Purpose.PROBABILITY, examples["epoch"], examples["number"])
@@ -133,6 +138,7 @@ class Assembler:
         return Shown(keys, has_metadata)
 
     def _shown(self, examples: np.ndarray) -> Shown:
+        """The drawn metadata, less what `leave_out` and the `absent` condition remove."""
         drawn = self._drawn(examples)
         is_present = self.config.condition != "absent"
         return Shown(drawn.keys & self._allowed & is_present, drawn.any & is_present)
@@ -151,26 +157,35 @@ class Assembler:
                 code += _TARGET
             head = self.affixes.heads[key][presence][first[key]][:count]
             value = self._value(example, key, count - len(head))
-            (suffix if in_suffix else prefix).extend([(head, code), (value, code)])
+            affix = suffix if in_suffix else prefix
+            affix.extend([(head, code), (value, code)])
         return prefix, suffix
 
     def _value(self, example: Any, key: int, count: int) -> np.ndarray:
         control = self._controls[key]
         if control and count:
-            return control.tokens(count, Slot(key, False, example.number, example.start, example.epoch))
+            occurrence = Occurrence(key, local=False, number=example.number, start=example.start, epoch=example.epoch)
+            return control.tokens(count, occurrence)
         start = example.value_at + sum(example.value_lengths[:key])
         return self.table.shards[example.shard].metadata["values"][start : start + count]
 
     def _with_tags(self, text: np.ndarray, example: Any, keep: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A chunk's text tokens with the tags of the keys to `keep` among them, and each token's code."""
         store = self.table.shards[example.shard].metadata
         span = slice(example.tag_start, example.tag_stop)
         shown = keep[store["tag_keys"][span]]
-        tags, slots, keys = (store[name][span][shown] for name in ("tags", "tag_slots", "tag_keys"))
+        tags = store["tags"][span][shown]
+        tag_slots = store["tag_slots"][span][shown]
+        keys = store["tag_keys"][span][shown]
         for key, control in enumerate(self._controls):
             if control and key in keys:
-                slot = Slot(key, True, example.number, example.start, example.epoch)
-                tags[keys == key] = control.tokens(int((keys == key).sum()), slot)
-        places = slots.astype(np.int64) // 2 - example.start + np.arange(len(tags))
+                occurrence = Occurrence(
+                    key, local=True, number=example.number, start=example.start, epoch=example.epoch
+                )
+                tags[keys == key] = control.tokens(int((keys == key).sum()), occurrence)
+        # Each gap between text tokens has two slots: see `TagTokens`.
+        text_tokens_before = tag_slots.astype(np.int64) // 2 - example.start
+        places = text_tokens_before + np.arange(len(tags))
         codes = np.full(len(text) + len(tags), _TEXT, np.uint8)
         codes[places] = _TAG + _TARGET * self._trained[keys]
         tokens = np.empty(len(codes), np.int64)

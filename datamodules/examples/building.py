@@ -45,7 +45,7 @@ class Block(NamedTuple):
     """Some documents of a shard."""
 
     rows: np.ndarray  # One for each, holding all of its text.
-    in_text_store: np.ndarray  # Their indices there.
+    in_text_store: np.ndarray  # Their indices in the text store.
     affix_budget: np.ndarray  # The most tokens that prefix and suffix take in any of the formats.
     text: Store
     formats: Sequence[Format]  # The table's own comes first.
@@ -90,8 +90,9 @@ def build_examples(
         found = np.bincount(examples["stop"] - examples["start"], minlength=len(text_lengths))
         found[: len(text_lengths)] += text_lengths
         text_lengths = found
-        rounded = [_rounded_up(examples[name]).tolist() for name in ("full_length", "target_length")]
-        shapes.update(zip(*rounded, strict=True))
+        full_lengths = _rounded_up(examples["full_length"]).tolist()
+        target_lengths = _rounded_up(examples["target_length"]).tolist()
+        shapes.update(zip(full_lengths, target_lengths, strict=True))
         text_hashes = text["hash"][own.metadata["document"][examples["document"]]]
         checksum = checksum.add(text_hashes + (examples["start"] + examples["text_tokens"]).astype(np.uint64))
         shortest = int(examples["bare_length"].min(initial=2**31 - 1))
@@ -117,7 +118,8 @@ def document_rows(metadata: Store, documents: np.ndarray, keys: int) -> np.ndarr
     rows["presence"] = metadata["presence"][cells]
     rows["value_at"] = offsets[documents * keys]
     rows["value_lengths"] = offsets[cells + 1] - offsets[cells]
-    rows["tag_start"] = rows["tag_stop"] = metadata["tags_offsets"][documents]
+    rows["tag_start"] = metadata["tags_offsets"][documents]
+    rows["tag_stop"] = rows["tag_start"]
     return rows
 
 

@@ -16,7 +16,7 @@ from datamodules.vocabulary import Vocabulary
 _TRIES = 16
 
 
-class Slot(NamedTuple):
+class Occurrence(NamedTuple):
     """One key's value, or its tags, in one chunk."""
 
     key: int
@@ -26,6 +26,12 @@ class Slot(NamedTuple):
     epoch: int
 
 
+class _WeightedSource(NamedTuple):
+    weight: float
+    first_document: int  # Its index in the split.
+    documents: int
+
+
 class Noise:
     """Random ordinary tokens, new for each chunk and epoch."""
 
@@ -33,8 +39,16 @@ class Noise:
         self._ordinary = np.setdiff1d(np.arange(vocabulary.size), vocabulary.special_ids)
         self._seed = seed
 
-    def tokens(self, count: int, slot: Slot) -> np.ndarray:
-        rng = generator(self._seed, Purpose.NOISE, slot.epoch, slot.number, slot.start, slot.key, slot.local)
+    def tokens(self, count: int, occurrence: Occurrence) -> np.ndarray:
+        rng = generator(
+            self._seed,
+            Purpose.NOISE,
+            occurrence.epoch,
+            occurrence.number,
+            occurrence.start,
+            occurrence.key,
+            occurrence.local,
+        )
         return self._ordinary[rng.integers(len(self._ordinary), size=count)]
 
 
@@ -46,42 +60,45 @@ class Shuffled:
         self._keys = keys
         self._seed = seed
         self._starts = np.cumsum([0, *(shard.examples.length("documents") for shard in table.shards)])
-        self._weighted = None if table.weights is None else self._weighted_places(table.weights)
+        self._mixture = None if table.weights is None else self._sources_in_use(table.weights)
         self._holders: dict[tuple[int, bool], np.ndarray] = {}
 
-    def tokens(self, count: int, slot: Slot) -> np.ndarray:
+    def tokens(self, count: int, occurrence: Occurrence) -> np.ndarray:
         # Every key tries the same candidates, so that a document gets one donor wherever that is possible.
-        draws = _draws(self._seed, slot.epoch, slot.number)
+        draws = _draws(self._seed, occurrence.epoch, occurrence.number)
         for draw in draws:
-            number, tokens = self._donor(self._candidate(draw), slot.key, slot.local)
-            if number != slot.number and len(tokens):
+            number, tokens = self._donor(self._candidate(draw), occurrence.key, occurrence.local)
+            if number != occurrence.number and len(tokens):
                 return np.resize(tokens, count)
-        holders = self._holders_of(slot.key, slot.local)
-        others = holders["candidate"][holders["number"] != slot.number]
+        holders = self._holders_of(occurrence.key, occurrence.local)
+        others = holders["candidate"][holders["number"] != occurrence.number]
         if not len(others):
             raise MetalmError(
-                f"The shuffled condition needs a second document with {self._keys[slot.key]!r} in each split. "
+                f"The shuffled condition needs a second document with {self._keys[occurrence.key]!r} in each split. "
                 "Add documents, or remove the key from data.metadata.keys."
             )
-        _, tokens = self._donor(int(others[int(draws[0] * len(others))]), slot.key, slot.local)
+        _, tokens = self._donor(int(others[int(draws[0] * len(others))]), occurrence.key, occurrence.local)
         return np.resize(tokens, count)
 
-    def _weighted_places(self, weights: Sequence[float]) -> list[tuple[float, int, int]]:
-        """For each source in use: its weight, its first document's place in the split, and its documents."""
+    def _sources_in_use(self, weights: Sequence[float]) -> list[_WeightedSource]:
         sources = [shard.source for shard in self._shards]
         edges = self._starts[np.searchsorted(sources, range(len(weights) + 1))].tolist()
-        each = zip(weights, itertools.pairwise(edges), strict=True)
-        return [(weight, first, stop - first) for weight, (first, stop) in each if weight]
+        return [
+            _WeightedSource(weight, first, stop - first)
+            for weight, (first, stop) in zip(weights, itertools.pairwise(edges), strict=True)
+            if weight
+        ]
 
     def _candidate(self, draw: float) -> int:
-        """In a mixture, donors come from each source as often as text does."""
-        if self._weighted is None:
+        """The index in the split of the document that a draw picks. A mixture's sources are picked by their weights."""
+        if self._mixture is None:
             return int(draw * self._starts[-1])
-        for weight, first, count in self._weighted:
-            if draw < weight:
-                return first + min(int(draw / weight * count), count - 1)
-            draw -= weight
-        return first  # The weights add up to a rounding error below 1.
+        for source in self._mixture:
+            if draw < source.weight:
+                within = int(draw / source.weight * source.documents)
+                return source.first_document + min(within, source.documents - 1)
+            draw -= source.weight
+        return source.first_document  # Reached only if rounding leaves the weights' sum below 1.
 
     def _donor(self, candidate: int, key: int, local: bool) -> tuple[int, np.ndarray]:
         """The number of the split's document at this place, and its tokens for a key."""
@@ -95,14 +112,16 @@ class Shuffled:
         return number, shard.metadata["tags"][first:last][shard.metadata["tag_keys"][first:last] == key]
 
     def _holders_of(self, key: int, local: bool) -> np.ndarray:
-        """All documents that have a key. Only one that few documents have comes to this."""
+        """All documents that have a key. This pass over the split is needed only when the random tries find none."""
         if (key, local) not in self._holders:
             found = []
             for start, shard in zip(self._starts.tolist(), self._shards, strict=False):
                 presence = shard.metadata["presence"][shard.examples["documents"] * len(self._keys) + key]
-                for candidate in start + np.flatnonzero((presence == LOCAL) if local else (presence == GLOBAL)):
+                wanted = LOCAL if local else GLOBAL
+                for candidate in start + np.flatnonzero(presence == wanted):
                     number, tokens = self._donor(int(candidate), key, local)
-                    found += [(candidate, number)] if len(tokens) else []
+                    if len(tokens):
+                        found.append((candidate, number))
             self._holders[key, local] = np.array(found, [("candidate", "i8"), ("number", "i8")])
         return self._holders[key, local]
 

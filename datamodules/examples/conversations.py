@@ -5,6 +5,7 @@ In the table, `stop` counts all the tokens that a conversation keeps, and `text_
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from datamodules.encoder import Encoder
 from datamodules.examples.affixes import Affixes
 from datamodules.examples.assembly import Assembled, Assembler
 from datamodules.examples.building import Block, Tally
-from datamodules.examples.controls import Slot
+from datamodules.examples.controls import Occurrence
 from datamodules.examples.fitting import LISTED_PLACES, LongExamples
 from datamodules.examples.table import ExampleTable
 from datamodules.kinds import Kind
@@ -25,7 +26,8 @@ from datamodules.store.metadata import GLOBAL
 from datamodules.store.pairs import stored_text
 from datamodules.vocabulary import Vocabulary
 
-# A prefix's budget is from its parts. As running text with the conversation's first word, it can be a little longer.
+# A prefix's budget adds up the tokens of its parts. Tokenised as running text, with the conversation's first word, it
+# can be this much longer.
 PREFIX_SLACK = 2
 _MOST_CHARACTERS_PER_TOKEN = 64
 
@@ -48,16 +50,27 @@ class TurnPolicy:
             if block.text["lacks_words"][document]:
                 _report(tally, "shortened_by_template", block.text, document)
             if row["stop"] > budget:
-                whole = _targets(turns)
+                uncut_targets = _target_count(turns)
                 turns = turns[(turns["cut"] <= budget) & (self.long_examples == "cut")]
                 row["stop"] = turns["cut"].max(initial=0)
-                tally.counts["dropped_tokens"] += whole - _targets(turns)
+                tally.counts["dropped_tokens"] += uncut_targets - _target_count(turns)
                 _report(tally, "cut_examples" if len(turns) else "long_examples", block.text, document)
-            row["text_tokens"] = _targets(turns)
+            row["text_tokens"] = _target_count(turns)
             row["bytes"] = turns["bytes"].sum()
         rows["bare_length"] = rows["stop"]
         rows["full_length"] = rows["stop"] + prefix_budget
         return rows[rows["text_tokens"] > 0]
+
+
+class _Sequence(NamedTuple):
+    """A conversation, or its opening. Each array has an entry for each token."""
+
+    tokens: np.ndarray
+    kinds: np.ndarray
+    is_target: np.ndarray
+
+
+_EMPTY = _Sequence(np.empty(0, np.int64), np.empty(0, np.uint8), np.empty(0, bool))
 
 
 class ChatAssembler(Assembler):
@@ -88,24 +101,30 @@ class ChatAssembler(Assembler):
         shown = self._shown(examples)
         budgets = _with_slack(self.affixes.budget(examples, shown)).tolist()
         written = np.asarray(shown.keys) & (examples["presence"] == GLOBAL)
-        parts = [(np.empty(0, np.int64), np.empty(0, np.uint8), np.empty(0, bool))]
-        each = zip(examples, self.table.text(examples), self.table.documents(examples), strict=True)
-        for index, (example, tokens, (store, document)) in enumerate(each):
-            kinds = np.full(len(tokens), Kind.CONTEXT, np.uint8)
-            kinds[: bool(self._template.bos)] = Kind.BOS
-            for start, stop, cut, _ in stored_turns(store, document).tolist():
-                if cut <= len(tokens):
-                    kinds[start:stop] = Kind.TEXT
-            part = (tokens, kinds, kinds == Kind.TEXT.value)
+        conversations = []
+        stored = zip(examples, self.table.text(examples), self.table.documents(examples), strict=True)
+        for index, (example, tokens, (store, document)) in enumerate(stored):
+            conversation = self._without_prefix(tokens, stored_turns(store, document))
             if budgets[index]:
                 lead = tokens[: store["lead_tokens"][document]].tolist()
                 values = self._values(example, written[index])
-                first = opening(self._template, self.config, values, lead, stored_text(store, "first_word", document))
-                start_part = self._opening_part(first.within(len(lead) + budgets[index]), example)
-                part = tuple(np.concatenate([new, old[len(lead) :]]) for new, old in zip(start_part, part, strict=True))  # type: ignore[assignment]
-            parts.append(part)
-        tokens, kinds, is_target = map(np.concatenate, zip(*parts, strict=True))
-        return Assembled(tokens, kinds, is_target, np.array([len(part[0]) for part in parts[1:]], np.int64))
+                first_word = stored_text(store, "first_word", document)
+                uncapped = opening(self._template, self.config, values, lead, first_word)
+                start = self._opening_part(uncapped.within(len(lead) + budgets[index]), example)
+                conversation = _with_opening(conversation, start, replaced=len(lead))
+            conversations.append(conversation)
+        tokens, kinds, is_target = map(np.concatenate, zip(_EMPTY, *conversations, strict=True))
+        lengths = np.array([len(conversation.tokens) for conversation in conversations], np.int64)
+        return Assembled(tokens, kinds, is_target, lengths)
+
+    def _without_prefix(self, tokens: np.ndarray, turns: np.ndarray) -> _Sequence:
+        kinds = np.full(len(tokens), Kind.CONTEXT, np.uint8)
+        if self._template.bos:
+            kinds[:1] = Kind.BOS
+        for start, stop, cut, _ in turns.tolist():
+            if cut <= len(tokens):
+                kinds[start:stop] = Kind.TEXT
+        return _Sequence(tokens, kinds, is_target=kinds == Kind.TEXT.value)
 
     def _values(self, example: np.void, written: np.ndarray) -> list[str | None]:
         store = self.table.shards[example["shard"]].metadata
@@ -116,25 +135,33 @@ class ChatAssembler(Assembler):
             for key, is_written in enumerate(written)
         ]
 
-    def _opening_part(self, first: Opening, example: np.void) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _opening_part(self, first: Opening, example: np.void) -> _Sequence:
         tokens = first.ids
         for key, control in enumerate(self._controls):
             replaced = first.in_value & (first.keys == key)
             if control and replaced.any():
-                slot = Slot(key, False, int(example["number"]), 0, int(example["epoch"]))
-                tokens[replaced] = control.tokens(int(replaced.sum()), slot)
+                occurrence = Occurrence(
+                    key, local=False, number=int(example["number"]), start=0, epoch=int(example["epoch"])
+                )
+                tokens[replaced] = control.tokens(int(replaced.sum()), occurrence)
         kinds = np.where(first.in_prefix, Kind.PREFIX, Kind.CONTEXT).astype(np.uint8)
-        kinds[: bool(self._template.bos)] = Kind.BOS
+        if self._template.bos:
+            kinds[:1] = Kind.BOS
         is_target = np.isin(first.keys, np.flatnonzero(self._trained))
         is_target[0] = False  # Without a BOS, nothing predicts it.
-        return tokens, kinds, is_target
+        return _Sequence(tokens, kinds, is_target)
+
+
+def _with_opening(conversation: _Sequence, start: _Sequence, replaced: int) -> _Sequence:
+    """The conversation with `start` in place of its first `replaced` tokens."""
+    return _Sequence(*(np.concatenate([new, old[replaced:]]) for new, old in zip(start, conversation, strict=True)))
 
 
 def _with_slack(budgets: np.ndarray) -> np.ndarray:
     return budgets + PREFIX_SLACK * (budgets > 0)
 
 
-def _targets(turns: np.ndarray) -> int:
+def _target_count(turns: np.ndarray) -> int:
     return int((turns["stop"] - turns["start"]).sum())
 
 

@@ -16,7 +16,7 @@ LongDocuments = Literal["chunk", "sentences", "first"]
 class _Cuts(NamedTuple):
     """One entry for each chunk."""
 
-    owners: np.ndarray  # Its document's place in the block.
+    documents: np.ndarray  # Its document's index in the block.
     starts: np.ndarray
     stops: np.ndarray
     tag_budgets: np.ndarray  # The most tag tokens that it has in any format.
@@ -40,54 +40,64 @@ class CutPolicy:
         budgets = self._budgets(block)
         has_tags = any(format.metadata.length("tags") for format in block.formats)
         if has_tags or self.long_documents == "sentences":
-            each = [self._cut_one(block, owner, int(budget), encoder) for owner, budget in enumerate(budgets)]
-            cuts = _Cuts(*map(np.concatenate, zip(*each, strict=True)))
+            by_document = [self._cut_one(block, index, int(budget), encoder) for index, budget in enumerate(budgets)]
+            cuts = _Cuts(*map(np.concatenate, zip(*by_document, strict=True)))
         else:
             cuts = self._cut_evenly(lengths, budgets)
         cuts = self._without_dropped(cuts, lengths, tally)
 
-        chunks = block.rows[cuts.owners]
+        chunks = block.rows[cuts.documents]
         chunks["start"] = cuts.starts
         chunks["stop"] = cuts.stops
         chunks["text_at"] += cuts.starts
         chunks["text_tokens"] = cuts.stops - cuts.starts
-        chunks["ends"] = self.end_every_chunk | (cuts.stops == lengths[cuts.owners])
+        chunks["ends"] = self.end_every_chunk | (cuts.stops == lengths[cuts.documents])
         chunks["bare_length"] = 1 + chunks["text_tokens"] + chunks["ends"]
-        without_tags = chunks["bare_length"] + block.affix_budget[cuts.owners]
+        without_tags = chunks["bare_length"] + block.affix_budget[cuts.documents]
         chunks["full_length"] = np.minimum(without_tags + cuts.tag_budgets, self.seq_len)
-        _share_bytes(chunks, cuts.owners, block, encoder)
+        _share_bytes(chunks, cuts.documents, block, encoder)
         if has_tags:
             _add_tags(chunks, cuts, self.seq_len - without_tags, block.formats[0].metadata, tally)
         return chunks
 
+    @property
+    def _eos_in_last_chunk_only(self) -> int:
+        """The tokens that a document's last chunk needs beyond what `_budgets` sets aside in every chunk."""
+        return 0 if self.end_every_chunk else 1
+
     def _budgets(self, block: Block) -> np.ndarray:
-        """For text and tags, beside BOS, the affixes and an EOS that every chunk has."""
-        return self.seq_len - 1 - block.affix_budget - self.end_every_chunk
+        """For each document, the tokens that a chunk has left for text and tags."""
+        special_tokens = 2 if self.end_every_chunk else 1  # BOS, and perhaps EOS.
+        return self.seq_len - special_tokens - block.affix_budget
 
     def _cut_evenly(self, lengths: np.ndarray, budgets: np.ndarray) -> _Cuts:
         """What `cut_points` gives without tags, for all documents at once."""
-        counts = -(-(lengths + (not self.end_every_chunk)) // budgets)
-        owners = np.repeat(np.arange(len(lengths)), counts)
-        within = np.arange(len(owners)) - np.repeat(counts.cumsum() - counts, counts)
+        needed = lengths + self._eos_in_last_chunk_only
+        counts = -(-needed // budgets)
+        documents = np.repeat(np.arange(len(lengths)), counts)
+        within = np.arange(len(documents)) - np.repeat(counts.cumsum() - counts, counts)
         # EOS is never alone in a chunk: it takes the last token along.
-        starts = np.minimum(within * budgets[owners], lengths[owners] - 1)
-        stops = np.where(within == counts[owners] - 1, lengths[owners], np.roll(starts, -1))
-        no_tags = np.zeros(len(owners), np.int64)
-        return _Cuts(owners, starts, stops, no_tags, no_tags, no_tags)
+        starts = np.minimum(within * budgets[documents], lengths[documents] - 1)
+        is_last = within == counts[documents] - 1
+        stops = np.where(is_last, lengths[documents], np.roll(starts, -1))
+        no_tags = np.zeros(len(documents), np.int64)
+        return _Cuts(documents, starts, stops, tag_budgets=no_tags, tag_starts=no_tags, tag_stops=no_tags)
 
-    def _cut_one(self, block: Block, owner: int, budget: int, encoder: Encoder) -> _Cuts:
-        tokens = block.text.item("text", block.in_text_store[owner])
-        document = block.rows["document"][owner]
-        each_formats = [_tags_before(format.metadata, document, len(tokens)) for format in block.formats]
-        own_tags_before = most_tags_before = each_formats[0]
-        if len(each_formats) > 1:
-            most_tags_before = np.concatenate([[0], np.diff(each_formats).max(axis=0).cumsum()])
+    def _cut_one(self, block: Block, index: int, budget: int, encoder: Encoder) -> _Cuts:
+        tokens = block.text.item("text", block.in_text_store[index])
+        document = block.rows["document"][index]
+        by_format = [_tags_before(format.metadata, document, len(tokens)) for format in block.formats]
+        own_tags_before = by_format[0]
+        most_tags_before = own_tags_before
+        if len(by_format) > 1:
+            most_tags_at = np.diff(by_format).max(axis=0)
+            most_tags_before = np.concatenate([[0], most_tags_at.cumsum()])
         cost = np.arange(len(tokens) + 1) + most_tags_before
-        cost[-1] += not self.end_every_chunk
+        cost[-1] += self._eos_in_last_chunk_only
         preferred = encoder.sentence_ends(tokens) if self.long_documents == "sentences" else None
         starts, stops = np.array(list(cut_points(cost, budget, preferred))).T
         return _Cuts(
-            owners=np.full(len(starts), owner),
+            documents=np.full(len(starts), index),
             starts=starts,
             stops=stops,
             tag_budgets=most_tags_before[stops] - most_tags_before[starts],
@@ -99,7 +109,8 @@ class CutPolicy:
         sizes = cuts.stops - cuts.starts
         dropped = cuts.starts > 0
         if self.long_documents != "first":
-            dropped &= (cuts.stops == lengths[cuts.owners]) & (sizes < self.min_last_chunk)
+            is_last = cuts.stops == lengths[cuts.documents]
+            dropped &= is_last & (sizes < self.min_last_chunk)
         tally.counts["dropped_tokens"] += int(sizes[dropped].sum())
         return _Cuts(*(column[~dropped] for column in cuts))
 
@@ -124,19 +135,23 @@ def cut_points(cost: np.ndarray, budget: int, preferred: np.ndarray | None = Non
         start = stop
 
 
-def _share_bytes(chunks: np.ndarray, owners: np.ndarray, block: Block, encoder: Encoder) -> None:
-    """Tokens' bytes are scaled to the text's true size, which makes whole documents exact with any tokenizer."""
-    firsts = owners.searchsorted(np.arange(len(block.rows) + 1))
-    was_cut = chunks["stop"][firsts[:-1]] < block.rows["stop"]
+def _share_bytes(chunks: np.ndarray, documents: np.ndarray, block: Block, encoder: Encoder) -> None:
+    """Divide each document's bytes among its chunks, which all start with the whole count.
+
+    Tokens' bytes are scaled to the text's true size, which makes whole documents exact with any tokenizer.
+    """
+    first_chunks = documents.searchsorted(np.arange(len(block.rows) + 1))
+    was_cut = chunks["stop"][first_chunks[:-1]] < block.rows["stop"]
     stops = chunks["stop"]
     sizes = chunks["bytes"]
-    for owner in np.flatnonzero(was_cut).tolist():
-        own = slice(firsts[owner], firsts[owner + 1])
-        tokens = block.text.item("text", block.in_text_store[owner])
-        weight = encoder.byte_lengths.take(tokens).cumsum()
-        reached = weight[stops[own] - 1] * int(sizes[own.start]) // max(weight[-1], 1)
-        sizes[own] = reached
-        sizes[own][1:] -= reached[:-1]
+    for index in np.flatnonzero(was_cut).tolist():
+        own = slice(first_chunks[index], first_chunks[index + 1])
+        tokens = block.text.item("text", block.in_text_store[index])
+        estimated = encoder.byte_lengths.take(tokens).cumsum()
+        true_size = int(sizes[own.start])
+        byte_stops = estimated[stops[own] - 1] * true_size // max(estimated[-1], 1)
+        sizes[own] = byte_stops
+        sizes[own][1:] -= byte_stops[:-1]
 
 
 def _add_tags(chunks: np.ndarray, cuts: _Cuts, space: np.ndarray, metadata: Store, tally: Tally) -> None:

@@ -14,15 +14,17 @@ _BLOCK = 1 << 20
 
 
 def digests(table: ExampleTable, paired: bool) -> dict[str, str]:
-    """From the checksums that each shard keeps. They are named for an error message."""
+    """Digests made from the checksums that each shard keeps, under the names that an error message shows."""
 
-    def of(*names: str) -> str:
-        kept = [shard.metadata.facts["checksums"] for shard in table.shards]
-        return _short([joined(checksums[name] for checksums in kept) for name in names])
+    def digest_of(*names: str) -> str:
+        by_shard = [shard.metadata.facts["checksums"] for shard in table.shards]
+        return _short([joined(checksums[name] for checksums in by_shard) for name in names])
 
-    found = {"text": of("text", "second"), "metadata": of("presence", "values", "tags")}
+    found = {"text": digest_of("text", "second"), "metadata": digest_of("presence", "values", "tags")}
     examples = _short(joined(shard.examples.facts["checksum"] for shard in table.shards))
-    return found | ({"labels": of("labels"), "examples": examples} if paired else {"chunks": examples})
+    if paired:
+        return found | {"labels": digest_of("labels"), "examples": examples}
+    return found | {"chunks": examples}
 
 
 def format_1_digests(table: ExampleTable, paired: bool, token_type: Any) -> dict[str, str]:

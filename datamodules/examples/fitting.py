@@ -56,7 +56,9 @@ class FitPolicy:
             tally.counts[name] += int(found.sum())
             listed = block.in_text_store[found][: LISTED_PLACES - len(tally.places[name])]
             tally.places[name] += [stored_text(block.text, "place", document) for document in listed]
-        return rows[is_usable & ~(is_long & (self.long_examples == "skip"))]
+        if self.long_examples == "skip":
+            return rows[is_usable & ~is_long]
+        return rows[is_usable]
 
 
 def share_budget(first: np.ndarray, second: np.ndarray, budget: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -52,9 +52,11 @@ def capped_edge(shards: Sequence[np.ndarray], edge: int, cap: int) -> int:
         return edge
     lowest = np.empty(0, np.uint32)
     for hashes in shards:
-        lowest = np.concatenate([lowest, hashes[: min(hashes.searchsorted(np.uint32(edge)), cap + 1)]])
+        below = hashes.searchsorted(np.uint32(edge))
+        lowest = np.concatenate([lowest, hashes[: min(below, cap + 1)]])
         lowest = np.sort(lowest, kind="stable")[: cap + 1]
-        edge = int(lowest[-1]) + 1 if len(lowest) > cap else edge
+        if len(lowest) > cap:
+            edge = int(lowest[-1]) + 1
     return max(int(lowest[cap]), int(lowest[0]) + 1)
 
 

@@ -30,7 +30,7 @@ class Corruption:
         return np.maximum(np.minimum(np.round(hidden / self.mean_span), most), 1).astype(np.int64)
 
     def sizes(self, sentinels: int) -> tuple[np.ndarray, np.ndarray]:
-        """By a chunk's length, those of its input and its target with random spans. Neither ever falls."""
+        """The input's length and the target's with random spans, indexed by a chunk's length. Both are sorted."""
         lengths = np.arange(int(self.seq_len / (1 - self.density)) + 2)
         hidden = self.hidden(lengths)
         spans = self.spans(lengths, sentinels)
@@ -68,18 +68,23 @@ class SpanPolicy(CutPolicy):
 
     def examples(self, block: Block, encoder: Encoder, tally: Tally) -> np.ndarray:
         chunks = super().examples(block, encoder, tally)
-        owners = block.rows["document"].searchsorted(chunks["document"])
+        in_block = block.rows["document"].searchsorted(chunks["document"])
         lengths = chunks["text_tokens"]
         if self.corruption.keyed:
             inputs = lengths
-            documents = block.in_text_store[owners]
-            most = [self._most_targets(block.text, *each) for each in zip(documents, chunks, strict=True)]
+            documents = block.in_text_store[in_block]
+            most = [
+                self._most_targets(block.text, document, chunk)
+                for document, chunk in zip(documents, chunks, strict=True)
+            ]
             targets = np.array(most, np.int64)
         else:
-            inputs, targets = (sizes[lengths] for sizes in self.corruption.sizes(self.sentinels))
+            input_lengths, target_lengths = self.corruption.sizes(self.sentinels)
+            inputs = input_lengths[lengths]
+            targets = target_lengths[lengths]
         chunks["ends"] = 0  # The frame has the tokenizer's own end.
         chunks["bare_length"] = self.special_tokens + inputs
-        chunks["full_length"] = chunks["bare_length"] + block.affix_budget[owners]
+        chunks["full_length"] = chunks["bare_length"] + block.affix_budget[in_block]
         chunks["target_length"] = self.target_special_tokens + targets
         usable = (targets > 0) & (lengths > 1)
         tally.counts["chunks_without_spans"] += int((~usable).sum())
@@ -88,8 +93,9 @@ class SpanPolicy(CutPolicy):
     def candidates(self, store: Store, document: int, chunk: np.void) -> np.ndarray:
         """The key's spans that are within a chunk and fit a target, as [spans, 2] among the chunk's tokens."""
         spans = store.item("spans", document).reshape(-1, 2) - chunk["start"]
-        is_within = (spans[:, 0] >= 0) & (spans[:, 1] <= chunk["text_tokens"])
-        return spans[is_within & (spans[:, 1] - spans[:, 0] < self.target_budget)]
+        starts, stops = spans.T
+        is_within = (starts >= 0) & (stops <= chunk["text_tokens"])
+        return spans[is_within & (stops - starts < self.target_budget)]
 
     def _budgets(self, block: Block) -> np.ndarray:
         budgets = self.seq_len - self.special_tokens - block.affix_budget
@@ -100,6 +106,7 @@ class SpanPolicy(CutPolicy):
         return np.maximum(longest - 1, 1)
 
     def _most_targets(self, store: Store, document: int, chunk: np.void) -> int:
+        """The longest target that any choice of a chunk's spans can give, with a sentinel for each span."""
         sizes = np.diff(self.candidates(store, document, chunk)).ravel() + 1
         by_density = 2 * int(self.corruption.hidden(int(chunk["text_tokens"])))
         return int(min(sizes.sum(), max(by_density, sizes.max(initial=0)), self.target_budget))

@@ -30,7 +30,7 @@ _FOR_EACH_KEY = [("presence", "u1"), ("value_lengths", "i4"), ("tag_counts", "i4
 # These are filled in when rows are taken from the table.
 _TAKEN: list[tuple[Any, ...]] = [
     ("index", "i8"),  # In the split.
-    ("number", "i8"),  # Its document's, which keys every draw and does not depend on how a source is sharded.
+    ("number", "i8"),  # Its document's number, which keys every draw and does not depend on how a source is sharded.
     ("epoch", "i8"),  # How often its source had run out when it was drawn.
     ("shard", "i4"),
     ("source", "i4"),
@@ -52,14 +52,14 @@ class ShardStores(NamedTuple):
     metadata: Store
     examples: Store
     source: int = 0
-    first_number: int = 0  # Of its documents.
+    first_number: int = 0  # The number of its first document.
 
 
 class Rows(NamedTuple):
     """Examples from the table, row after row. A row with no examples is a filler that counts for nothing."""
 
     examples: np.ndarray
-    sizes: np.ndarray
+    sizes: np.ndarray  # How many examples each row has.
 
     @property
     def indices(self) -> np.ndarray:
@@ -88,7 +88,9 @@ class ExampleTable:
         return int(self._starts[-1])
 
     def __getitem__(self, indices: Any) -> np.ndarray:
-        return self.take(np.arange(*indices.indices(len(self))) if isinstance(indices, slice) else indices)
+        if isinstance(indices, slice):
+            indices = np.arange(*indices.indices(len(self)))
+        return self.take(indices)
 
     def take(self, indices: Any, epochs: np.ndarray | int = 0) -> np.ndarray:
         indices = np.asarray(indices, np.int64)
@@ -98,7 +100,8 @@ class ExampleTable:
         # Rows are copied as bytes, which is several times faster than column by column.
         raw = np.empty((len(indices), columns(self.keys).itemsize), np.uint8)
         for shard, places in _groups(shard_of):
-            raw[places, :width] = self.shards[shard].examples["table"].reshape(-1, width)[within[places]]
+            stored = self.shards[shard].examples["table"].reshape(-1, width)
+            raw[places, :width] = stored[within[places]]
         examples = raw.view(columns(self.keys))[:, 0]
         examples["index"] = indices
         examples["number"] = self._first_numbers[shard_of] + examples["document"]

@@ -55,7 +55,8 @@ def translate(settings: Mapping[str, Any]) -> dict[str, Any]:
         raise MetalmError("bsmetadata's apply_cm3_loss_to_sequences has no counterpart. Remove it.")
 
     ours = {_RENAMED[name]: value for name, value in settings.items() if name in _RENAMED and value is not None}
-    keys = ours["keys"] = list(ours.get("keys", ()))
+    keys = list(ours.get("keys", ()))
+    ours["keys"] = keys
     entity_setting = settings.get("entity_setting", "beg")
     require_choice("entity_setting", entity_setting, ("beg", "end"))
     ours["entity_paragraph_at"] = "start" if entity_setting == "beg" else "end"
@@ -103,9 +104,10 @@ def _html(parser: Mapping[str, Any]) -> dict[str, Any]:
     ]
     spared = {"keep": list(general.get("tags_exceptions_to_txt_max_min_chr_len", ()))}
     rules.append((spared, general.get("txt_min_chr_len", -math.inf), general.get("txt_max_chr_len", -math.inf)))
-    drop = [
-        {**tags, "min_chars": math.ceil(max(shortest, 0)), "max_chars": None if longest == math.inf else int(longest)}
-        for tags, shortest, longest in rules
-        if longest >= 0
-    ]
+    drop = []
+    for tags, shortest, longest in rules:
+        if longest >= 0:
+            min_chars = math.ceil(max(shortest, 0))
+            max_chars = None if longest == math.inf else int(longest)
+            drop.append({**tags, "min_chars": min_chars, "max_chars": max_chars})
     return {"html_attributes": general.get("attributes_to_keep"), "html_drop": drop}

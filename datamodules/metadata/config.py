@@ -119,16 +119,20 @@ class MetadataConfig:
         if len(set(self.keys)) < len(self.keys) or len(self.keys) > MAX_KEYS:
             raise MetalmError(f"metadata.keys is {self.keys}. Name each key once, and at most {MAX_KEYS} keys.")
         for name in ("dropout", "train_on", "leave_out", "suffix_keys"):
-            if unknown := [key for key in getattr(self, name) if key not in self.keys]:
+            unknown = [key for key in getattr(self, name) if key not in self.keys]
+            if unknown:
                 raise MetalmError(f"metadata.{name} names {unknown[0]!r}. Add it to metadata.keys, {self.keys}.")
-        # Only near misses, since one set of formats may serve several lists of keys.
+        # Warn only of likely misspellings, since one set of formats may serve several lists of keys.
         for name in ("paths", "labels", "transforms", "announce_markers", "tag_start", "tag_end"):
             lacking = [key for key in self.keys if key not in getattr(self, name)]
-            for key in (key for key in getattr(self, name) if key not in self.keys):
-                if near := suggestion(key.lower(), lacking):
+            unknown = [key for key in getattr(self, name) if key not in self.keys]
+            for key in unknown:
+                near = suggestion(key.lower(), lacking)
+                if near:
                     warnings.warn(f"metadata.{name}.{key} is for no configured key.{near}", stacklevel=3)
         shares = {"probability": self.probability, "cooldown": self.cooldown}
-        for name, share in (shares | {f"dropout.{key}": share for key, share in self.dropout.items()}).items():
+        shares |= {f"dropout.{key}": share for key, share in self.dropout.items()}
+        for name, share in shares.items():
             if not 0 <= share <= 1:
                 raise MetalmError(f"metadata.{name} is {share}. Give a number from 0 to 1.")
         require_choice("metadata.condition", self.condition, CONDITIONS)
@@ -163,5 +167,5 @@ def has_constant_prefix(config: MetadataConfig) -> bool:
 
 
 def format_settings(config: MetadataConfig) -> dict[str, Any]:
-    """The settings that decide how metadata is spelt, as opposed to when it is shown."""
+    """The settings that decide how metadata is written, as opposed to when it is shown."""
     return {name: value for name, value in config.to_dict().items() if name not in _USAGE_SETTINGS}

@@ -121,11 +121,12 @@ def _from_text(value: str, order: DateOrder | None) -> PartialDate:
         return _from_number(value, Decimal(folded))
     text = _without_time(folded)
     if parts := _YEAR_FIRST.fullmatch(text) or _COMPACT.fullmatch(text):
-        return _checked(value, int(parts[1]), int(parts[2]), int(parts[3]) if parts[3] else None)
+        day = int(parts[3]) if parts[3] else None
+        return _checked(value, year=int(parts[1]), month=int(parts[2]), day=day)
     if parts := _YEAR_LAST.fullmatch(text):
-        return _ordered(value, int(parts[1]), int(parts[3]), int(parts[4]), order)
+        return _ordered(value, first=int(parts[1]), second=int(parts[3]), year=int(parts[4]), order=order)
     if parts := _MONTH_YEAR.fullmatch(text):
-        return _checked(value, int(parts[2]), int(parts[1]))
+        return _checked(value, year=int(parts[2]), month=int(parts[1]))
     if _SHORT_YEAR.fullmatch(text):
         raise _unreadable(value, "its year has no century")
     if parts := _RFC_822.match(folded):
@@ -155,7 +156,7 @@ def _from_words(value: str, text: str) -> PartialDate:
 
 def _from_number(value: object, number: numbers.Real | Decimal) -> PartialDate:
     try:
-        whole = int(float(number)) if not isinstance(number, int | Decimal) else int(number)
+        whole = int(number) if isinstance(number, int | Decimal) else int(float(number))
     except (ValueError, OverflowError):
         raise _unreadable(value) from None
     if whole == number and 1000 <= whole < 3000:
@@ -176,7 +177,7 @@ def _from_number(value: object, number: numbers.Real | Decimal) -> PartialDate:
 def _ordered(value: str, first: int, second: int, year: int, order: DateOrder | None) -> PartialDate:
     if order is None and first != second and 1 <= first <= 12 and 1 <= second <= 12:
         raise AmbiguousDate(f"the date {value!r} may have the day or the month first")
-    day_first = order == "day_first" if order else first > 12
+    day_first = (order == "day_first") if order else (first > 12)
     month, day = (second, first) if day_first else (first, second)
     if order and month > 12 >= day:
         raise _unreadable(value, f"the order is {order}, and there is no month {month}")

@@ -120,7 +120,8 @@ def read_document(record: Mapping[str, Any], text: str, config: MetadataConfig) 
 def find_value(record: Mapping[str, Any], key: str, config: MetadataConfig) -> Any:
     """One global value, configured as a key or not."""
     found = _find(record, key, config, _listed_entries(record))
-    found = found[-1].get("value") if _are_entries(found) else found
+    if _are_entries(found):
+        found = found[-1].get("value")
     return None if _is_missing(found) else found
 
 
@@ -186,7 +187,7 @@ def _listed_entries(record: Mapping[str, Any]) -> dict[str, list[Any]]:
         return listed
     try:
         # A page has thousands, so they are checked and grouped without a loop in Python.
-        collections.deque(map(_VALUE, entries), maxlen=0)
+        collections.deque(map(_VALUE, entries), maxlen=0)  # Raises if an entry has no value.
         for key, run in itertools.groupby(entries, _KEY):
             if not isinstance(key, str):
                 raise TypeError
@@ -224,9 +225,9 @@ def _are_entries(found: Any) -> bool:
 def _regular_spans(entries: list[Any], length: int) -> Spans | None:
     """What `_span` gives, a column at a time, if all entries are sound and have every field. HTML's do."""
     try:
-        kinds, starts, ends, values, found, *ranks = zip(*map(_FIELDS, entries), strict=True)
-        names, settings = zip(*map(_ATTRIBUTES, found), strict=True)
-        whole_numbers = (*starts, *ends, *ranks[0], *ranks[1])
+        kinds, starts, ends, values, attributes, start_ranks, end_ranks = zip(*map(_FIELDS, entries), strict=True)
+        names, settings = zip(*map(_ATTRIBUTES, attributes), strict=True)
+        whole_numbers = (*starts, *ends, *start_ranks, *end_ranks)
         is_regular = (
             set(kinds) == {"local"}
             and set(map(type, whole_numbers)) == {int}
@@ -238,16 +239,16 @@ def _regular_spans(entries: list[Any], length: int) -> Spans | None:
         numbers = np.frombuffer(struct.pack(f"{len(whole_numbers)}q", *whole_numbers), np.int64).reshape(2, 2, -1)
     except (KeyError, TypeError, struct.error):
         return None
-    offsets = numbers[0]
+    offsets, ranks = numbers
     in_text = offsets.min() >= 0 and offsets.max() <= length and (offsets[0] <= offsets[1]).all()
     is_sound = in_text and numbers.min() > -_TOO_LARGE and numbers.max() < _TOO_LARGE
-    return Spans(offsets, values, names, settings, numbers[1]) if is_sound else None
+    return Spans(offsets, values, names, settings, ranks) if is_sound else None
 
 
 def _span(key: str, entry: Mapping[str, Any], length: int) -> Span:
     get = entry.get
-    start = _whole(key, "char_start_idx", get("char_start_idx"))
-    end = _whole(key, "char_end_idx", get("char_end_idx"))
+    start = _whole_number(key, "char_start_idx", get("char_start_idx"))
+    end = _whole_number(key, "char_end_idx", get("char_end_idx"))
     if start < 0 or end < start:
         raise RecordError(f"the {key} span {start}..{end} starts before the text or after its own end.")
     if end > length:
@@ -256,20 +257,20 @@ def _span(key: str, entry: Mapping[str, Any], length: int) -> Span:
     if value is None:
         raise RecordError(f"the {key} span {start}..{end} has no value.")
     attributes: tuple[tuple[str, str], ...] = ()
-    if found := get("html_attrs"):
+    found = get("html_attrs")
+    if found:
         try:
             attributes = tuple(zip(found["attrs"] or (), found["values"] or (), strict=True))
         except (KeyError, TypeError, ValueError):
             raise RecordError(f"the {key} span {start}..{end} needs html_attrs.attrs and .values alike.") from None
     if get("relative_start_pos") is None:
         return Span(start, end, as_text(value), attributes)
-    start_rank = _whole(key, "relative_start_pos", entry["relative_start_pos"])
-    return Span(
-        start, end, as_text(value), attributes, start_rank, _whole(key, "relative_end_pos", get("relative_end_pos"))
-    )
+    start_rank = _whole_number(key, "relative_start_pos", entry["relative_start_pos"])
+    end_rank = _whole_number(key, "relative_end_pos", get("relative_end_pos"))
+    return Span(start, end, as_text(value), attributes, start_rank, end_rank)
 
 
-def _whole(key: str, name: str, value: Any) -> int:
+def _whole_number(key: str, name: str, value: Any) -> int:
     if type(value) is int and abs(value) < _TOO_LARGE:
         return value
     text = as_text(value)

@@ -1,4 +1,4 @@
-"""How each key is spelt, and the registry for users' own formats."""
+"""How each key is written, and the registry for users' own formats."""
 
 import inspect
 import itertools
@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import unquote_plus
 
 from datamodules.metadata.config import MetadataConfig
+from datamodules.metadata.dates import PartialDate
 from datamodules.metadata.document import Span, Spans
 from datamodules.metadata.transforms import date_parts, is_date, transformed
 
@@ -66,9 +67,13 @@ class _Timestamp(MetadataFormat):
     def value(self, key: str, value: Any, config: MetadataConfig) -> str:
         if not self._in_words(key, config):
             return super().value(key, value, config)
-        year, *rest = date_parts(key, value, config)
-        month = [f"Month: {_MONTHS[month - 1]}" for month in rest[:1]]
-        return config.separator.join([str(year), *month, *(f"Day: {day}" for day in rest[1:])])
+        date = PartialDate(*date_parts(key, value, config))
+        parts = [str(date.year)]
+        if date.month is not None:
+            parts.append(f"Month: {_MONTHS[date.month - 1]}")
+        if date.day is not None:
+            parts.append(f"Day: {date.day}")
+        return config.separator.join(parts)
 
     def _in_words(self, key: str, config: MetadataConfig) -> bool:
         return key not in config.labels and is_date(key, config)
@@ -137,7 +142,8 @@ def _html_tags(spans: Spans, kept: list[str] | None) -> list[str]:
     opening_of = {name: f"<{name}>" for name in set(spans.values)}
     closing_of = {name: f"</{name}>" for name in opening_of}
     texts = list(map(opening_of.__getitem__, spans.values))
-    for index in itertools.compress(itertools.count(), spans.attribute_names):
+    with_attributes = itertools.compress(itertools.count(), spans.attribute_names)
+    for index in with_attributes:
         opening = spans.values[index]
         for name, value in zip(spans.attribute_names[index], spans.attribute_values[index]):  # noqa: B905
             if kept is None or name in kept:

@@ -41,17 +41,19 @@ def render(record: Mapping[str, Any], config: MetadataConfig, text_field: str = 
     before: list[str] = []
     after: list[str] = []
     for key in config.keys:
+        entries = after if key in config.suffix_keys else before
         if key in document.values:
-            entry = format_of(key).label(key, config) + format_of(key).value(key, document.values[key], config)
-            (after if key in config.suffix_keys else before).append(entry)
+            key_format = format_of(key)
+            entries.append(key_format.label(key, config) + key_format.value(key, document.values[key], config))
         elif key in document.spans and config.announce:
-            (after if key in config.suffix_keys else before).append(config.announce_markers.get(key, key))
+            entries.append(config.announce_markers.get(key, key))
     pieces = []
     done = 0
     tags = ordered_tags(document, config)
-    for offset, text in zip(tags.offsets, tags.texts, strict=True) if tags else ():
-        pieces += [document.text[done:offset], text]
-        done = offset
+    if tags is not None:
+        for offset, text in zip(tags.offsets, tags.texts, strict=True):
+            pieces += [document.text[done:offset], text]
+            done = offset
     has_prefix = before or has_constant_prefix(config)
     return Rendered(
         prefix=config.prefix_start + config.separator.join(before) + config.prefix_end if has_prefix else "",
@@ -67,10 +69,11 @@ def ordered_tags(document: Document, config: MetadataConfig) -> Tags | None:
         return None
     places, texts = parts[0]
     if len(parts) > 1:
-        places = _Places(*np.hstack([own for own, _ in parts]))
+        places_by_key, texts_by_key = zip(*parts, strict=True)
+        places = _Places(*np.hstack(places_by_key))
         order = places.reading_order()
         places = places.take(order)
-        texts = np.hstack([own for _, own in parts])[order]
+        texts = np.hstack(texts_by_key)[order]
     return Tags(places.offset, abs(places.nesting), texts, places.closes.astype(bool))
 
 
@@ -96,7 +99,8 @@ def _placed(key: str, spans: Spans, config: MetadataConfig) -> tuple[_Places, np
     places = _places(spans, config.keys.index(key))
     texts = np.fromiter(tag_texts(key, spans, config), object, len(places.offset))
     order = places.reading_order()
-    order = order[texts.astype(bool)[order]]
+    is_written = texts.astype(bool)  # A format may give an empty tag.
+    order = order[is_written[order]]
     places = places.take(order)
     texts = texts[order]
     if len(texts) and (key in config.tag_start or key in config.tag_end):
@@ -109,7 +113,7 @@ def _placed(key: str, spans: Spans, config: MetadataConfig) -> tuple[_Places, np
 
 
 def _places(spans: Spans, key_index: int) -> _Places:
-    """Those of the opening tags, and then those of the closing tags."""
+    """The places of one key's opening tags, and then of its closing tags."""
     count = len(spans.values)
     offset = spans.offsets.ravel()
     has_text = offset[:count] < offset[count:]

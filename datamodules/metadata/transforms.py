@@ -52,4 +52,6 @@ def _bucket(key: str, value: Any, edges: list[float]) -> str:
     index = bisect.bisect_right(edges, number)
     if index == 0:
         return f"<{as_text(edges[0])}"
-    return f"{as_text(edges[-1])}+" if index == len(edges) else f"{as_text(edges[index - 1])}-{as_text(edges[index])}"
+    if index == len(edges):
+        return f"{as_text(edges[-1])}+"
+    return f"{as_text(edges[index - 1])}-{as_text(edges[index])}"

@@ -52,9 +52,10 @@ def url_date(url: str) -> PartialDate | None:
     path = _split(url).path.lower()
     for pattern in _DATES:
         for found in pattern.finditer(path):
-            year, _, month, day = found.groups()
+            year, separator, month, day = found.groups()
+            next_character = path[found.end() : found.end() + 1]
             # In /2021/03/10-best-ferries, the 10 belongs to the title.
-            if found[2] == "/" and day and path[found.end() : found.end() + 1] in ("-", "_"):
+            if separator == "/" and day and next_character in ("-", "_"):
                 continue
             try:
                 return parse_date("-".join(filter(None, (year, month, day))))

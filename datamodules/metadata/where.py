@@ -45,8 +45,10 @@ def matches(field: str, value: Any, wanted: Any, config: MetadataConfig) -> bool
     if is_range(wanted):
         if value is None:
             return False
-        above = "min" not in wanted or _compare(field, value, wanted["min"], config) >= 0
-        return above and ("max" not in wanted or _compare(field, value, wanted["max"], config) <= 0)
+        reaches_min = "min" not in wanted or _compare(field, value, wanted["min"], config) >= 0
+        if not reaches_min:
+            return False
+        return "max" not in wanted or _compare(field, value, wanted["max"], config) <= 0
     choices = wanted if isinstance(wanted, list) else [wanted]
     values = value if isinstance(value, list) else [value]
     return any(_equals(field, each, choice, config) for each in values for choice in choices)

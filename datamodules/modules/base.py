@@ -55,6 +55,17 @@ class StageStart(NamedTuple):
     metadata: MetadataConfig
 
 
+class _VocabularyArguments(NamedTuple):
+    tokenizer: Any
+    markers: Sequence[str]
+    languages: tuple[str | None, str | None]
+
+
+class _LoadedVocabulary(NamedTuple):
+    arguments: _VocabularyArguments
+    vocabulary: Vocabulary
+
+
 class DataModule(SpecModule):
     """What the data modules of all tasks do."""
 
@@ -67,12 +78,12 @@ class DataModule(SpecModule):
         self.validates_on: DataModule | None = None  # An experiment's common evaluation.
         self._model_tokenizer: Any = None
         self._model_labels: Sequence[str] = ()
-        self._vocabulary: tuple[Any, Vocabulary] | None = None  # With the arguments that made it.
+        self._loaded: _LoadedVocabulary | None = None
         self._reported: set[str] = set()
         self._order_before_resuming: int | None = None
         self._pipeline: Pipeline | None = None
         self._fit = FitProgress()
-        self._loop: EpochLoader | None = None  # A user's own.
+        self._loop: EpochLoader | None = None  # The loader of a user's own loop, which has no Trainer.
         self._state_for_loop: Mapping[str, Any] | None = None
         super().__init__(arguments)
 
@@ -86,8 +97,10 @@ class DataModule(SpecModule):
         return other
 
     def __getstate__(self) -> dict[str, Any]:
-        is_done = self.trainer is not None and self.trainer.state.finished
-        return vars(self) | {"_pipeline": None} | ({"trainer": None} if is_done else {})
+        state = vars(self) | {"_pipeline": None}
+        if self.trainer is not None and self.trainer.state.finished:
+            state["trainer"] = None
+        return state
 
     def use_defaults(self, tokenizer: Any, labels: Sequence[str] = ()) -> None:
         """Take a model's tokenizer and classes, for the case that the settings give none."""
@@ -101,10 +114,11 @@ class DataModule(SpecModule):
         tokenizer = self._model_tokenizer if self.spec.tokenizer is None else self.spec.tokenizer
         if tokenizer is None:
             raise MetalmError("There is no tokenizer. Set data.tokenizer to a Hub name or a folder.")
-        arguments = (tokenizer, self.spec.metadata.special_tokens, self.spec.languages)
-        if self._vocabulary is None or self._vocabulary[0] != arguments:
-            self._vocabulary = (arguments, Vocabulary(local_folder(tokenizer), *arguments[1:]))
-        return self._vocabulary[1]
+        arguments = _VocabularyArguments(tokenizer, self.spec.metadata.special_tokens, self.spec.languages)
+        if self._loaded is None or self._loaded.arguments != arguments:
+            vocabulary = Vocabulary(local_folder(tokenizer), arguments.markers, arguments.languages)
+            self._loaded = _LoadedVocabulary(arguments, vocabulary)
+        return self._loaded.vocabulary
 
     @property
     def pipeline(self) -> Pipeline:
@@ -235,7 +249,9 @@ class DataModule(SpecModule):
     @property
     def tokens_after_this_step(self) -> int:
         """The text tokens trained on, with those of the step that is under way."""
-        return (self.cursor if self._fit.loader is None else self._fit.loader.cursor).text_tokens
+        if self._fit.loader is None:
+            return self.cursor.text_tokens
+        return self._fit.loader.cursor.text_tokens
 
     def identity(self) -> dict[str, Any]:
         """All that decides the training batches, named for an error message."""
@@ -279,24 +295,24 @@ class DataModule(SpecModule):
             self.spec = dataclasses.replace(self.spec, order=order)
         identity = self._identity(settings)
         if not any(state["position"]):
-            del identity["batch_size x devices x accumulation"]  # BatchSizeFinder goes back to step 0 with another.
+            # BatchSizeFinder restores a checkpoint of step 0 after it has changed the batch size.
+            del identity["batch_size x devices x accumulation"]
         resuming.require_same_identity(state, identity)
         return resuming.saved_cursor(state, self.pipeline.run(settings))
 
     def _epoch_loader(self, settings: RunSettings, placement: Placement) -> EpochLoader:
-        """The same one for the same arguments, so that asking for it in each epoch gives the next epoch too."""
-        cursor = self._state_for_loop and self._checked_cursor(self._state_for_loop, settings)
+        """The same loader for the same arguments, so that a loop that asks for one in each epoch still advances."""
+        cursor = self._checked_cursor(self._state_for_loop, settings) if self._state_for_loop else None
         if self._loop is None or (self._loop.run.settings, self._loop.placement) != (settings, placement):
             self._loop = self.pipeline.epoch_loader(settings, placement)
-        if isinstance(cursor, Cursor):
+        if cursor is not None:
             self._loop.seek(cursor)
             self._state_for_loop = None
         return self._loop
 
     def _evaluation_loader(self, split: str, source: int | None = None) -> Loader:
-        return self.pipeline.evaluation_loader(
-            split, trainer_view.device_count(self.trainer), self._placement(), source
-        )
+        devices = trainer_view.device_count(self.trainer)
+        return self.pipeline.evaluation_loader(split, devices, self._placement(), source)
 
     def _placement(self) -> Placement:
         return trainer_view.placement(self.trainer, self.spec.num_workers)
@@ -309,10 +325,13 @@ class DataModule(SpecModule):
     def _open(self, name: str) -> Split | None:
         """Prepare a split, and say once what was skipped or cut."""
         split = self.pipeline.split(name)
-        for note in (f"{name}: {note}" for note in (split.notes() if split is not None else ())):
-            if note not in self._reported:
-                self._reported.add(note)
-                rank_zero_info(printable(note))
+        if split is None:
+            return None
+        for note in split.notes():
+            message = f"{name}: {note}"
+            if message not in self._reported:
+                self._reported.add(message)
+                rank_zero_info(printable(message))
         return split
 
     def _warn_of_empty_stages(self) -> None:

@@ -29,8 +29,11 @@ def overview(spec: DataSpec) -> dict[str, Any]:
         shown["stages"] = ", ".join(f"{stage.share:.0%}" for stage in spec.stages)
     shown["tokenizer"] = "the model's" if spec.tokenizer is None else name_of(spec.tokenizer)
     shown |= {"seq_len": spec.seq_len, "batch_size": spec.batch_size, "rows": spec.rows}
-    usual = MetadataConfig().to_dict()
-    return shown | {f"metadata.{name}": own for name, own in spec.metadata.to_dict().items() if own != usual[name]}
+    defaults = MetadataConfig().to_dict()
+    for name, value in spec.metadata.to_dict().items():
+        if value != defaults[name]:
+            shown[f"metadata.{name}"] = value
+    return shown
 
 
 def name_of(thing: Any) -> str:
@@ -39,8 +42,10 @@ def name_of(thing: Any) -> str:
         return without_secrets(str(thing))
     if isinstance(thing, HubDataset):
         return thing.name
-    if isinstance(thing, Mapping) or hasattr(thing, "name_or_path"):
-        return str(thing.get("name") if isinstance(thing, Mapping) else thing.name_or_path) or type(thing).__name__
+    if isinstance(thing, Mapping):
+        return str(thing.get("name")) or type(thing).__name__
+    if hasattr(thing, "name_or_path"):
+        return str(thing.name_or_path) or type(thing).__name__
     if isinstance(thing, list | tuple) and thing and isinstance(thing[0], str | os.PathLike):
         return name_of(thing[0]) + (f" and {len(thing) - 1:,} more" if len(thing) > 1 else "")
     return f"{len(thing):,} records" if isinstance(thing, Sized) else type(thing).__name__

@@ -52,16 +52,19 @@ class FitProgress:
     def new_loader(
         self, trainer: L.Trainer, pipeline: Pipeline, settings: RunSettings, placement: Placement, identity: Any
     ) -> Loader:
-        start = self._before_loader = self.cursor(trainer)
+        start = self.cursor(trainer)
+        self._before_loader = start
         has_moved_on = self.loader is not None and self.loader.has_begun
         if self._resumed is None or has_moved_on:
             start = pipeline.run(settings).start_of_epoch(start, trainer.current_epoch)
             if identity != self._identity:
-                start = dataclasses.replace(start, streams={})  # The places were in other data.
+                # The data has changed, so the positions in its sources no longer apply.
+                start = dataclasses.replace(start, streams={})
             self._resumed = None
         # A schedule may ask for the loader before Lightning has restored its own counters.
         elif trainer.global_step or not start.steps:
-            start = self._before_loader = dataclasses.replace(start, steps=trainer.global_step)
+            start = dataclasses.replace(start, steps=trainer.global_step)
+            self._before_loader = start
             seek(trainer, start.epoch, start.step, settings.accumulated(start.epoch))
             self._resumed = None
         self.loader = pipeline.train_loader(settings, placement, start)
@@ -88,7 +91,8 @@ def seek(trainer: L.Trainer, epoch: int, step: int, accumulation: int) -> None:
     _set_count(validation.current, 0)
     validation.is_last_batch = False
     if step:
-        # A loop that is not restarting forgets the batches, and it agrees to restart only within an unfinished epoch.
+        # Lightning resets the count of batches unless `restarting` is set, and its setter ignores True unless an epoch
+        # is unfinished. So one is counted as started while it is set.
         fit.epoch_progress.current.started += 1
         fit.restarting = True
         fit.epoch_progress.current.started -= 1

@@ -37,11 +37,12 @@ def saved_cursor(state: Mapping[str, Any], run: Run) -> Cursor:
 
 def require_same_identity(state: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     saved = state["identity"] if "order" in state else _NOT_IN_FORMAT_1 | state["identity"]
-    changes = [
-        f"{name} changed" if name.startswith("the ") else f"{name} was {saved[name]!r} and is {now[name]!r}"
-        for name in now
-        if name in saved and saved[name] != now[name]
-    ]
+    changes = []
+    for name in now:
+        if name not in saved or saved[name] == now[name]:
+            continue
+        is_digest = name.startswith("the ")  # Such as "the tokenizer". Its value would tell a reader nothing.
+        changes.append(f"{name} changed" if is_digest else f"{name} was {saved[name]!r} and is {now[name]!r}")
     if changes:
         raise MetalmError(
             f"Cannot resume: {'; '.join(changes)}.\n"

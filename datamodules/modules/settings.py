@@ -26,6 +26,7 @@ from datamodules.specs.spans import SpanCorruptionSpec
 
 _NEAR_MISS = 0.8
 _NOT_PLAIN = object()
+_NO_ATTRIBUTE = object()
 
 
 @functools.cache
@@ -81,8 +82,8 @@ class SpecModule(L.LightningDataModule):
 
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
-        own = vars(self).items()
-        vars(other).update({name: copy.copy(value) if value is self.hparams else value for name, value in own})
+        for name, value in vars(self).items():
+            vars(other)[name] = copy.copy(value) if value is self.hparams else value
         return other
 
     @property
@@ -96,7 +97,7 @@ class SpecModule(L.LightningDataModule):
 
     @property
     def hparams_initial(self) -> Any:
-        """What loggers are given: the values in use. Lightning refuses a name that the model has too."""
+        """The values in use, for loggers. Lightning refuses a name that the model has too, so that gets a prefix."""
         module = self.trainer.lightning_module if self.trainer else None
         taken = module.hparams if module is not None else {}
         return AttributeDict({f"data_{name}" if name in taken else name: value for name, value in self.hparams.items()})
@@ -115,9 +116,10 @@ class SpecModule(L.LightningDataModule):
         if "_spec" in vars(self) and name in _field_names(self.spec_class):
             self.spec = dataclasses.replace(self.spec, **{name: value})
             return
-        is_new = "_spec" in vars(self) and inspect.getattr_static(self, name, _NOT_PLAIN) is _NOT_PLAIN
-        # A subclass's own attributes are no mistakes.
-        if is_new and not name.startswith("_") and "spec_class" in vars(type(self)):
+        is_new = "_spec" in vars(self) and inspect.getattr_static(self, name, _NO_ATTRIBUTE) is _NO_ATTRIBUTE
+        # A user's subclass, which inherits its `spec_class`, may add attributes of any name.
+        is_task_class = "spec_class" in vars(type(self))
+        if is_new and is_task_class and not name.startswith("_"):
             self._refuse_mistaken(name)
         super().__setattr__(name, value)
 
@@ -133,7 +135,7 @@ class SpecModule(L.LightningDataModule):
     def __repr__(self) -> str:
         return settings_text(type(self).__name__, overview(self.spec))
 
-    __str__ = __repr__  # Lightning's reads all the data.
+    __str__ = __repr__  # Lightning's `__str__` would read all the data.
 
     def _repr_html_(self) -> str:
         return settings_html(type(self).__name__, overview(self.spec))

@@ -1,7 +1,7 @@
 """The data module for inputs with a text as their answer."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from datamodules.examples.fitting import LongExamples
 from datamodules.loader import Loader
@@ -10,6 +10,11 @@ from datamodules.modules.base import DataModule
 from datamodules.sources.options import ReadOptions, Source, ValidationSource
 from datamodules.specs.paired import TextToTextSpec
 from datamodules.vocabulary import Vocabulary
+
+
+class _ExtendedVocabulary(NamedTuple):
+    made_from: tuple[Vocabulary, TextToTextSpec]
+    vocabulary: Vocabulary
 
 
 class TextToTextDataModule(DataModule):
@@ -44,7 +49,7 @@ class TextToTextDataModule(DataModule):
     """
 
     spec_class = TextToTextSpec
-    _extended: tuple[Any, Vocabulary] | None = None  # With what it was made from.
+    _extended: _ExtendedVocabulary | None = None
 
     def __init__(
         self,
@@ -86,13 +91,14 @@ class TextToTextDataModule(DataModule):
     @property
     def vocabulary(self) -> Vocabulary:
         spec = self.spec
-        own = super().vocabulary
+        original = super().vocabulary
         assert isinstance(spec, TextToTextSpec)
         if not spec.allowed_special and not spec.add_characters:
-            return own
-        if self._extended is None or self._extended[0] != (own, spec):
-            self._extended = ((own, spec), spec.extended(own))
-        return self._extended[1]
+            return original
+        made_from = (original, spec)
+        if self._extended is None or self._extended.made_from != made_from:
+            self._extended = _ExtendedVocabulary(made_from, spec.extended(original))
+        return self._extended.vocabulary
 
     def predict_dataloader(self) -> Loader:
         return self._evaluation_loader("test")

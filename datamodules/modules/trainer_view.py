@@ -49,8 +49,9 @@ def token_budget(trainer: L.Trainer) -> float | None:
 def device_count(trainer: L.Trainer | None) -> int:
     if trainer is None:
         return 1
-    strategy = trainer.strategy
-    return trainer.world_size * (strategy.devices_per_process if isinstance(strategy, DrivesSeveralDevices) else 1)
+    if isinstance(trainer.strategy, DrivesSeveralDevices):
+        return trainer.world_size * trainer.strategy.devices_per_process
+    return trainer.world_size
 
 
 def placement(trainer: L.Trainer | None, workers: int) -> Placement:

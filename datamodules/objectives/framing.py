@@ -28,17 +28,17 @@ class Frame:
 
     def __init__(self, encoded: Any, texts: int, end: int | None = None) -> None:
         ids = encoded["input_ids"]
-        owners = encoded.sequence_ids()
+        text_indices = encoded.sequence_ids()  # None for a special token.
         types = encoded.get("token_type_ids") or [0] * len(ids)
         # The special tokens before, between and after the texts, as (id, type).
         gaps: list[list[tuple[int, int]]] = [[]]
         self._text_types: list[int] = []
-        for token, owner, kind in zip(ids, owners, types, strict=True):
-            if owner is None:
-                gaps[-1].append((token, kind))
-            elif owner == len(self._text_types):
+        for token, text_index, token_type in zip(ids, text_indices, types, strict=True):
+            if text_index is None:
+                gaps[-1].append((token, token_type))
+            elif text_index == len(self._text_types):
                 gaps.append([])
-                self._text_types.append(kind)
+                self._text_types.append(token_type)
         if len(self._text_types) != texts:
             raise MetalmError("The tokenizer makes no token of the word 'a', so it cannot be used. Set data.tokenizer.")
         if end is not None and not gaps[-1]:
@@ -52,11 +52,17 @@ class Frame:
         count = len(texts[0].lengths)
         parts = []
         for index, (ids, types) in enumerate(self._gaps):
-            kinds = np.full(len(ids) * count, Kind.EOS if index else Kind.BOS, np.uint8)
+            kinds = np.full(len(ids) * count, Kind.BOS if index == 0 else Kind.EOS, np.uint8)
             parts.append(Framed(np.tile(ids, count), kinds, np.tile(types, count), np.full(count, len(ids))))
             if index < len(texts):
-                parts.append(texts[index]._replace(types=np.full(len(texts[index].tokens), self._text_types[index])))
-        owners = np.concatenate([np.repeat(np.arange(count), part.lengths) for part in parts])
-        order = np.argsort(owners, kind="stable")
-        tokens, kinds, types = (np.concatenate(column)[order] for column in list(zip(*parts, strict=True))[:3])
-        return Framed(tokens, kinds, types, np.bincount(owners, minlength=count))
+                text = texts[index]
+                parts.append(text._replace(types=np.full(len(text.tokens), self._text_types[index])))
+        # Each part has its tokens for all examples. A stable sort by example interleaves the parts.
+        example_of = np.concatenate([np.repeat(np.arange(count), part.lengths) for part in parts])
+        order = np.argsort(example_of, kind="stable")
+        return Framed(
+            tokens=np.concatenate([part.tokens for part in parts])[order],
+            kinds=np.concatenate([part.kinds for part in parts])[order],
+            types=np.concatenate([part.types for part in parts])[order],
+            lengths=np.bincount(example_of, minlength=count),
+        )

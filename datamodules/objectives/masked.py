@@ -1,6 +1,7 @@
 """Masked language modelling on chunks."""
 
 import json
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from datamodules.vocabulary import Vocabulary
 _ROUNDING, _ORDER, _TREATMENT, _REPLACEMENT = range(4)
 _AS_MASK = 0.8
 _AS_RANDOM = 0.1
+_SLOT_MULTIPLE = 8
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,10 @@ class MaskedObjective:
         self._is_ordinary = ~np.isin(np.arange(vocabulary.size), vocabulary.special_ids)
         self._ordinary = np.flatnonzero(self._is_ordinary)
         self._starts_word = vocabulary.starts_word if masking.whole_words else None
-        each_shards = [shard.examples["text_length_counts"] for shard in assembler.table.shards]
-        self._by_length = np.zeros(max(map(len, each_shards)), np.int64)
-        for counts in each_shards:
-            self._by_length[: len(counts)] += counts
+        by_shard = [shard.examples["text_length_counts"] for shard in assembler.table.shards]
+        self._text_length_counts = np.zeros(max(map(len, by_shard)), np.int64)
+        for counts in by_shard:
+            self._text_length_counts[: len(counts)] += counts
 
     def target_count(self, examples: np.ndarray) -> int:
         return len(self._hidden(examples).chunks)
@@ -64,7 +66,7 @@ class MaskedObjective:
         places = text[hidden.among_text]
         tokens = chunks.tokens.copy()
         if not self._masking.given:
-            tokens[places] = self._disguised(tokens[places], rows.examples, hidden)
+            tokens[places] = self._corrupted(tokens[places], rows.examples, hidden)
 
         layout = RowLayout(rows, chunks.lengths, shape[0])
         info = layout.info(len(text))
@@ -86,24 +88,30 @@ class MaskedObjective:
 
     def _hidden(self, examples: np.ndarray) -> _Hidden:
         lengths = examples["text_tokens"].astype(np.int64)
-        owners = np.repeat(np.arange(len(examples)), lengths)
-        positions = np.arange(len(owners)) - _starts(lengths)[owners]
+        chunk_of = np.repeat(np.arange(len(examples)), lengths)
+        positions = np.arange(len(chunk_of)) - _starts(lengths)[chunk_of]
         tokens = np.concatenate([np.empty(0, np.int64), *self.assembler.table.text(examples)])
         if self._masking.given:
             chosen = tokens == self._mask_id
         else:
             eligible = self._is_ordinary[tokens]
-            opens = np.ones(len(tokens), bool) if self._starts_word is None else self._starts_word[tokens]
-            opens |= positions == 0
-            words = opens.cumsum() - 1
+            # Without `whole_words`, each token counts as a word.
+            starts_word = np.ones(len(tokens), bool) if self._starts_word is None else self._starts_word[tokens]
+            starts_word |= positions == 0
+            word_of = starts_word.cumsum() - 1
+            word_chunks = chunk_of[starts_word]
+            word_sizes = np.bincount(word_of, eligible)
+            eligible_counts = np.bincount(chunk_of, eligible, len(examples))
             # Rounded up or down at random, so that short chunks get their share too.
             chance = self._draw(_ROUNDING, examples, np.arange(len(examples)), 0)
-            budgets = np.floor(self._masking.share * np.bincount(owners, eligible, len(examples)) + chance)
-            ranks = self._draw(_ORDER, examples, owners[opens], positions[opens])
-            chosen = choose_words(owners[opens], np.bincount(words, eligible), ranks, budgets)[words] & eligible
-        return _Hidden(np.flatnonzero(chosen), owners[chosen], positions[chosen])
+            budgets = np.floor(self._masking.share * eligible_counts + chance)
+            ranks = self._draw(_ORDER, examples, word_chunks, positions[starts_word])
+            chosen_words = choose_words(word_chunks, word_sizes, ranks, budgets)
+            chosen = chosen_words[word_of] & eligible
+        return _Hidden(np.flatnonzero(chosen), chunk_of[chosen], positions[chosen])
 
-    def _disguised(self, tokens: np.ndarray, examples: np.ndarray, hidden: _Hidden) -> np.ndarray:
+    def _corrupted(self, tokens: np.ndarray, examples: np.ndarray, hidden: _Hidden) -> np.ndarray:
+        """What stands in place of each hidden token: the mask token, a random token, or itself."""
         treatment = self._draw(_TREATMENT, examples, hidden.chunks, hidden.positions)
         replacement = self._draw(_REPLACEMENT, examples, hidden.chunks, hidden.positions)
         others = self._ordinary[(replacement * len(self._ordinary)).astype(np.int64)]
@@ -116,19 +124,27 @@ class MaskedObjective:
         return uniform(self._masking.seed, Purpose.MASKING, what, *place)
 
     def _most_hidden(self, length: int) -> int:
-        """No row can hide more than one filled with those of the split's chunks that hide the most for their room."""
+        """An upper bound on the hidden tokens in a row of this length.
+
+        It is the count for a row filled with those of the split's chunks that hide the most tokens per position.
+        """
         if self._masking.given:
             return length
-        sizes = np.flatnonzero(self._by_length)
-        room = sizes + 2  # With BOS and EOS.
-        density = np.minimum(np.floor(self._masking.share * sizes) + 1, sizes) / room
-        order = np.argsort(-density)
-        taken = np.diff(np.minimum((room * self._by_length[sizes])[order].cumsum(), length), prepend=0)
-        return min(length, -(-int(np.ceil(taken @ density[order])) // 8) * 8)
+        text_lengths = np.flatnonzero(self._text_length_counts)
+        chunk_lengths = text_lengths + 2  # With BOS and EOS.
+        most_hidden = np.minimum(np.floor(self._masking.share * text_lengths) + 1, text_lengths)
+        density = most_hidden / chunk_lengths
+        densest_first = np.argsort(-density)
+        available = (chunk_lengths * self._text_length_counts[text_lengths])[densest_first]
+        taken = np.diff(np.minimum(available.cumsum(), length), prepend=0)
+        bound = math.ceil(taken @ density[densest_first])
+        return min(length, math.ceil(bound / _SLOT_MULTIPLE) * _SLOT_MULTIPLE)
 
 
 def choose_words(owners: np.ndarray, sizes: np.ndarray, ranks: np.ndarray, budgets: np.ndarray) -> np.ndarray:
-    """Within each owner, go through the words by rank and take each one that still fits its budget of tokens.
+    """Go through each chunk's words by rank, and take each one that still fits the chunk's budget of tokens.
+
+    `owners` gives each word's chunk.
 
     >>> choose_words(np.array([0, 0, 0, 1]), np.array([2, 2, 1, 3]), np.array([1, 2, 3, 1]), np.array([3, 2])).tolist()
     [True, False, True, False]
@@ -136,18 +152,21 @@ def choose_words(owners: np.ndarray, sizes: np.ndarray, ranks: np.ndarray, budge
     chosen = np.zeros(len(owners), bool)
     left = budgets.astype(np.float64)
     waiting = np.lexsort((ranks, owners))
-    while len(waiting := waiting[sizes[waiting] <= left[owners[waiting]]]):
+    while True:
+        waiting = waiting[sizes[waiting] <= left[owners[waiting]]]
+        if not len(waiting):
+            return chosen
         owner = owners[waiting]
         size = sizes[waiting]
-        fits = size.cumsum() - _starts(np.bincount(owner, size))[owner] <= left[owner]
+        total_within_chunk = size.cumsum() - _starts(np.bincount(owner, size))[owner]
+        fits = total_within_chunk <= left[owner]
         chosen[waiting[fits]] = True
         left -= np.bincount(owner, size * fits, len(left))
         waiting = waiting[~fits]
-    return chosen
 
 
 def reading_masks(vocabulary: Vocabulary) -> Encoder:
-    """The same vocabulary, but for a text that spells the mask token: there it is the mask token."""
+    """The same vocabulary, but the mask token is recognised in a text instead of being split."""
     definition = json.loads(vocabulary.plain_definition)
     tokenizer = vocabulary.tokenizer
     for token in definition["added_tokens"]:
@@ -155,7 +174,7 @@ def reading_masks(vocabulary: Vocabulary) -> Encoder:
             token |= {"content": tokenizer.mask_token, "special": False}
     pieces = definition["model"].get("vocab")
     if isinstance(pieces, list) and tokenizer.mask_token_id < len(pieces):
-        pieces[tokenizer.mask_token_id][0] = tokenizer.mask_token  # A Unigram model's piece had been renamed.
+        pieces[tokenizer.mask_token_id][0] = tokenizer.mask_token  # `plain_definition` renamed this Unigram piece.
     return Encoder(json.dumps(definition), vocabulary.markers, vocabulary.size, vocabulary.unknown_id)
 
 

@@ -43,7 +43,9 @@ class ClassificationObjective:
             texts.append(second_texts(self.assembler, rows.examples))
         framed = self._frame.around(texts)
         layout = RowLayout(rows, framed.lengths, shape[0])
-        slots = Slots(rows.sizes, shape[0] // self._shortest if self._shortest else 1)
+        most_in_a_row = shape[0] // self._shortest if self._shortest else 1
+        slots = Slots(rows.sizes, most_in_a_row)
+        labels = self._label_sets(rows.examples) if self._multi_label else self._labels(rows.examples)
         lengths = slots.place(framed.lengths)
         ends = lengths.cumsum(dim=1)
         return ClassificationBatch(
@@ -54,14 +56,14 @@ class ClassificationObjective:
             kinds=layout.place(framed.kinds),
             starts=(ends - lengths) * slots.used,
             ends=(ends - 1) * slots.used,
-            labels=slots.place((self._label_sets if self._multi_label else self._labels)(rows.examples)),
+            labels=slots.place(labels),
             scored=slots.used,
             step_targets=torch.tensor(step_targets),
             info=layout.info(int(rows.examples["text_tokens"].sum())),
         )
 
     def _labels(self, examples: np.ndarray) -> np.ndarray:
-        # Only data to predict lacks labels or has unknown ones, and nothing reads the zeros that it gets.
+        # A missing or unknown label becomes 0. That happens only in prediction, which reads no labels.
         labels = np.zeros(len(examples), np.float32 if self._classes is None else np.int64)
         for index, (store, document) in enumerate(self.assembler.table.documents(examples)):
             stored = store["label"][document]

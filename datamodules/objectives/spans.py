@@ -1,5 +1,7 @@
 """Span corruption: each span of a chunk becomes a sentinel, and the target is each sentinel followed by its span."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from datamodules.batches import Kind, Seq2SeqBatch
@@ -10,6 +12,13 @@ from datamodules.examples.table import Rows
 from datamodules.objectives.framing import Frame, Framed
 from datamodules.objectives.paired import first_texts, seq2seq_batch
 from datamodules.planning.steps import Shape
+
+
+class _Sequence(NamedTuple):
+    """One chunk's input or target."""
+
+    tokens: np.ndarray
+    kinds: np.ndarray
 
 
 class SpanObjective:
@@ -26,7 +35,7 @@ class SpanObjective:
     ) -> None:
         self.assembler = assembler
         self._policy = policy
-        self._frames = frames
+        self._input_frame, self._target_frame = frames
         self._sentinels = np.array(sentinel_ids, np.int64)
         self._pad_id = pad_id
         self._seed = seed
@@ -45,33 +54,37 @@ class SpanObjective:
         for start, stop, spans in zip(stops - chunks.lengths, stops, self._spans(rows.examples), strict=True):
             tokens = chunks.tokens[start:stop]
             kinds = chunks.kinds[start:stop]
-            spans = spans + np.argmax(kinds == Kind.TEXT.value)
+            prefix_length = np.argmax(kinds == Kind.TEXT.value)
+            spans = spans + prefix_length
             hidden = np.concatenate([np.arange(*span) for span in spans])
             sizes = np.diff(spans).ravel()
-            in_target = sizes.cumsum() - sizes
-            shown = (np.delete(tokens, hidden), np.delete(kinds, hidden))
-            inputs.append(self._with_sentinels(*shown, spans[:, 0] - in_target))
-            targets.append(self._with_sentinels(tokens[hidden], kinds[hidden], in_target))
-        framed = [frame.around([_joined(own)]) for frame, own in zip(self._frames, (inputs, targets), strict=True)]
-        # Nothing is generated, so no target is needed as text.
-        return seq2seq_batch(rows, shape, step_targets, framed[0], framed[1], ("",) * len(inputs), self._pad_id)
+            hidden_before = sizes.cumsum() - sizes
+            shown_before = spans[:, 0] - hidden_before
+            inputs.append(self._with_sentinels(np.delete(tokens, hidden), np.delete(kinds, hidden), shown_before))
+            targets.append(self._with_sentinels(tokens[hidden], kinds[hidden], hidden_before))
+        framed_inputs = self._input_frame.around([_joined(inputs)])
+        framed_targets = self._target_frame.around([_joined(targets)])
+        references = ("",) * len(inputs)  # Nothing is generated, so no target is needed as text.
+        return seq2seq_batch(rows, shape, step_targets, framed_inputs, framed_targets, references, self._pad_id)
 
-    def _with_sentinels(self, tokens: np.ndarray, kinds: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, ...]:
-        return np.insert(tokens, places, self._sentinels[: len(places)]), np.insert(kinds, places, Kind.CONTEXT)
+    def _with_sentinels(self, tokens: np.ndarray, kinds: np.ndarray, places: np.ndarray) -> _Sequence:
+        sentinels = self._sentinels[: len(places)]
+        return _Sequence(np.insert(tokens, places, sentinels), np.insert(kinds, places, Kind.CONTEXT))
 
     def _spans(self, examples: np.ndarray) -> list[np.ndarray]:
         """For each chunk, [spans, 2] among its text tokens, in order."""
         corruption = self._policy.corruption
         found = []
         for chunk, (store, document) in zip(examples, self.assembler.table.documents(examples), strict=True):
-            rng = generator(self._seed, Purpose.SPANS, *(int(chunk[name]) for name in ("epoch", "number", "start")))
+            rng = generator(self._seed, Purpose.SPANS, int(chunk["epoch"]), int(chunk["number"]), int(chunk["start"]))
             length = int(chunk["text_tokens"])
             hidden = int(corruption.hidden(length))
             if corruption.keyed:
                 candidates = rng.permutation(self._policy.candidates(store, document, chunk))
                 found.append(_chosen_spans(candidates, hidden, len(self._sentinels), self._policy.target_budget))
             else:
-                found.append(_random_spans(length, hidden, int(corruption.spans(length, len(self._sentinels))), rng))
+                count = int(corruption.spans(length, len(self._sentinels)))
+                found.append(_random_spans(length, hidden, count, rng))
         return found
 
 
@@ -103,7 +116,8 @@ def _chosen_spans(candidates: np.ndarray, hidden: int, most: int, target_budget:
     return np.array(sorted(chosen), np.int64)
 
 
-def _joined(examples: list[tuple[np.ndarray, ...]]) -> Framed:
-    tokens = np.concatenate([np.empty(0, np.int64), *(example[0] for example in examples)])
-    kinds = np.concatenate([np.empty(0, np.uint8), *(example[1] for example in examples)])
-    return Framed(tokens, kinds, np.empty(0), np.array([len(example[0]) for example in examples], np.int64))
+def _joined(examples: list[_Sequence]) -> Framed:
+    tokens = np.concatenate([np.empty(0, np.int64), *(example.tokens for example in examples)])
+    kinds = np.concatenate([np.empty(0, np.uint8), *(example.kinds for example in examples)])
+    lengths = np.array([len(example.tokens) for example in examples], np.int64)
+    return Framed(tokens, kinds, types=np.empty(0), lengths=lengths)

@@ -1,5 +1,6 @@
 """Gather a feed's rows into steps."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,9 +29,9 @@ class Batcher:
             bucket = 0 if len(self._shapes) == 1 else self._bucket(row)
             self._queues[bucket].append(row)
             if len(self._queues[bucket]) >= self._widths[bucket]:
-                return self._empty_queue(bucket)
+                return self._step_from(bucket)
         waiting = [bucket for bucket, queue in enumerate(self._queues) if queue]
-        return self._empty_queue(waiting[0]) if waiting else None
+        return self._step_from(waiting[0]) if waiting else None
 
     def clear(self) -> None:
         self._queues = [[] for _ in self._shapes]
@@ -39,10 +40,12 @@ class Batcher:
         return {"queues": [[list(row) for row in queue] for queue in self._queues]}
 
     def _bucket(self, row: Row) -> int:
-        holds = (all(map(int.__le__, row.lengths, shape)) for shape in self._shapes)
+        """The first shape that holds the row."""
+        holds = (all(map(operator.le, row.lengths, shape)) for shape in self._shapes)
         return next(bucket for bucket, fits in enumerate(holds) if fits)
 
-    def _empty_queue(self, bucket: int) -> StepRows:
+    def _step_from(self, bucket: int) -> StepRows:
+        """Take a step's rows out of a queue."""
         width = self._widths[bucket]
         rows = [row for row in self._queues[bucket][:width] if row.indices]
         del self._queues[bucket][:width]
@@ -61,11 +64,12 @@ class Batcher:
 
 
 def stream_shapes(measures: Measures, sources: Sequence[int]) -> list[Shape]:
-    """From the counts of lengths that each shard keeps."""
+    """The shapes of these sources' batches, chosen from the counts of lengths that each shard keeps."""
     if measures.mode != "buckets":
         return [measures.limit]
     lengths, counts = measures.length_counts(sources)
-    sample = np.repeat(lengths, np.ceil(counts * min(_SAMPLE / counts.sum(), 1)).astype(np.int64), axis=0)
+    sampled_share = min(_SAMPLE / counts.sum(), 1)
+    sample = np.repeat(lengths, np.ceil(counts * sampled_share).astype(np.int64), axis=0)
     return choose_shapes(sample, measures.limit, measures.buckets)
 
 

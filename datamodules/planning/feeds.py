@@ -14,30 +14,31 @@ class PassFeed:
         self._source = source
         self._epoch = epoch
         self._rows = rows
-        self._number, self._row, self._rows_before = state.get("place", (0, 0, 0))
+        self._window_number, self._row, self._rows_before = state.get("place", (0, 0, 0))
         self._window: Window | None = None
 
     @property
     def is_spent(self) -> bool:
-        return self._number == self._source.count
+        return self._window_number == self._source.count
 
     def take(self) -> Row | None:
         if self.is_spent:
             return None
         if self._window is None:
-            due = self._rows * (self._number + 1) // self._source.count
-            self._window = self._source.window(self._epoch, self._number, due - self._rows_before)
+            rows_by_its_end = self._rows * (self._window_number + 1) // self._source.count
+            least_rows = rows_by_its_end - self._rows_before
+            self._window = self._source.window(self._epoch, self._window_number, least_rows)
         row = self._window.row(self._row)
         self._row += 1
         if self._row == len(self._window):
             self._rows_before += self._row
-            self._number += 1
+            self._window_number += 1
             self._row = 0
             self._window = None
         return row
 
     def state(self) -> dict[str, Any]:
-        return {"place": [self._number, self._row, self._rows_before]}
+        return {"place": [self._window_number, self._row, self._rows_before]}
 
 
 class _EndlessSource:
@@ -45,17 +46,17 @@ class _EndlessSource:
 
     def __init__(self, source: SourceWindows, place: Sequence[int]) -> None:
         self._source = source
-        self._epoch, self._number, self._row = place
+        self._epoch, self._window_number, self._row = place
         self._window: Window | None = None
         self._next: Row | None = None
 
     @property
     def place(self) -> list[int]:
-        return [self._epoch, self._number, self._row]
+        return [self._epoch, self._window_number, self._row]
 
     def peek(self) -> Row:
         if self._window is None:
-            self._window = self._source.window(self._epoch, self._number)
+            self._window = self._source.window(self._epoch, self._window_number)
         if self._next is None:
             self._next = self._window.row(self._row)
         return self._next
@@ -65,7 +66,8 @@ class _EndlessSource:
         self._next = None
         self._row += 1
         if self._row == len(self._window or ()):
-            self._epoch, self._number = divmod(self._epoch * self._source.count + self._number + 1, self._source.count)
+            windows_done = self._epoch * self._source.count + self._window_number + 1
+            self._epoch, self._window_number = divmod(windows_done, self._source.count)
             self._row = 0
             self._window = None
         return row
@@ -93,11 +95,12 @@ class MixtureFeed:
     def take(self) -> Row:
         # The margin is for rounding: one source at least is always within its share.
         total = sum(self._taken) * (1 + 1e-12)
-        _, chosen = min(
-            ((taken + _cost(source.peek())) / weight, index)
-            for index, (source, weight, taken) in enumerate(zip(self._sources, self.weights, self._taken, strict=True))
-            if weight and taken <= weight * total
-        )
+        candidates = []
+        for index, (source, weight, taken) in enumerate(zip(self._sources, self.weights, self._taken, strict=True)):
+            if weight and taken <= weight * total:
+                due = (taken + _cost(source.peek())) / weight
+                candidates.append((due, index))
+        _, chosen = min(candidates)
         row = self._sources[chosen].take()
         self._taken[chosen] += _cost(row)
         return row

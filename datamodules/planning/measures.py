@@ -21,7 +21,8 @@ class Measures:
 
     def full_lengths(self, examples: np.ndarray) -> np.ndarray:
         """[examples, sequences], with all metadata."""
-        return np.stack([examples["full_length"], examples["target_length"]][: len(self.limit)], axis=1)
+        sequences = [examples["full_length"], examples["target_length"]]
+        return np.stack(sequences[: len(self.limit)], axis=1)
 
     def drawn_lengths(self, examples: np.ndarray) -> np.ndarray:
         """[examples, sequences], with the metadata that is drawn in any stage."""

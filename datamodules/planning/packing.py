@@ -20,26 +20,27 @@ def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:
     [0, 1, 1, 0]
     """
     order = np.argsort(-lengths.astype(np.int64), kind="stable")
-    rows_by_room: defaultdict[int, list[int]] = defaultdict(list)
-    rooms: list[int] = []  # Sorted: the amounts of room that some row has.
+    rows_by_space: defaultdict[int, list[int]] = defaultdict(list)
+    spaces: list[int] = []  # Sorted: the amounts of free space that some row has.
     placed = []
     opened = 0
     for length in lengths[order].tolist():
-        index = bisect.bisect_left(rooms, length)
-        if index == len(rooms):
+        index = bisect.bisect_left(spaces, length)
+        if index == len(spaces):
             row = opened
-            room = capacity
-            opened = opened + 1
+            space = capacity
+            opened += 1
         else:
-            room = rooms[index]
-            row = rows_by_room[room].pop()
-            if not rows_by_room[room]:
-                del rooms[index]
+            space = spaces[index]
+            row = rows_by_space[space].pop()
+            if not rows_by_space[space]:
+                del spaces[index]
         placed.append(row)
-        if room > length:
-            if not rows_by_room[room - length]:
-                bisect.insort(rooms, room - length)
-            rows_by_room[room - length].append(row)
+        left = space - length
+        if left > 0:
+            if not rows_by_space[left]:
+                bisect.insort(spaces, left)
+            rows_by_space[left].append(row)
     rows = np.empty(len(lengths), np.int64)
     rows[order] = placed
     return rows
@@ -53,12 +54,15 @@ def choose_shapes(lengths: np.ndarray, limit: Shape, count: int) -> list[Shape]:
     """
     sample = lengths[:: max(1, len(lengths) // 100_000)]
     needs, weights = np.unique(_rounded(sample, limit), axis=0, return_counts=True)
-    grid = np.quantile(sample, _QUANTILES, axis=0, method="higher")
-    axes = [np.unique(axis).tolist() for axis in np.vstack([_rounded(grid, limit), needs.max(axis=0)]).T]
+    quantiles = np.quantile(sample, _QUANTILES, axis=0, method="higher")
+    candidates = np.vstack([_rounded(quantiles, limit), needs.max(axis=0)])
+    candidates_by_sequence = [np.unique(column).tolist() for column in candidates.T]
     largest: Shape = tuple(_rounded(lengths.max(axis=0), limit).tolist())
-    costs = {
-        shape: np.where((needs <= shape).all(axis=1), sum(shape), sum(largest)) for shape in itertools.product(*axes)
-    }
+    # For each shape, the padded length of each of `needs`. What does not fit the shape is padded to the largest.
+    costs = {}
+    for shape in itertools.product(*candidates_by_sequence):
+        fits = (needs <= shape).all(axis=1)
+        costs[shape] = np.where(fits, sum(shape), sum(largest))
     costs[largest] = np.full(len(needs), sum(largest))
     chosen = [largest] * count
     # Coordinate descent: each shape but the largest is chosen again, three times, as the best beside the others.

@@ -36,7 +36,9 @@ class RunSettings:
         return (self.max_steps, self.max_epochs, self.max_tokens) != (None, None, None)
 
     def accumulated(self, epoch: int) -> int:
-        return max(pair for pair in self.accumulation if pair[0] <= epoch)[1]
+        """The batches in each step of this epoch."""
+        _, batches = max((first, batches) for first, batches in self.accumulation if first <= epoch)
+        return batches
 
     def ends_at(self, cursor: Cursor) -> bool:
         reached = (
@@ -52,8 +54,13 @@ class StageShare(NamedTuple):
     weights: Weights
 
 
+class _Length(NamedTuple):
+    total_steps: int
+    stage_starts: list[int]
+
+
 class Run:
-    """`pass_tokens` is the text of all the examples."""
+    """The steps that an order gives under some settings. `pass_tokens` counts the text tokens of all the examples."""
 
     def __init__(
         self, order: Order, stages: Sequence[StageShare], settings: RunSettings, batch_size: int, pass_tokens: int
@@ -69,7 +76,7 @@ class Run:
         return self._batch_size * self.settings.devices * self.settings.accumulated(epoch)
 
     def planned_steps(self, epoch: int) -> int:
-        """Of the whole epoch, whatever the limits."""
+        """The steps of the whole epoch, whatever the limits."""
         if epoch not in self._planned:
             self._planned[epoch] = self._order.epoch_steps(self._order_epoch(epoch), self.rows_per_step(epoch))
         return self._planned[epoch]
@@ -92,8 +99,9 @@ class Run:
                 steps = cursor.steps + self.planned_steps(cursor.epoch)
                 cursor = Cursor(epoch=cursor.epoch + 1, steps=steps, text_tokens=cursor.text_tokens + self._pass_tokens)
                 continue
-            for each in itertools.islice(self.steps(cursor), step if cursor.epoch == epoch else None):
-                cursor = each.after
+            most_steps = step if cursor.epoch == epoch else None
+            for replayed in itertools.islice(self.steps(cursor), most_steps):
+                cursor = replayed.after
         return cursor
 
     @property
@@ -102,60 +110,74 @@ class Run:
             raise MetalmError(
                 "The schedule needs the length of the run. Set trainer.max_steps, max_epochs or max_tokens."
             )
-        return self._length[0]
+        return self._length.total_steps
 
     @property
     def stage_starts(self) -> Sequence[int]:
         """Each stage's first step. A run without a length stays in its first stage."""
-        return self._length[1] if len(self._stages) > 1 and self.settings.has_length else [0]
+        if len(self._stages) > 1 and self.settings.has_length:
+            return self._length.stage_starts
+        return [0]
 
     def tokens_per_step(self, stage: int) -> float:
         """The mean text tokens of a stage's steps, from a sample."""
-        only_this = [0 if number <= stage else math.inf for number in range(len(self._stages))]
+        # With these starts, every step is in this stage.
+        stage_starts = [0 if number <= stage else math.inf for number in range(len(self._stages))]
         count = min(max(_ROWS_SAMPLED // self.rows_per_step(0), 8), _STEPS_SAMPLED)
-        for step in itertools.islice(self._all_steps(only_this), count):
+        for step in itertools.islice(self._all_steps(stage_starts), count):
             last = step.after
             if last.epoch >= _EPOCHS_PLANNED_AHEAD:
                 break
         return last.text_tokens / last.steps
 
     @functools.cached_property
-    def _length(self) -> tuple[int, list[int]]:
-        """The run's steps, and each stage's first."""
+    def _length(self) -> _Length:
         settings = self.settings
         most = math.inf if settings.max_steps is None else settings.max_steps
         if settings.max_epochs is not None:
             most = min(most, self._steps_of_epochs(settings.max_epochs, most))
         if settings.max_tokens is None:
-            return int(most), self._divide(int(most))
+            return _Length(int(most), self._starts_for(int(most)))
 
-        weighed = range(len(self._stages)) if self._order.is_endless else [0]
-        shares = [self._stages[stage].share for stage in weighed] if self._order.is_endless else [1.0]
-        mean = sum(share * self.tokens_per_step(stage) for stage, share in zip(weighed, shares, strict=True))
-        total = int(min(most, math.ceil(settings.max_tokens / mean)))
+        # Only in a mixture do the stages differ in their tokens per step.
+        shares = [stage.share for stage in self._stages] if self._order.is_endless else [1.0]
+        mean_tokens = sum(share * self.tokens_per_step(stage) for stage, share in enumerate(shares))
+        total = int(min(most, math.ceil(settings.max_tokens / mean_tokens)))
         if total * self.rows_per_step(0) > _ROWS_WALKED:
-            return total, self._divide(total)
-        total = self._walked_total(self._divide(total))
-        starts = self._divide(total)
-        # The stages' weights decide how many steps the tokens take, so moving a stage may move the end.
-        return (self._walked_total(starts) if len(shares) > 1 else total), starts
+            return _Length(total, self._starts_for(total))
+        total = self._walked_total(self._starts_for(total))
+        starts = self._starts_for(total)
+        if len(shares) > 1:
+            # The stages' weights decide how many steps the tokens take, so moving a stage may move the end.
+            total = self._walked_total(starts)
+        return _Length(total, starts)
 
     def _walked_total(self, starts: Sequence[int]) -> int:
+        """The run's steps, counted by planning each one until a limit is reached."""
         return next(step.after.steps for step in self._all_steps(starts) if self.settings.ends_at(step.after))
 
-    def _divide(self, total: int) -> list[int]:
+    def _starts_for(self, total: int) -> list[int]:
+        """Each stage's first step in a run of `total` steps."""
         shares = [stage.share for stage in self._stages]
-        return [0, *(total - round(math.fsum(shares[stage:]) * total) for stage in range(1, len(shares)))]
+        starts = [0]
+        for stage in range(1, len(shares)):
+            remaining_share = math.fsum(shares[stage:])
+            starts.append(total - round(remaining_share * total))
+        return starts
 
     def _steps_of_epochs(self, epochs: int, enough: float) -> int:
-        """Past sixteen epochs, their mean length stands for the rest."""
-        last_change = max(self.settings.accumulation)[0]
+        """The steps of so many epochs, or a count of at least `enough`.
+
+        Sixteen epochs are planned from the last change of accumulation, and their mean length stands for the rest.
+        """
+        last_change, _ = max(self.settings.accumulation)
         counts: list[int] = []
         while len(counts) < min(epochs, last_change + _EPOCHS_PLANNED_AHEAD):
             counts.append(self._epoch_steps(len(counts)))
             if sum(counts) >= enough:
                 return sum(counts)
-        return round(sum(counts) + sum(counts[last_change:]) / _EPOCHS_PLANNED_AHEAD * (epochs - len(counts)))
+        mean_steps = sum(counts[last_change:]) / _EPOCHS_PLANNED_AHEAD
+        return round(sum(counts) + mean_steps * (epochs - len(counts)))
 
     def _all_steps(self, stage_starts: Sequence[float]) -> Iterator[Step]:
         cursor = Cursor()
@@ -170,13 +192,14 @@ class Run:
         def stage_at(steps: int) -> int:
             return bisect.bisect_right(stage_starts, steps) - 1
 
+        def weights_at(steps: int) -> Weights:
+            return self._stages[stage_at(steps)].weights
+
         epoch = start.epoch
         accumulated = self.settings.accumulated(epoch)
         batches = self._epoch_batches(epoch)
         in_order = dataclasses.replace(start, epoch=self._order_epoch(epoch))
-        walk = self._order.walk(
-            in_order, self.rows_per_step(epoch), lambda steps: self._stages[stage_at(steps)].weights
-        )
+        walk = self._order.walk(in_order, self.rows_per_step(epoch), weights_at)
         cursor = start
         for step, (rows, streams) in zip(range(start.step, self._epoch_steps(epoch)), walk, strict=False):
             batches_left = batches - step * accumulated

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -69,7 +70,7 @@ class WholeEpochOrder:
         if (epoch, rows_per_step) not in self._latest:
             measures = self._measures
             rng = None if self._seed is None else generator(self._seed, Purpose.ORDER, epoch)
-            lengths = self._each(measures.drawn_lengths, epoch)
+            lengths = self._measure_all(measures.drawn_lengths, epoch)
             plan = plan_epoch(lengths, measures.mode, measures.limit, self._buckets, rows_per_step, rng)
             self._latest = {(epoch, rows_per_step): plan}
         return self._latest[epoch, rows_per_step]
@@ -79,13 +80,14 @@ class WholeEpochOrder:
         measures = self._measures
         if measures.mode != "buckets":
             return []
-        return choose_shapes(self._each(measures.full_lengths), measures.limit, measures.buckets)
+        return choose_shapes(self._measure_all(measures.full_lengths), measures.limit, measures.buckets)
 
     @functools.cached_property
     def _text_tokens(self) -> np.ndarray:
-        return self._each(lambda examples: examples["text_tokens"].copy())
+        return self._measure_all(lambda examples: examples["text_tokens"].copy())
 
-    def _each(self, measure: Callable[[np.ndarray], np.ndarray], epoch: int = 0) -> np.ndarray:
+    def _measure_all(self, measure: Callable[[np.ndarray], np.ndarray], epoch: int = 0) -> np.ndarray:
+        """Apply `measure` to every example, a block at a time, so that the table is never in memory whole."""
         blocks = (self._indices[first : first + _BLOCK] for first in range(0, len(self._indices), _BLOCK))
         taken = (self._measures.table.take(np.arange(block.start, block.stop), epoch) for block in blocks)
         return np.concatenate([measure(examples) for examples in taken])
@@ -110,8 +112,11 @@ def plan_epoch(
         row_starts = _pack_in_place(lengths[:, 0], order, limit[0], rng)
     steps = _steps(0, len(row_starts) - 1, rows_per_step)
     if mode == "longest" and len(order):
-        return Plan(order, row_starts, steps, np.maximum.reduceat(lengths[order], steps[:, 0]))
-    return Plan(order, row_starts, steps, np.broadcast_to(limit, (len(steps), len(limit))))
+        first_rows = steps[:, 0]
+        shapes = np.maximum.reduceat(lengths[order], first_rows)
+    else:
+        shapes = np.broadcast_to(limit, (len(steps), len(limit)))
+    return Plan(order, row_starts, steps, shapes)
 
 
 def _steps(first: int, last: int, width: int) -> np.ndarray:
@@ -122,8 +127,10 @@ def _steps(first: int, last: int, width: int) -> np.ndarray:
 def _pack_in_place(
     lengths: np.ndarray, order: np.ndarray, capacity: int, rng: np.random.Generator | None
 ) -> np.ndarray:
+    """Rearrange `order` so that each row's examples are together, and give the rows' starts in it."""
     sizes = [np.zeros(1, np.uint32)]
-    for window in np.array_split(order, max(1, -(-len(order) // _WINDOW))):
+    windows = max(1, math.ceil(len(order) / _WINDOW))
+    for window in np.array_split(order, windows):
         rows = pack(lengths[window], capacity)
         if rng and len(rows):
             rows = rng.permutation(rows.max() + 1)[rows]
@@ -149,5 +156,6 @@ def _bucketed(
     ]
     steps = np.concatenate(groups)
     step_shapes = np.repeat(shapes, [len(group) for group in groups], axis=0)
-    turn = rng.permutation(len(steps)) if rng else np.arange(len(steps))
-    return Plan(order, np.arange(len(order) + 1, dtype=np.uint32), steps[turn], step_shapes[turn])
+    step_order = rng.permutation(len(steps)) if rng else np.arange(len(steps))
+    row_starts = np.arange(len(order) + 1, dtype=np.uint32)
+    return Plan(order, row_starts, steps[step_order], step_shapes[step_order])

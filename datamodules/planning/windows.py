@@ -13,7 +13,7 @@ from datamodules.planning.permutation import ROUNDS, permuted
 
 # Packing a random sample of this size leaves about as little padding as packing everything.
 WINDOW = 8192
-_PILOT_WINDOWS = 12
+_SAMPLED_WINDOWS = 12
 _MARGIN_IN_STANDARD_ERRORS = 6
 
 
@@ -44,7 +44,7 @@ class Window:
 
 
 class SourceWindows:
-    """`salt` keeps the orders of two sources apart."""
+    """A source's shuffled examples, divided into `count` windows. `salt` keeps the orders of two sources apart."""
 
     def __init__(self, measures: Measures, source: int, seed: int, salt: int = 0) -> None:
         self._measures = measures
@@ -68,8 +68,9 @@ class SourceWindows:
             row_of[shuffled] = pack(lengths[shuffled, 0], measures.limit[0])
         rows = int(row_of.max()) + 1
         if rows < least_rows:
-            _, openers = np.unique(row_of, return_index=True)
-            moved = rng.permutation(np.delete(np.arange(len(examples)), openers))[: least_rows - rows]
+            _, first_in_each_row = np.unique(row_of, return_index=True)
+            movable = np.delete(np.arange(len(examples)), first_in_each_row)
+            moved = rng.permutation(movable)[: least_rows - rows]
             row_of[moved] = rows + np.arange(len(moved))
             rows = least_rows
         return Window(examples, lengths, rng.permutation(rows)[row_of], rows)
@@ -79,12 +80,14 @@ class SourceWindows:
         examples = len(self._range)
         if self._measures.mode != "packed":
             return examples
-        pilot = (self.window(*divmod(number, self.count)) for number in range(_PILOT_WINDOWS))
-        ratios = np.array([len(window) / window.full_tokens for window in pilot])
-        error = ratios.std(ddof=1) * math.sqrt(1 / _PILOT_WINDOWS + 1 / self.count)
+        # A source with few windows is sampled over several epochs.
+        places = (divmod(index, self.count) for index in range(_SAMPLED_WINDOWS))
+        sample = (self.window(epoch, number) for epoch, number in places)
+        ratios = np.array([len(window) / window.full_tokens for window in sample])
+        error = ratios.std(ddof=1) * math.sqrt(1 / _SAMPLED_WINDOWS + 1 / self.count)
         ratio = ratios.mean() + _MARGIN_IN_STANDARD_ERRORS * error
         full_tokens = self._measures.table.total("full_tokens", self._source)
-        # One more for each window, since the pilot's whole numbers of rows may all have been rounded down.
+        # One more for each window, since the sample's whole numbers of rows may all have been rounded down.
         return min(math.ceil(ratio * full_tokens) + self.count, examples)
 
     def _indices(self, epoch: int, number: int) -> np.ndarray:
