@@ -31,6 +31,6 @@ def without_compression(name: str) -> str:
     return _COMPRESSED.sub("", name)
 
 
-def format_of(name: str) -> Format | None:
+def format_by_extension(name: str) -> Format | None:
     """The format that a file's extension claims, in any case and under any compression."""
     return EXTENSIONS.get(PurePosixPath(without_compression(name)).suffix.lower())

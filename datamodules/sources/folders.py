@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from datamodules.errors import MetalmError, log
-from datamodules.sources.extensions import EXTENSIONS, format_of, without_compression
+from datamodules.sources.extensions import EXTENSIONS, format_by_extension, without_compression
 from datamodules.sources.options import ReadOptions
 
 _PAPERWORK = re.compile(r"(readme|licen[sc]e|copying|notice)(\.\w+)?|dataset_infos?\.json|_.*success.*|~\$.*", re.I)
@@ -28,7 +28,7 @@ def corpus_files(folder: str, paths: Sequence[str], options: ReadOptions, split:
     """Those of `paths`, which are relative to the folder, that hold data for `split`."""
     paths = [path for path in paths if not _PAPERWORK.fullmatch(os.path.basename(path))]
     paths = _leave_out(folder, paths, _without_notes(paths), "checksums or notes")
-    known = [path for path in paths if format_of(path)]
+    known = [path for path in paths if format_by_extension(path)]
     if not known and options.format:
         known = paths
     if not known:
@@ -42,7 +42,7 @@ def corpus_files(folder: str, paths: Sequence[str], options: ReadOptions, split:
 
 
 def _without_notes(paths: Sequence[str]) -> list[str]:
-    formats = set(map(format_of, paths))
+    formats = set(map(format_by_extension, paths))
     has_records = bool(formats - {None, "text"})
 
     def is_data(name: str) -> bool:
@@ -66,7 +66,7 @@ def _for_split(folder: str, paths: Sequence[str], split: str) -> list[str]:
     is_mostly_named = roles.count(None) <= len(roles) / 2
     if not is_mostly_named:
         # An article called test-driven-development.md is not the test set.
-        roles = [_role(path, _ONLY_A_SPLIT if format_of(path) == "text" else _SPLIT) for path in paths]
+        roles = [_role(path, _ONLY_A_SPLIT if format_by_extension(path) == "text" else _SPLIT) for path in paths]
     if len(set(roles)) == 1:
         return list(paths)
     if split == "train":

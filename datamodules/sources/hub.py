@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from datamodules.errors import MetalmError
 from datamodules.sources import web
-from datamodules.sources.extensions import format_of
+from datamodules.sources.extensions import format_by_extension
 from datamodules.sources.files import Unreachable, files_under
 from datamodules.sources.in_memory import read_rows
 from datamodules.sources.options import HubDataset
@@ -23,7 +23,7 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 def is_hub_name(location: str) -> bool:
     """Whether a string is "owner/name", and not more likely a mistyped path."""
     name = _HUB_NAME.fullmatch(location)
-    return name is not None and not format_of(location) and not os.path.exists(name[1])
+    return name is not None and not format_by_extension(location) and not os.path.exists(name[1])
 
 
 def read_hub(source: HubDataset, role: str, part: Part | None = None) -> Iterator[Record | BadRecord]:

@@ -11,12 +11,12 @@ from typing import Any, cast
 from datamodules.errors import MetalmError
 from datamodules.sources.compression import byte_ranges, decompressed
 from datamodules.sources.decoding import BYTE_ORDER_MARKS, TextFile
-from datamodules.sources.extensions import format_of, without_compression
+from datamodules.sources.extensions import format_by_extension, without_compression
 from datamodules.sources.files import SourceFile, find_files, reading
 from datamodules.sources.formats.crawls import read_crawl
 from datamodules.sources.formats.json_files import read_json
 from datamodules.sources.formats.parquet import read_arrow, read_parquet
-from datamodules.sources.formats.plain_text import read_text
+from datamodules.sources.formats.plain_text import read_plain_text
 from datamodules.sources.formats.tables import read_table
 from datamodules.sources.formats.workbooks import read_workbook
 from datamodules.sources.hub import hub_stamp, is_hub_name, read_hub
@@ -124,7 +124,7 @@ def read_file(
     file: SourceFile, options: ReadOptions, expected: Sequence[str], part: Part | None = None
 ) -> Iterator[Record | BadRecord]:
     """The records of a file, or of a part of it. A part's lines are numbered as if it followed the header."""
-    claimed = options.format or format_of(file.name)
+    claimed = options.format or format_by_extension(file.name)
     with file.open() as raw:
         head, stream = decompressed(raw)
         claimed = _checked_format(file, head, claimed, options)
@@ -144,7 +144,7 @@ def read_file(
             elif format in ("csv", "tsv"):
                 yield from read_table(text, format == "tsv", options, expected)
             else:
-                yield from read_text(text, options.documents or "file")
+                yield from read_plain_text(text, options.documents or "file")
             return
     # The remaining formats need to seek, which the decompressed stream cannot.
     with file.open() as raw:

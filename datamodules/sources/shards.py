@@ -18,7 +18,7 @@ import xxhash
 
 from datamodules.errors import MetalmError
 from datamodules.sources import splitting
-from datamodules.sources.extensions import format_of
+from datamodules.sources.extensions import format_by_extension
 from datamodules.sources.files import SourceFile, reading
 from datamodules.sources.hub import hub_file_count, hub_name, hub_stamp, is_hub_name, pinned, read_hub
 from datamodules.sources.in_memory import read_rows, rows_stamp
@@ -128,7 +128,7 @@ def divide(shard: Shard, options: ReadOptions, expected: Sequence[str], split_la
 
     first = shard.files[0]
     is_local = all(file.fs is None for file in shard.files)
-    is_parquet = (options.format or format_of(first.name)) == "parquet"
+    is_parquet = (options.format or format_by_extension(first.name)) == "parquet"
     with reading(first.name):
         if is_large and is_local and not is_parquet:
             parts = splitting.line_parts(first, options, expected)
@@ -160,7 +160,9 @@ def _listed(file: SourceFile, role: str, downloads: Path) -> Shard:
     if file.fs is None:
         file = SourceFile(file.name, os.path.abspath(file.path))
     if stamp.marks:
-        return Shard(role=role, digest=digest_of([stamp, format_of(file.name)]), size=stamp.size, files=(file,))
+        return Shard(
+            role=role, digest=digest_of([stamp, format_by_extension(file.name)]), size=stamp.size, files=(file,)
+        )
     with reading(file.name), file.open() as stream, tempfile.NamedTemporaryFile(dir=downloads, delete=False) as copy:
         shutil.copyfileobj(stream, copy)
     digest = digest_of([_content_digest(SourceFile(file.name, copy.name))])
@@ -169,7 +171,7 @@ def _listed(file: SourceFile, role: str, downloads: Path) -> Shard:
 
 def _content_digest(file: SourceFile) -> list[str | None]:
     with reading(file.name), open(file.path, "rb") as stream:
-        return [hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest(), format_of(file.name)]
+        return [hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest(), format_by_extension(file.name)]
 
 
 def _grouped(shards: list[Shard]) -> list[Shard]:

@@ -9,7 +9,7 @@ import xxhash
 
 from datamodules.sources.compression import HEAD_BYTES, decompressed
 from datamodules.sources.decoding import TextFile
-from datamodules.sources.extensions import format_of
+from datamodules.sources.extensions import format_by_extension
 from datamodules.sources.files import SourceFile
 from datamodules.sources.formats.json_files import is_json_lines
 from datamodules.sources.formats.table_layout import Dialect, find_layout
@@ -127,10 +127,10 @@ def _line_format(file: SourceFile, raw: IO[bytes], options: ReadOptions, expecte
     # Wide encodings have NULs, and where lines end with CR alone there is no LF to cut at.
     if head != stored or b"\0" in head or head.count(b"\r") > 2 * head.count(b"\n"):
         return None
-    if head.startswith(b"WARC/") or format_of(file.name) == "xlsx":
+    if head.startswith(b"WARC/") or format_by_extension(file.name) == "xlsx":
         return None
     text = TextFile(file.name, head, stream, options.encoding)
-    format = options.format or text_format(text, format_of(file.name), options, expected)
+    format = options.format or text_format(text, format_by_extension(file.name), options, expected)
     if format in ("json", "jsonl"):
         return _LineFormat("jsonl") if is_json_lines(text.head) else None
     if format in ("csv", "tsv"):

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 from datamodules.errors import MetalmError, RecordError
 from datamodules.metadata.document import as_text, follow, read_text
 from datamodules.sources import BadRecord, ReadOptions, Record, Source, read_records
-from datamodules.sources.extensions import format_of
+from datamodules.sources.extensions import format_by_extension
 from datamodules.sources.files import find_files
 from datamodules.sources.hub import is_hub_name
 from datamodules.sources.records import loose_name
@@ -235,4 +235,4 @@ class PairedCorpus(Corpus):
         if self.options.format:
             return self.options.format == "tsv"
         files = find_files(paths, self.options, self.role)
-        return format_of(files[0].name) == "tsv"
+        return format_by_extension(files[0].name) == "tsv"

@@ -16,7 +16,7 @@ from lightning_modules.network.fused import fuse_gelu, unfuse_llama_layers
 _UNDECLARED = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id", "head_dim")
 
 
-def load_config(name_or_path: str | None, overrides: Mapping[str, Any], trust_remote_code: bool = False) -> Any:
+def load_model_config(name_or_path: str | None, overrides: Mapping[str, Any], trust_remote_code: bool = False) -> Any:
     from transformers import AutoConfig
 
     settings = dict(overrides)

@@ -13,7 +13,7 @@ from torch import nn
 from datamodules.errors import MetalmError
 from lightning_modules.network.deferred import DeferredBlocks, defer_loaded, defer_new, is_deferring, nothing_deferred
 from lightning_modules.network.fused import fuse_gelu, fuse_llama_layers
-from lightning_modules.network.loading import load_config, load_model, load_pretrained, report_new_weights
+from lightning_modules.network.loading import load_model, load_model_config, load_pretrained, report_new_weights
 from lightning_modules.network.peft_folders import find_base, find_file, merge_peft_folder
 from lightning_modules.network.quantized import QUANTIZATIONS, load_quantized
 
@@ -41,9 +41,9 @@ def open_model(auto_class: str, arguments: Mapping[str, Any], saved_config: dict
         model = _adopt(source, auto_class, dtype, arguments)
         opened = Opened(model, tokenizer=model.name_or_path or None)
     elif saved_config is not None:
-        opened = Opened(load_model(auto_class, load_config(None, saved_config, trust), dtype, trust))
+        opened = Opened(load_model(auto_class, load_model_config(None, saved_config, trust), dtype, trust))
     elif name is None or not arguments["pretrained"]:
-        config = load_config(name, arguments["config"] or {}, trust)
+        config = load_model_config(name, arguments["config"] or {}, trust)
         build = partial(load_model, auto_class, config, dtype, trust)
         if is_deferring():
             model, deferred = defer_new(build)
@@ -83,7 +83,7 @@ def _open_pretrained(auto_class: str, name: str, dtype: torch.dtype, arguments: 
     changes = arguments["config"] or {}
     base = find_base(name)
     if base is None:
-        config = load_config(name, changes, trust)
+        config = load_model_config(name, changes, trust)
         model, missing = load_pretrained(
             auto_class, config, name, "auto" if is_deferring() else dtype, trust, allow_pickle
         )
@@ -91,7 +91,7 @@ def _open_pretrained(auto_class: str, name: str, dtype: torch.dtype, arguments: 
         deferred = defer_loaded(model, dtype) if is_deferring() else nothing_deferred()
         return Opened(model, new_weights=missing, tokenizer=name, deferred=deferred)
     stored = (read_description(name) or {}).get("adapters", {})
-    config = load_config(base, stored.get("config", {}) | changes, trust)
+    config = load_model_config(base, stored.get("config", {}) | changes, trust)
     model, _ = load_pretrained(auto_class, config, base, dtype, trust, allow_pickle, may_reshape=bool(stored))
     model = merge_peft_folder(model, name, stored.get("vocab_size"), allow_pickle)
     if find_file(name, "generation_config.json"):
@@ -106,7 +106,7 @@ def _open_quantized(auto_class: str, name: str, arguments: Mapping[str, Any]) ->
             "Export the whole model, and name that."
         )
     trust = arguments["trust_remote_code"]
-    config = load_config(name, arguments["config"] or {}, trust)
+    config = load_model_config(name, arguments["config"] or {}, trust)
     quantization = arguments["weights_dtype"]
     if (read_description(name) or {}).get("adapters_trained_on"):
         raise MetalmError(

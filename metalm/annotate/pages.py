@@ -8,9 +8,9 @@ from datamodules.errors import MetalmError
 from datamodules.sources import BadRecord, ReadOptions, Record, Source
 from datamodules.sources.compression import decompressed
 from datamodules.sources.decoding import TextFile
-from datamodules.sources.extensions import format_of
+from datamodules.sources.extensions import format_by_extension
 from datamodules.sources.files import SourceFile, files_under, find_files, reading
-from datamodules.sources.formats.plain_text import read_text
+from datamodules.sources.formats.plain_text import read_plain_text
 from datamodules.sources.hub import is_hub_name
 
 _PAGE = re.compile(r"\.x?html?(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
@@ -33,7 +33,7 @@ def source_files(source: Source, options: ReadOptions, split: str) -> list[Sourc
         inside = files_under(expanded) if os.path.isdir(expanded) else []
         pages = [file for file in inside if is_page(file)]
         # A saved site has its robots.txt and search index, but a corpus may also hold a stray index.html.
-        records = [file for file in inside if format_of(file.name) not in (None, "text")]
+        records = [file for file in inside if format_by_extension(file.name) not in (None, "text")]
         files += pages if len(pages) > len(records) else find_files([path], options, split)
     return files
 
@@ -47,7 +47,7 @@ def read_page(file: SourceFile, options: ReadOptions, html_field: str) -> Record
         with reading(file.name), file.open() as raw:
             head, stream = decompressed(raw)
             text = TextFile(file.name, head, stream, options.encoding or _declared_encoding(head))
-            (record,) = read_text(text, "file")
+            (record,) = read_plain_text(text, "file")
     except MetalmError as error:
         # Here a file is one record, and one broken page need not end the run over a whole crawl.
         cause = str(error).removeprefix(file.name).lstrip(":, ").rstrip(".")

@@ -10,7 +10,7 @@ from lightning import LightningModule, Trainer
 from datamodules.errors import MetalmError
 from datamodules.examples.spans import Corruption
 from datamodules.vocabulary import Vocabulary
-from lightning_modules.network.loading import load_config
+from lightning_modules.network.loading import load_model_config
 from lightning_modules.network.lora import Lora
 from metalm.accelerators.indices import device_indices
 from metalm.accelerators.selection import named_device_type, precision_name
@@ -85,7 +85,7 @@ def from_config(config: Mapping[str, Any], visible: Mapping[str, int], predicts:
     most = max(1, visible.get(device_type, 1)) if str(devices) in ("auto", "-1") else 2**16
     name = model.get("name_or_path") and str(model["name_or_path"])
     changes = model.get("config") or {}
-    model_config = load_config(name, changes, bool(model.get("trust_remote_code")))
+    model_config = load_model_config(name, changes, bool(model.get("trust_remote_code")))
     is_new = name is None or not model.get("pretrained", True)
     tokenizer = data.get("tokenizer") or name
     if is_new and "vocab_size" not in changes and tokenizer:

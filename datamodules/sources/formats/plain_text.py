@@ -10,7 +10,7 @@ from datamodules.sources.records import MAX_RECORD_CHARACTERS, BadRecord, Record
 _SPLIT_IT = "Split the file, or set data.read.documents to line or paragraph."
 
 
-def read_text(file: TextFile, unit: TextUnit) -> Iterator[Record | BadRecord]:
+def read_plain_text(file: TextFile, unit: TextUnit) -> Iterator[Record | BadRecord]:
     readers = {"file": _whole, "line": _lines, "paragraph": _paragraphs}
     return readers[unit](file)
 
