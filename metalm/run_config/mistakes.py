@@ -39,8 +39,12 @@ def explain(message: str, command: str, files: Sequence[str], arguments: Sequenc
         cause = message.strip().replace('in "<unicode string>", ', "at ")
         return f"{place}{cause}\nSee metalm {command} --help."
     key = next(group for group in found[-1].groups() if group).replace("init_args.", "")
-    near = suggestion(key.rpartition(".")[2], _setting_names())
-    return f"{_place(key, files, arguments)}There is no setting {key!r}.{near}"
+    name = key.rpartition(".")[2]
+    names = _setting_names()
+    remedy = suggestion(name, names)
+    if name in names:
+        remedy = f" {name!r} belongs to another section or class: see metalm {command} --help."
+    return f"{_place(key, files, arguments)}There is no setting {key!r}.{remedy}"
 
 
 def _place(key: str, files: Sequence[str], arguments: Sequence[str]) -> str:

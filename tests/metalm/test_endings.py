@@ -51,6 +51,7 @@ def test_a_root_of_an_unknown_kind_is_named():
         (b"", "run.yaml: it holds no settings"),
         (b"trainer:\n  max_steps: many\n", 'run.yaml: Parser key "trainer.max_steps"'),
         (b"trainer:\n  max_step: 1\n", "run.yaml: There is no setting"),
+        (b"trainer:\n  seq_len: 64\n", "'seq_len' belongs to another section or class"),
     ],
 )
 def test_a_mistake_in_yaml_names_the_file(capsys, content, message):
