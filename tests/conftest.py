@@ -10,6 +10,7 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from tests import tiny
@@ -39,6 +40,12 @@ def tokenizer():
 def gpt2(tmp_path_factory):
     """A folder with a tiny GPT-2 without dropout, and its tokenizer."""
     return tiny.save_causal_lm(tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture(autouse=True)
+def _seed_torch():
+    """New heads, adapters and dropout are then the same whichever tests ran before."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)
