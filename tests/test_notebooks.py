@@ -44,6 +44,8 @@ def test_the_install_cell_installs_from_a_clone_beside_it(tmp_path, monkeypatch)
     (tmp_path / "metalm").symlink_to(FOLDER.parent)
     monkeypatch.setenv("PIP_TARGET", str(tmp_path / "packages"))
     monkeypatch.setenv("PIP_NO_DEPS", "1")
+    # An isolated build would inherit the two settings above. To pip, 0 here means no isolation.
+    monkeypatch.setenv("PIP_NO_BUILD_ISOLATION", "0")
     ending = run_install_cell(FOLDER / "t5_on_your_tsv.ipynb", tmp_path, str(tmp_path / "metalm"))
     assert (tmp_path / "packages/metalm/configs/text_to_text.yaml").exists(), ending.stderr
 
