@@ -10,6 +10,11 @@ from torch import Tensor
 
 _NAME = "metalm::efficient_attention"
 _SUMS_ALIGNMENT = 32
+# Written out, because torch 2.6 cannot infer it from `list[Tensor]`.
+_BACKWARD_SCHEMA = (
+    "(Tensor upstream, Tensor[] saved, SymInt longest, bool causal, float scale, float dropout, SymInt? window)"
+    " -> (Tensor, Tensor, Tensor)"
+)
 
 
 def _forward(
@@ -39,7 +44,7 @@ def _output_shapes(query: Tensor, key: Tensor, value: Tensor, starts: Tensor, lo
     return output, logsumexp, seed, offset
 
 
-@torch.library.custom_op("metalm::efficient_attention_backward", mutates_args=())
+@torch.library.custom_op("metalm::efficient_attention_backward", mutates_args=(), schema=_BACKWARD_SCHEMA)
 def _gradients(
     upstream: Tensor, saved: list[Tensor], longest: int, causal: bool, scale: float, dropout: float, window: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
