@@ -3,6 +3,9 @@ BIN := .venv/bin
 # torch_xla asks a cloud metadata server for the TPU type unless these are set.
 XLA_ENV := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v4-8
 
+# uv installs no bytecode. Where this is set, as in many containers, every process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo docs test test-slow test-conformance test-xla test-floors test-notebooks test-package lint bench bench-gpu install
 
 install: .venv/installed
