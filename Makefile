@@ -36,6 +36,7 @@ test-package: install
 
 bench: install
 	$(BIN)/uv pip install -q -p .venv -e '.[bench]'
+	$(BIN)/uv pip install -q -p .venv --no-deps litgpt==0.5.13  # Its pins conflict with transformers'.
 	$(BIN)/python -m benchmarks.suite $(or $(DATA),$(error Set DATA to the data folder: see docs/performance.md)) $(ARGS)
 
 bench-gpu: install

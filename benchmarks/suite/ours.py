@@ -10,11 +10,13 @@ from benchmarks.suite.peers import DOCUMENTS, TRANSLATE
 from callbacks.throughput import flops_per_token
 
 
-class _Timer(L.Callback):
+class Timer(L.Callback):
     """The first step is a warm-up."""
 
     def __init__(self, bench: Bench) -> None:
-        self.bench, self.tokens, self.computed = bench, 0, 0
+        self.bench = bench
+        self.tokens = 0
+        self.computed = 0
 
     def on_train_batch_end(self, trainer: L.Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
         self.end = now(self.bench)
@@ -25,13 +27,14 @@ class _Timer(L.Callback):
             self.computed += batch.info.positions - batch.info.padding
 
 
-def train(bench: Bench, module: Any, data: Any, steps: int) -> _Timer:
+def train(bench: Bench, module: Any, data: Any, steps: int) -> Timer:
+    timer = Timer(bench)
     trainer = metalm.Trainer(
         accelerator=bench.device,
         devices=1,
         precision=bench.precision,
         max_steps=1 + steps,
-        callbacks=(timer := _Timer(bench)),
+        callbacks=timer,
         default_root_dir=bench.scratch,
         enable_checkpointing=False,
         enable_progress_bar=False,
@@ -40,8 +43,15 @@ def train(bench: Bench, module: Any, data: Any, steps: int) -> _Timer:
     return timer
 
 
-def rate(timer: _Timer) -> Result:
+def rate(timer: Timer) -> Result:
     return Result(timer.tokens / (timer.end - timer.start))
+
+
+def flop_rate(module: Any, timer: Timer) -> Result:
+    """GFLOP/s of the products with weights. The head counts for text tokens alone, since the CPU skips it elsewhere."""
+    head = flops_per_token(module.model.get_output_embeddings())
+    flops = timer.computed * (flops_per_token(module) - head) + timer.tokens * head
+    return Result(flops / (timer.end - timer.start) / 1e9)
 
 
 def _common(bench: Bench) -> dict[str, Any]:
@@ -49,16 +59,13 @@ def _common(bench: Bench) -> dict[str, Any]:
 
 
 def causal(bench: Bench, model: str, paragraphs: bool = False, as_flops: bool = False, compile: bool = False) -> Result:
-    """With `as_flops`, the GFLOP/s of its products with weights."""
     metadata = metalm.MetadataConfig(keys=["url", "title"])
     data = metalm.MetadataDataModule(
         corpus(bench, paragraphs, DOCUMENTS), batch_size=4, metadata=metadata, **_common(bench)
     )
-    timer = train(bench, module := metalm.CausalLM(model, compile=compile), data, bench.steps)
-    # The head is counted for text tokens alone, since the CPU skips it elsewhere.
-    head = flops_per_token(module.model.get_output_embeddings())
-    flops = timer.computed * (flops_per_token(module) - head) + timer.tokens * head
-    return Result(flops / (timer.end - timer.start) / 1e9) if as_flops else rate(timer)
+    module = metalm.CausalLM(model, compile=compile)
+    timer = train(bench, module, data, bench.steps)
+    return flop_rate(module, timer) if as_flops else rate(timer)
 
 
 def masked(bench: Bench, model: str) -> Result:

@@ -14,13 +14,14 @@ from benchmarks.suite.measure import Bench, Result, corpus, lines, now
 
 DOCUMENTS = 200
 TRANSLATE = "translate English to German: "
-_LENGTH = 512
+LENGTH = 512
 _EXAMPLES = 6400
 
 
 class _Timer(hf.TrainerCallback):
     def __init__(self, bench: Bench) -> None:
-        self.bench, self.times = bench, []
+        self.bench = bench
+        self.times: list[float] = []
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.times.append(now(self.bench))
@@ -48,7 +49,8 @@ def run(bench: Bench, trainer: Any, useful_tokens: int) -> Result:
     steps = trainer.args.max_steps - 1
     chosen = [batches[int(share * len(batches))] for share in (0.5, *((np.arange(steps) + 0.5) / steps))]
     trainer.get_train_dataloader = lambda: torch.utils.data.DataLoader(chosen, batch_size=None, collate_fn=dict)
-    trainer.add_callback(timer := _Timer(bench))
+    timer = _Timer(bench)
+    trainer.add_callback(timer)
     trainer.remove_callback(hf.PrinterCallback)
     trainer.train()
     return Result(useful_tokens / len(batches) / np.diff(timer.times).mean())
@@ -62,12 +64,19 @@ def load(auto: Any, name: str) -> tuple[Any, Any]:
     return model, tokenizer
 
 
+def prefix_of(record: dict[str, Any]) -> str:
+    entries = [f"{label}: {record[key]}" for key, label in (("url", "url"), ("title", "Title")) if record[key]]
+    return " | ".join(entries) + " ||| "
+
+
 def _prefixed_chunks(bench: Bench, tokenizer: Any, paragraphs: bool) -> tuple[list[dict[str, list[int]]], int]:
-    examples, useful = [], 0
+    examples = []
+    useful = 0
     for record in corpus(bench, paragraphs, DOCUMENTS):
-        entries = [f"{label}: {record[key]}" for key, label in (("url", "url"), ("title", "Title")) if record[key]]
-        prefix, text = tokenizer([" | ".join(entries) + " ||| ", record["text"]], add_special_tokens=False).input_ids
-        prefix, useful, room = prefix[: _LENGTH // 2], useful + len(text), _LENGTH - min(len(prefix), _LENGTH // 2)
+        prefix, text = tokenizer([prefix_of(record), record["text"]], add_special_tokens=False).input_ids
+        prefix = prefix[: LENGTH // 2]
+        useful += len(text)
+        room = LENGTH - len(prefix)
         for piece in (text[start : start + room] for start in range(0, len(text), room)):
             examples.append({"input_ids": prefix + piece, "labels": [-100] * len(prefix) + piece})
     return examples, useful
@@ -82,10 +91,10 @@ def causal(bench: Bench, model: str, paragraphs: bool, to_length: bool, same_tok
     network, tokenizer = load(hf.AutoModelForCausalLM, model)
     examples, useful = _prefixed_chunks(bench, tokenizer, paragraphs)
     grouped = {} if to_length else {"train_sampling_strategy": "group_by_length"}
-    size = round(4 * _LENGTH / np.mean([len(example["input_ids"]) for example in examples])) if same_tokens else 4
+    size = round(4 * LENGTH / np.mean([len(example["input_ids"]) for example in examples])) if same_tokens else 4
     steps = bench.steps * (1 if to_length else 2 if same_tokens else 3)
     settings = arguments(bench, hf.TrainingArguments, size, steps, **grouped)
-    collator = hf.DataCollatorForSeq2Seq(tokenizer, **_padding(_LENGTH if to_length else None))
+    collator = hf.DataCollatorForSeq2Seq(tokenizer, **_padding(LENGTH if to_length else None))
     return run(bench, hf.Trainer(network, settings, collator, examples), useful)
 
 
@@ -98,7 +107,7 @@ def trl_packed(bench: Bench, model: str, paragraphs: bool) -> Result:
     network, tokenizer = load(hf.AutoModelForCausalLM, model)
     examples, useful = _prefixed_chunks(bench, tokenizer, paragraphs)
     settings = arguments(
-        bench, trl.SFTConfig, 4, bench.steps, packing=True, max_length=_LENGTH, activation_checkpointing=False
+        bench, trl.SFTConfig, 4, bench.steps, packing=True, max_length=LENGTH, activation_checkpointing=False
     )
     trainer = trl.SFTTrainer(
         network, settings, train_dataset=datasets.Dataset.from_list(examples), processing_class=tokenizer
@@ -110,9 +119,9 @@ def masked(bench: Bench, model: str) -> Result:
     network, tokenizer = load(hf.AutoModelForMaskedLM, model)
     texts = tokenizer([record["text"] for record in corpus(bench, count=DOCUMENTS)], add_special_tokens=False).input_ids
     examples = [
-        {"input_ids": [tokenizer.cls_token_id, *text[start : start + _LENGTH - 2], tokenizer.sep_token_id]}
+        {"input_ids": [tokenizer.cls_token_id, *text[start : start + LENGTH - 2], tokenizer.sep_token_id]}
         for text in texts
-        for start in range(0, len(text), _LENGTH - 2)
+        for start in range(0, len(text), LENGTH - 2)
     ]
     settings = arguments(bench, hf.TrainingArguments, 4, bench.steps)
     trainer = hf.Trainer(network, settings, hf.DataCollatorForLanguageModeling(tokenizer), examples)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks.suite import kernels, ours, peers, xla
+from benchmarks.suite import kernels, lit, ours, peers, study, xla
 from benchmarks.suite.measure import Bench, Result
 
 Contender = Callable[[Bench], Result]
@@ -34,11 +34,20 @@ ROWS = {
         {"metalm": partial(ours.causal, model=_GPT2, as_flops=True), "one large product": kernels.matrix_product},
         "GFLOP/s",
     ),
+    "study-matrix-product": Row({"metalm": study.our_flops, "one large product": study.matrix_product}, "GFLOP/s"),
+    "study-time-to-loss": Row({"metalm": study.our_time, "Trainer, AdamW": study.peer_time}, "runs an hour"),
     "loss": Row({"metalm": partial(kernels.loss, chunked=True), "full logits": partial(kernels.loss, chunked=False)}),
     "distilgpt2": _causal(_GPT2, paragraphs=False),
     "distilgpt2-paragraphs": _causal(_GPT2, paragraphs=True),
     "smollm2": _causal(_SMOL, paragraphs=False),
     "smollm2-paragraphs": _causal(_SMOL, paragraphs=True),
+    "litgpt": Row(
+        {
+            "metalm": partial(ours.causal, model=_SMOL),
+            "LitGPT": partial(lit.causal, model=_SMOL, compile=False),
+            "LitGPT, compiled": partial(lit.causal, model=_SMOL, compile=True),
+        }
+    ),
     "compile": Row(
         {
             "metalm": partial(ours.causal, model=_GPT2),
