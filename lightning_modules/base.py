@@ -8,7 +8,7 @@ from datamodules.description import DescribedData, TakesDefaults
 from datamodules.errors import MetalmError
 from lightning_modules import devices
 from lightning_modules.lightning_internals import show_hparams_to_loggers
-from lightning_modules.network import loading
+from lightning_modules.network import fused, loading
 from lightning_modules.saved import SavedModule
 from lightning_modules.training import checkpoint as checkpoints
 from lightning_modules.training.hooks import always_runs
@@ -95,6 +95,8 @@ class TaskModule(SavedModule):
         if self.hparams["compile"] and not self._compiled:
             loading.compile_layers(self.model)
             self._compiled = True
+        if device.type == "cpu" and not self._compiled:
+            fused.reroute_linear_layers(self.model)
 
     def _prepare_for_trainer(self) -> None:
         require_quantized_run(self.hparams, self.trainer)

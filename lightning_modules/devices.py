@@ -149,6 +149,15 @@ def reset_peak_memory(device: torch.device) -> None:
         getattr(torch, device.type).reset_peak_memory_stats(device)
 
 
+def keep_heap_between_steps(device: torch.device) -> None:
+    """glibc gives free memory back once it is twice the largest block, of under 32 MB, that was ever freed.
+
+    A small model would then fault all its activations in again at each step. This block is never written to.
+    """
+    if device.type == "cpu":
+        torch.empty(30 * 2**20, dtype=torch.uint8)
+
+
 def peak_memory(device: torch.device) -> int:
     """The most bytes in use so far: the device's, or this process's where the device keeps no count."""
     if device.type in ("cuda", "mlu"):

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
+from lightning_modules.network import products
+
 # The families whose norm and MLP are Llama's to the letter.
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Granite")
 _LEAST_DIVISOR = 1e-12  # `_RMSNorm` divides by the layer's weight, so none may be nearer to zero.
@@ -34,16 +36,34 @@ def fuse_llama_layers(model: nn.Module) -> None:
             layer.forward = functools.partial(_mlp, layer)
 
 
-def unfuse_llama_layers(model: nn.Module) -> None:
+def reroute_linear_layers(model: nn.Module) -> None:
+    """For a run on the CPU: have oneDNN make their products, if it is the faster library on this processor."""
+    from transformers.pytorch_utils import Conv1D
+
+    if not products.onednn_is_faster():
+        return
+    for layer in model.modules():
+        if type(layer) in (nn.Linear, Conv1D) and "forward" not in vars(layer):
+            layer.forward = functools.partial(_linear, layer)
+
+
+def unfuse_layers(model: nn.Module) -> None:
     """A compiler tells these functions apart by identity, so it would compile each layer anew, and give up at eight."""
     for layer in model.modules():
-        if getattr(vars(layer).get("forward"), "func", None) in (_norm, _mlp):
+        if getattr(vars(layer).get("forward"), "func", None) in (_norm, _mlp, _linear):
             del layer.forward
 
 
 def _applies(hidden: Tensor) -> bool:
     plain_cpu = hidden.is_cpu and hidden.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return plain_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+
+
+def _linear(layer: Any, input: Tensor) -> Tensor:
+    if type(input) is not Tensor or not products.suits_onednn(input.shape[:-1].numel(), layer.weight):
+        return type(layer).forward(layer, input)
+    matrix = layer.weight.T if isinstance(layer, nn.Linear) else layer.weight
+    return products.Projection.apply(input, matrix, layer.bias)
 
 
 def _norm(layer: Any, hidden: Tensor) -> Tensor:
@@ -89,15 +109,16 @@ class _GatedProjection(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
-        return nn.functional.silu(gate).mul_(up) @ weight.T
+        return products.project(nn.functional.silu(gate).mul_(up), weight.T)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
         gate, up, weight = ctx.saved_tensors
         activated = nn.functional.silu(gate)
-        product = activated * up
-        grad_weight = upstream.flatten(0, -2).T @ product.flatten(0, -2) if ctx.needs_input_grad[2] else None
-        grad_product = torch.matmul(upstream, weight, out=product)
+        grad_weight = (
+            products.matrix_gradient(activated * up, upstream, weight.T).T if ctx.needs_input_grad[2] else None
+        )
+        grad_product = products.project(upstream, weight)
         grad_up = activated.mul_(grad_product)
         grad_gate = torch.ops.aten.silu_backward(grad_product.mul_(up), gate, grad_input=grad_product)
         return grad_gate, grad_up, grad_weight

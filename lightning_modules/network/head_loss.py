@@ -9,10 +9,12 @@ from torch.nn.utils import prune
 
 from datamodules.batches import IGNORE
 from lightning_modules.devices import autocast_dtype, needs_fixed_shapes, row_shards
+from lightning_modules.network import products
 from lightning_modules.network.loss_block import Rule, score_compiled, score_in_place
 from lightning_modules.network.new_weights import weight_in_use
 
 _LEAST_ROWS = 256  # Tokens per block. Fewer would spend the time on rereading the head and its gradient.
+_MOST_ROWS_ON_CPU = 512  # More would only push a small vocabulary's logits out of the cache.
 # Logits per block.
 BLOCK_ON_CPU = 2**24
 BLOCK_ELSEWHERE = 2**27
@@ -135,8 +137,13 @@ class _HeadLoss(torch.autograd.Function):
         vocabulary = weight.shape[0]
         compute_dtype = autocast_dtype(device, default=weight.dtype)
         sum_dtype = torch.promote_types(compute_dtype, torch.float32)
-        block_logits = BLOCK_ON_CPU if device.type == "cpu" else BLOCK_ELSEWHERE
-        block_tokens = max(_LEAST_ROWS, block_logits // vocabulary // 16 * 16)
+        block_tokens = _block_tokens(device, vocabulary)
+        by_onednn = products.suits_onednn(len(hidden), weight)
+        tokens = len(labels)
+        if by_onednn:
+            fillers = -tokens % products.ROW_STEP
+            hidden = nn.functional.pad(hidden, (0, 0, 0, fillers))
+            labels = nn.functional.pad(labels, (0, fillers), value=IGNORE)
         wants_hidden, wants_weight, wants_bias = (wants_gradients and needed for needed in ctx.needs_input_grad[:3])
         # A GPU's fast products need rows that start at aligned addresses, which GPT-2's 50,257 logits do not give.
         padding = -vocabulary % _ALIGNMENT if device.type == "cuda" else 0
@@ -159,6 +166,8 @@ class _HeadLoss(torch.autograd.Function):
             wants_bias_gradient=wants_bias,
         )
         score = score_compiled if head.compiled and device.type == "cuda" and not excluded else score_in_place
+        multiply = products.long_product if by_onednn else _wide_product
+        add_product = products.add_product if by_onednn else _add_product
         totals = []
         each = []
         correct = []
@@ -175,27 +184,27 @@ class _HeadLoss(torch.autograd.Function):
                 _split(labels, block_tokens, shards),
                 strict=True,
             ):
-                products = block @ matrix.T if buffer is None else _product_in(buffer, block, matrix)
-                scored = score(products, bias, targets, rule)
+                raw = block @ matrix.T if buffer is None else _product_in(buffer, block, matrix, by_onednn)
+                scored = score(raw, bias, targets, rule)
                 totals.append(scored.total)
                 each.append(scored.each)
                 correct.append(scored.correct)
                 if scored.gradient is None:
                     continue
-                hidden_gradients.append(_wide_product(scored.gradient, matrix))
+                hidden_gradients.append(multiply(scored.gradient, matrix))
                 if bias_gradient is not None and scored.bias_gradient is not None:
                     bias_gradient.add_(scored.bias_gradient)
                 if weight_gradient is not None:
-                    _add_product(weight_gradient, scored.gradient.T, block)
+                    add_product(weight_gradient, scored.gradient.T, block)
 
-        hidden_gradient = _join(hidden_gradients, shards).to(sum_dtype) if wants_hidden else None
+        hidden_gradient = _join(hidden_gradients, shards)[:tokens].to(sum_dtype) if wants_hidden else None
         if weight_gradient is not None and padding:
             weight_gradient = weight_gradient[:vocabulary]
         ctx.gradients = (hidden_gradient, weight_gradient, bias_gradient)
         ctx.gain = gain
         total = torch.stack(totals).sum()
-        token_losses = _join(each, shards)
-        is_correct = _join(correct, shards)
+        token_losses = _join(each, shards)[:tokens]
+        is_correct = _join(correct, shards)[:tokens]
         ctx.mark_non_differentiable(token_losses, is_correct)
         return total, token_losses, is_correct
 
@@ -212,8 +221,17 @@ class _HeadLoss(torch.autograd.Function):
         return *gradients, None, None, None, None, None
 
 
-def _product_in(buffer: Tensor, block: Tensor, matrix: Tensor) -> Tensor:
+def _block_tokens(device: torch.device, vocabulary: int) -> int:
+    if device.type != "cpu":
+        return max(_LEAST_ROWS, BLOCK_ELSEWHERE // vocabulary // 16 * 16)
+    fitting = BLOCK_ON_CPU // vocabulary // products.ROW_STEP * products.ROW_STEP
+    return max(_LEAST_ROWS, min(fitting, _MOST_ROWS_ON_CPU))
+
+
+def _product_in(buffer: Tensor, block: Tensor, matrix: Tensor, by_onednn: bool) -> Tensor:
     memory = buffer[: len(block) * len(matrix)]
+    if by_onednn:
+        return products.write_product(memory.view(len(matrix), len(block)), matrix, block.T).T
     if block.is_cpu:  # Its matrix product is about a fifth faster with the long side first.
         return torch.mm(matrix, block.T, out=memory.view(len(matrix), len(block))).T
     return torch.mm(block, matrix.T, out=memory.view(len(block), len(matrix)))

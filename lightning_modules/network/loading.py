@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import nn
 
 from datamodules.errors import MetalmError, suggestion
-from lightning_modules.network.fused import fuse_gelu, unfuse_llama_layers
+from lightning_modules.network.fused import fuse_gelu, unfuse_layers
 
 # Settings that models read although their config class may not declare them.
 _UNDECLARED = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id", "head_dim")
@@ -105,7 +105,7 @@ def blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 def compile_layers(model: nn.Module) -> None:
     """Layer by layer and in place: identical layers share one compilation, and the weights keep their names."""
-    unfuse_llama_layers(model)
+    unfuse_layers(model)
     for layer in blocks(model):
         layer.compile()
 

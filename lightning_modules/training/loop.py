@@ -60,6 +60,7 @@ class SummedLossModule(KeepsHooks, abc.ABC):
     @always_runs
     def on_train_start(self) -> None:
         allocate_state(self.trainer.optimizers[0])
+        devices.keep_heap_between_steps(self.device)
         self.scoreboard.start_training(self.global_step)
         if is_finding_learning_rate(self.trainer):
             # The search has its own number of steps, which a run of one epoch would cut short.
