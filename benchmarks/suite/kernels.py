@@ -7,6 +7,7 @@ import torch
 
 from benchmarks.suite.measure import Bench, Result, now, peak
 from lightning_modules.network.head_loss import Head, head_loss
+from lightning_modules.network.products import product
 
 _TOKENS, _VOCABULARY, _WIDTH = 4096, 128_000, 256
 
@@ -27,7 +28,7 @@ def loss(bench: Bench, chunked: bool) -> Result:
     return Result(_TOKENS / (now(bench) - start), peak(bench) - before - layer.weight.nbytes)
 
 
-def matrix_product(bench: Bench) -> Result:
+def matrix_product(bench: Bench, by_onednn: bool = False) -> Result:
     """GFLOP/s of large products, kept up for as long as a training step takes on a CPU."""
     torch.set_float32_matmul_precision("high" if bench.device == "cuda" else "highest")
     size, dtype = (
@@ -35,9 +36,10 @@ def matrix_product(bench: Bench) -> Result:
         torch.bfloat16 if "bf16" in bench.precision else torch.float32,
     )
     matrix, seconds = torch.randn(size, size, device=bench.device, dtype=dtype), []
+    multiply = product if by_onednn and bench.device == "cpu" else torch.mm
     while sum(seconds[1:]) < 10:
         start = now(bench)
-        matrix @ matrix
+        multiply(matrix, matrix)
         seconds.append(now(bench) - start)
     rates = [2 * size**3 / taken / 1e9 for taken in (statistics.mean(seconds[1:]), min(seconds))]
     return Result(rates[0], remark=f"{rates[1]:,.0f} at best")

@@ -27,14 +27,16 @@ def _causal(model: str, paragraphs: bool) -> Row:
     return Row({name: contender for name, contender in contenders.items() if paragraphs or "grouped" not in name})
 
 
+def _share(training: Contender, product: Callable[..., Result]) -> Row:
+    by_onednn = partial(product, by_onednn=True)
+    return Row({"metalm": training, "one large product": product, "the same, by oneDNN": by_onednn}, "GFLOP/s")
+
+
 _GPT2, _SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
 _BERT, _ROBERTA, _T5 = "google-bert/bert-base-cased", "FacebookAI/roberta-base", "google-t5/t5-small"
 ROWS = {
-    "matrix-product": Row(
-        {"metalm": partial(ours.causal, model=_GPT2, as_flops=True), "one large product": kernels.matrix_product},
-        "GFLOP/s",
-    ),
-    "study-matrix-product": Row({"metalm": study.our_flops, "one large product": study.matrix_product}, "GFLOP/s"),
+    "matrix-product": _share(partial(ours.causal, model=_GPT2, as_flops=True), kernels.matrix_product),
+    "study-matrix-product": _share(study.our_flops, study.matrix_product),
     "study-time-to-loss": Row({"metalm": study.our_time, "Trainer, AdamW": study.peer_time}, "runs an hour"),
     "loss": Row({"metalm": partial(kernels.loss, chunked=True), "full logits": partial(kernels.loss, chunked=False)}),
     "distilgpt2": _causal(_GPT2, paragraphs=False),

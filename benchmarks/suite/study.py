@@ -25,7 +25,7 @@ _MODEL = _RECIPE["model"]["init_args"]
 _LENGTH = _RECIPE["data"]["init_args"]["seq_len"]
 _ROWS = _RECIPE["data"]["init_args"]["batch_size"]
 _STEPS = _RECIPE["trainer"]["max_steps"]
-_PEER_RATES = (3e-3, 6e-3, 1.2e-2)
+_PEER_RATES = (6e-3, 1.2e-2, 2.4e-2)
 _MOST_STEPS = 32 * _STEPS
 _SEED = 0
 
@@ -46,9 +46,9 @@ def our_flops(bench: Bench) -> Result:
     return ours.flop_rate(module, timer)
 
 
-def matrix_product(bench: Bench) -> Result:
+def matrix_product(bench: Bench, by_onednn: bool = False) -> Result:
     torch.set_num_threads(_RECIPE["threads"])
-    return kernels.matrix_product(bench)
+    return kernels.matrix_product(bench, by_onednn)
 
 
 def our_time(bench: Bench) -> Result:
