@@ -21,7 +21,7 @@ _SLAB_ROWS = 4096  # oneDNN cannot write into given memory, and a large fresh re
 @functools.cache
 def onednn_is_faster() -> bool:
     """Only AMD has SSE4a. An older torch does not describe the processor, and keeps to MKL."""
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     return bool(has_both and features.get("sse4a") and features.get("avx512_f"))
 
