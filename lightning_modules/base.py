@@ -98,6 +98,10 @@ class TaskModule(SavedModule):
         if device.type == "cpu" and not self._compiled:
             fused.reroute_linear_layers(self.model)
 
+    @always_runs
+    def teardown(self, stage: str) -> None:
+        fused.restore_linear_layers(self.model)  # Not all of torch's tools can take a layer with its own `forward`.
+
     def _prepare_for_trainer(self) -> None:
         require_quantized_run(self.hparams, self.trainer)
         if not getattr(self.trainer.strategy, "fills_blocks", False):

@@ -4,6 +4,7 @@ The layers keep their class and their weights' names. Outside float32 training o
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -47,10 +48,18 @@ def reroute_linear_layers(model: nn.Module) -> None:
             layer.forward = functools.partial(_linear, layer)
 
 
+def restore_linear_layers(model: nn.Module) -> None:
+    _restore(model, _linear)
+
+
 def unfuse_layers(model: nn.Module) -> None:
     """A compiler tells these functions apart by identity, so it would compile each layer anew, and give up at eight."""
+    _restore(model, _norm, _mlp, _linear)
+
+
+def _restore(model: nn.Module, *functions: Callable[..., Tensor]) -> None:
     for layer in model.modules():
-        if getattr(vars(layer).get("forward"), "func", None) in (_norm, _mlp, _linear):
+        if getattr(vars(layer).get("forward"), "func", None) in functions:
             del layer.forward
 
 

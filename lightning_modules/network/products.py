@@ -48,6 +48,7 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias` by oneDNN, for shapes that do not vary."""
     if not right.T.is_contiguous():
         right = right.contiguous()  # With gaps between its rows, it would get a kernel that is 1,000 times slower.
+    bias = None if bias is None else bias.contiguous()  # It would be read as if it were.
     return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
 
 

@@ -80,6 +80,15 @@ def test_batches_of_many_sizes_share_a_few_kernels(shapes):
     assert len(set(shapes)) == 8
 
 
+def test_a_bias_that_is_a_view_is_read_as_one():
+    plain = nn.Linear(64, 64)
+    plain.bias = nn.Parameter(torch.randn(64, 2)[:, 0])
+    hidden = torch.randn(128, 64)
+    expected = plain(hidden)
+    fused.reroute_linear_layers(plain)
+    torch.testing.assert_close(plain(hidden), expected, **CLOSE)
+
+
 def test_an_input_of_the_wrong_width_is_an_error():
     with pytest.raises(RuntimeError):
         rerouted(nn.Linear(64, 64))(torch.zeros(128, 65))
@@ -130,6 +139,7 @@ def test_a_fit_repeats_exactly_and_ends_with_the_weights_of_one_by_mkl(family, s
         torch.manual_seed(0)
         module = CausalLM(folder, learning_rate=0.1, optimizer=torch.optim.SGD, **settings)
         trainer(max_steps=3).fit(module, data_module(tiny.records()))
+        assert not any("forward" in vars(layer) for layer in module.modules() if type(layer) in (nn.Linear, Conv1D))
         return module.state_dict()
 
     fast = weights()
