@@ -45,6 +45,21 @@ def verdict(workload: Workload, machine: Machine, estimator: Estimator) -> Itera
     if host_memory_needed(workload, estimator).get("exporting", 0) > USABLE * machine.host_memory:
         yield f"Exporting will not fit in the host's {machine.host_memory / GIB:.1f} GB. Do that elsewhere."
     yield from _disk_verdict(workload, machine, estimator)
+    if faster := _faster_settings(workload, machine):
+        yield f"For speed on a GPU, add {' '.join(faster)}"
+
+
+def _faster_settings(workload: Workload, machine: Machine) -> list[str]:
+    if workload.device_type != "cuda" or workload.predicts:
+        return []
+    settings = []
+    if workload.precision == "32-true" and machine.has_bf16:
+        settings.append("--trainer.precision=bf16-mixed")
+    elif workload.precision == "32-true" and "t5" not in workload.model_config.model_type:
+        settings.append("--trainer.precision=16-mixed")
+    if not workload.compile and workload.weights_dtype not in QUANTIZATIONS:
+        settings.append("--model.compile=true")
+    return settings
 
 
 def _refusals(workload: Workload, machine: Machine) -> Iterator[str]:

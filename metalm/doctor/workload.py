@@ -32,6 +32,7 @@ _MODEL_SETTINGS = (
     "beams",
     "save_frozen_weights",
     "allow_pickle",
+    "compile",
 )
 _KEEP_LAST = 2
 _CHECKPOINT_FILES = 2  # Beside those that are kept: the best, and the one being written.
@@ -59,6 +60,7 @@ class Workload:
     loss: str = "chunked"
     trust_remote_code: bool = False
     allow_pickle: bool = False
+    compile: bool = False
     predicts: bool = False  # Nothing is trained.
     beams: int = 1
     weights_from: str | None = None

@@ -191,6 +191,26 @@ def test_it_says_which_of_device_host_and_disk_is_too_small(tmp_path, capsys):
     assert "Pickled weights are read whole" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("model_type", "options", "advised"),
+    [
+        ("gpt2", [], "--trainer.precision=bf16-mixed --model.compile=true"),
+        ("gpt2", ["--bf16=false"], "--trainer.precision=16-mixed --model.compile=true"),
+        ("t5", ["--bf16=false"], "--model.compile=true"),
+        ("gpt2", ["--model.compile=true", "--trainer.precision=bf16-mixed"], ""),
+        ("gpt2", ["--trainer.accelerator=cpu"], ""),
+    ],
+)
+def test_a_gpu_is_advised_half_precision_and_compilation(tmp_path, capsys, model_type, options, advised):
+    recipe = "text_to_text" if model_type == "t5" else "causal_lm"
+    shape = {"d_model": 32, "num_layers": 1} if model_type == "t5" else {"n_layer": 1}
+    AutoConfig.for_model(model_type, **shape).save_pretrained(tmp_path)
+    settings = [f"--model.name_or_path={tmp_path}", "--trainer.accelerator=gpu", "--device_memory_gb=80"]
+    bf16 = [] if "--bf16=false" in options else ["--bf16=true"]
+    main(["doctor", "--config", recipe, *settings, *bf16, *options])
+    assert capsys.readouterr().out.partition("For speed on a GPU, add ")[2].strip() == advised
+
+
 def test_more_devices_are_spread_over_nodes():
     run = t5(T5_11B)
     wide = replace(run, devices=32, sharded=True)
