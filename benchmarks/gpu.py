@@ -169,7 +169,7 @@ CONTENDERS: dict[str, Callable[[Setting], Result]] = {
 def _in_a_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
     """Forked from a server that has done the slow imports, and has not started CUDA."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.gpu", "transformers.trainer", "metalm.trainer"])
+    context.set_forkserver_preload(["transformers.trainer", "metalm.trainer"])
     with ProcessPoolExecutor(1, context, logging.disable, [logging.INFO]) as pool:
         return pool.submit(work, *arguments).result()
 
