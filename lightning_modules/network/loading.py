@@ -15,6 +15,8 @@ from lightning_modules.network.fused import fuse_gelu, unfuse_layers
 # Settings that models read although their config class may not declare them.
 _UNDECLARED = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id", "head_dim")
 
+_MOST_GRAPHS = 64
+
 
 def load_model_config(name_or_path: str | None, overrides: Mapping[str, Any], trust_remote_code: bool = False) -> Any:
     from transformers import AutoConfig
@@ -106,8 +108,20 @@ def blocks(module: nn.Module) -> Iterator[nn.Module]:
 def compile_layers(model: nn.Module) -> None:
     """Layer by layer and in place: identical layers share one compilation, and the weights keep their names."""
     unfuse_layers(model)
+    _keep_layers_whole()
     for layer in blocks(model):
         layer.compile()
+
+
+def _keep_layers_whole() -> None:
+    """Under each of these defaults the compiler splits a layer, or leaves it uncompiled, with no error."""
+    config: Any = torch._dynamo.config
+    # All kinds of layer, in training and in validation, count against one limit. T5 passes the default in two steps.
+    config.cache_size_limit = max(config.cache_size_limit, _MOST_GRAPHS)
+    config.optimize_ddp = False  # Gradients can already be reduced between one layer and the next.
+    if hasattr(config, "skip_fwd_side_effects_in_bwd_under_checkpoint"):
+        # transformers' attention sets a context variable, and restores it. A recomputation need not do that again.
+        config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import metalm
-from tests import tiny
+from tests import tiny, tiny_tasks
 from tests.cuda import cases, jobs
 from tests.cuda.simulation import simulator_environment
 from tests.distributed.fits import fit
@@ -26,13 +26,18 @@ MODELS = {
 # The model, the card, the precision, and the words that say which path it takes.
 PATHS = [
     ("dropout", "A100", "bf16-mixed", "by the flash kernel"),
-    ("dropout", "T4", "16-mixed", "by the memory-efficient kernel. The flash kernel does not apply"),
+    ("dropout", "T4", "16-mixed", "The memory-efficient kernel does not apply: its dropout differs"),
     ("windows", "A100", "bf16-mixed", "by the flash kernel"),
-    ("windows", "T4", "16-mixed", "by the memory-efficient kernel"),
+    ("windows", "T4", "16-mixed", "by the memory-efficient kernel. The flash kernel does not apply"),
     ("eager", "A100", "bf16-mixed", "with a mask"),
     ("latent", "A100", "bf16-mixed", "by the flash kernel"),
 ]
-COMPILED = [("causal_lm", "A100", "bf16-mixed", "flash"), ("dropout", "T4", "16-mixed", "efficient")]
+# The same, with the kernel and whether activations are checkpointed.
+COMPILED = [
+    ("causal_lm", "A100", "bf16-mixed", "flash", False),
+    ("causal_lm", "T4", "16-mixed", "efficient", True),
+    ("dropout", "A100", "bf16-mixed", "flash", True),
+]
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +48,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def arguments(folder):
     tasks = {task: cases.of_task(folder, task) for task in cases.TASKS}
+    (folder / "t5").mkdir()
+    tasks["t5"] = tiny_tasks.arguments(folder / "t5", "text_to_text", batch_size=2)
     return tasks | {name: cases.causal(folder / name, kind, **config) for name, (kind, config) in MODELS.items()}
 
 
@@ -66,8 +73,9 @@ def ran(folder, arguments):
             plan(f"{task}-{precision}", task, "A100", precision)
     for case, card, precision, _ in PATHS:
         plan(f"{case}-{card}", case, card, precision)
-    for case, card, precision, _ in COMPILED:
-        plan(f"compiled-{case}", case, card, precision, jobs.rehearse_compiled, activation_checkpointing=card == "T4")
+    for case, card, precision, _, lean in COMPILED:
+        plan(f"compiled-{case}-{card}", case, card, precision, jobs.rehearse_compiled, activation_checkpointing=lean)
+    plan("compiled-t5", "t5", "A100", "bf16-mixed", jobs.rehearse_compiled)
     plan("lean", "causal_lm", "A100", "bf16-mixed", activation_checkpointing=True, optimizer="muon")
     plan("lora", "causal_lm", "T4", "16-mixed", lora={"rank": 2})
     trainer = {"accelerator": "gpu", "devices": 1}
@@ -116,16 +124,24 @@ def test_a_model_takes_the_best_path_that_is_right_and_says_so(folder, ran, on_c
         cases.assert_near(result, on_cpu[case], precision)
 
 
-@pytest.mark.parametrize(("case", "card", "precision", "kernel"), COMPILED)
-def test_all_layers_and_batches_share_one_whole_graph_and_so_does_the_loss(ran, case, card, precision, kernel):
-    graphs = ran[f"compiled-{case}"]["graphs"]
+@pytest.mark.parametrize(("case", "card", "kernel"), [(case, card, kernel) for case, card, _, kernel, _ in COMPILED])
+def test_all_layers_and_batches_share_one_whole_graph_and_so_does_the_loss(ran, case, card, kernel):
+    graphs = ran[f"compiled-{case}-{card}"]["graphs"]
     attends = [any(f"{kernel}_attention" in operator for operator in graph) for graph in graphs]
     # A layer and the loss: for training, for validation within the fit, and for `validate` in inference mode.
-    assert attends == [True, False] * 3
+    # Under checkpointing, the first layer's input there still wants a gradient, which takes a graph of its own.
+    scoring = [True, True, False] if (case, card) == ("causal_lm", "T4") else [True, False]
+    assert attends == [True, False] + scoring * 2
 
 
 def test_a_compiled_run_gives_the_numbers_of_the_cpu(ran, on_cpu):
-    cases.assert_near(ran["compiled-causal_lm"], on_cpu["causal_lm"], "bf16-mixed")
+    cases.assert_near(ran["compiled-causal_lm-A100"], on_cpu["causal_lm"], "bf16-mixed")
+    cases.assert_near(ran["compiled-causal_lm-T4"], on_cpu["causal_lm"], "16-mixed")
+
+
+def test_t5_is_compiled_whole_though_it_needs_more_graphs_than_torch_allows(ran, on_cpu):
+    assert len(ran["compiled-t5"]["graphs"]) > 8
+    cases.assert_near(ran["compiled-t5"], on_cpu["t5"], "bf16-mixed")
 
 
 def test_muon_checkpointed_activations_and_lora_never_wait_either(folder, ran):

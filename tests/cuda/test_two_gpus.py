@@ -27,7 +27,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def arguments(folder):
-    return {task: cases.of_task(folder, task) for task in cases.TASKS}
+    # DDP's compiler would split a layer only if its weights are over 1 MB.
+    wide = cases.causal(folder / "wide", "llama", intermediate_size=4096)
+    return {task: cases.of_task(folder, task) for task in cases.TASKS} | {"wide": wide}
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +42,11 @@ def ranks(folder, arguments):
         "-".join(run): partial(jobs.rehearse, name="-".join(run), deferred=run[1] == "fsdp", **on_two(*run))
         for run in RUNS
     }
+    for strategy in ("ddp", "fsdp"):
+        name = f"compiled-{strategy}"
+        case = on_two("wide", strategy, "bf16-mixed")
+        case["model"] = case["model"] | {"activation_checkpointing": strategy == "fsdp"}
+        planned[name] = partial(jobs.rehearse_compiled, name=name, deferred=strategy == "fsdp", **case)
     planned["interrupted"] = partial(jobs.save_after_interruption, **on_two("causal_lm"))
     planned["alone"] = partial(jobs.export_on_the_first_rank_alone, **on_two("causal_lm"))
     planned["shards"] = partial(jobs.save_shards_and_resume, **on_two("causal_lm", "fsdp", "bf16-mixed"))
@@ -60,6 +67,16 @@ def test_two_gpus_train_as_the_cpu_does_without_waiting_and_then_save_and_export
     torch.testing.assert_close(dict(saved), first["weights"], atol=0, rtol=0)
     exported = load_file(folder / f"{name}-export/model.safetensors")
     assert exported and all(torch.equal(weight, saved[f"model.{path}"]) for path, weight in exported.items())
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_the_gpu_recipes_compile_each_layer_as_one_graph(folder, arguments, ranks, strategy):
+    first, _ = ranks[f"compiled-{strategy}"]
+    attends = [any("flash_attention" in operator for operator in graph) for graph in first["graphs"]]
+    # A layer and the loss for training, and then those for scoring, as on one GPU. FSDP has no inference mode.
+    assert attends == [True, False] + ([True, True, False] if strategy == "fsdp" else [True, False] * 2)
+    with contextlib.chdir(folder):
+        cases.assert_near(first, fit(**arguments["wide"], trainer={"accelerator": "cpu"}), "bf16-mixed")
 
 
 def test_an_interrupted_fit_can_be_saved_and_exported_from_the_host(folder, ranks):

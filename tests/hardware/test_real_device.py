@@ -152,6 +152,15 @@ def test_a_gpu_attends_within_chunks_and_never_waits_in_an_unlogged_step(tmp_pat
         cases.assert_near(result, reference, "bf16-mixed")
 
 
+def test_the_flash_kernel_passes_its_trial_with_dropout(tmp_path, machine, precisions):
+    if machine[0] != "gpu" or "bf16-mixed" not in precisions:
+        pytest.skip("It needs Ampere or later.")
+    case = cases.causal(tmp_path / "model", "gpt2", attn_pdrop=0.1)
+    trainer = {"accelerator": "gpu", "devices": 1, "precision": "bf16-mixed"}
+    (result,) = run_jobs(tmp_path, {"dropout": partial(rehearse, name="dropout", **case, trainer=trainer)})["dropout"]
+    assert "by the flash kernel" in result["attention"]
+
+
 def test_the_doctor_finds_the_device_and_no_problem(tmp_path, machine, environment):
     report = launch(tmp_path, ["-m", "metalm", "doctor"], environment=environment)
     assert "No problems found" in report

@@ -146,7 +146,9 @@ def _efficient_backward(upstream, query, key, value, *saved, **options):
     _, _, starts, _, longest, _, sums, dropout, seed, _, mask_type, _ = saved
     _require(sums.numel(), "has no backward pass without the sums of its forward pass")
     inputs = query[0], key[0], value[0]
-    gradients = _attend(inputs, starts, longest, dropout, *_mask(mask_type, **options), int(seed), upstream[0])
+    # torch's forward pass offsets its draws by a key length of 0, and its backward pass by the real one.
+    other_seed = int(seed) + 1
+    gradients = _attend(inputs, starts, longest, dropout, *_mask(mask_type, **options), other_seed, upstream[0])
     return *(gradient[None] for gradient in gradients), None
 
 
