@@ -124,10 +124,9 @@ class _GatedProjection(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
         gate, up, weight = ctx.saved_tensors
         activated = nn.functional.silu(gate)
-        grad_weight = (
-            products.matrix_gradient(activated * up, upstream, weight.T).T if ctx.needs_input_grad[2] else None
-        )
-        grad_product = products.project(upstream, weight)
+        product = activated * up
+        grad_weight = products.matrix_gradient(product, upstream, weight.T).T if ctx.needs_input_grad[2] else None
+        grad_product = products.project_over(product, upstream, weight)
         grad_up = activated.mul_(grad_product)
         grad_gate = torch.ops.aten.silu_backward(grad_product.mul_(up), gate, grad_input=grad_product)
         return grad_gate, grad_up, grad_weight

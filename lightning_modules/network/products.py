@@ -88,6 +88,13 @@ def project(hidden: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tenso
     return output.resize_(*hidden.shape[:-1], matrix.shape[1])
 
 
+def project_over(spare: Tensor, hidden: Tensor, matrix: Tensor) -> Tensor:
+    """`project`, in `spare`'s memory where the library allows. A fresh result would leave another gap in the heap."""
+    if suits_onednn(hidden.shape[:-1].numel(), matrix):
+        return project(hidden, matrix)
+    return torch.matmul(hidden, matrix, out=spare)
+
+
 def matrix_gradient(hidden: Tensor, upstream: Tensor, matrix: Tensor) -> Tensor:
     """The gradient of `project`'s matrix, in that matrix's layout."""
     if not matrix.is_contiguous():

@@ -49,6 +49,16 @@ def test_the_loss_and_the_gradients_are_transformers_own_and_less_is_kept(family
     assert kept_bytes(ours) < kept_bytes(plain)
 
 
+def test_the_backward_pass_of_an_mlp_allocates_only_its_two_wide_gradients():
+    mlp = models()[1].model.layers[0].mlp
+    tokens = 7
+    output = mlp(torch.randn(1, tokens, mlp.hidden_size)).sum()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        output.backward()
+    events = profile.profiler.kineto_results.events()
+    assert [event.nbytes() for event in events].count(4 * tokens * mlp.intermediate_size) == 2
+
+
 @pytest.mark.parametrize("small", [0.0, 1e-30, 1e-9])
 def test_a_norm_weight_near_zero_gets_the_right_gradient(small):
     both = models()
