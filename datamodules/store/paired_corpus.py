@@ -6,7 +6,6 @@ import json
 import math
 import os
 import re
-import string
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +25,8 @@ from datamodules.store.corpus import Corpus, LabelSet, Texts
 Template = tuple[tuple[str, str | None], ...]
 
 UNLABELLED = "-1"
+# Fixed text, up to a doubled brace, a field's name in braces, or the end.
+_PIECE = re.compile(r"([^{}]*)(?:(\{\{|\}\})|\{([^{}]+)\}|\Z)")
 _WHOLE_FLOAT = re.compile(r"(-?\d+)\.0*")
 
 
@@ -35,16 +36,18 @@ def field_template(name: str) -> Template:
 
 
 def parse_template(setting: str, template: str) -> Template:
+    """All that stands between two braces is a name. `str.format` would take `dc:title` for `dc`, with a format.
+
+    >>> parse_template("data.input_template", "title: {dc:title}?")
+    (('title: ', 'dc:title'), ('?', None))
     """
-    >>> parse_template("data.input_template", "question: {question}?")
-    (('question: ', 'question'), ('?', None))
-    """
-    with contextlib.suppress(ValueError):
-        parts = list(string.Formatter().parse(template))
-        has_field = any(name for _, name, _, _ in parts)
-        has_other_syntax = any(name == "" or spec or conversion for _, name, spec, conversion in parts)
-        if has_field and not has_other_syntax:
-            return tuple((text, name) for text, name, _, _ in parts)
+    matches = [match for match in _PIECE.finditer(template) if match[0]]
+    pieces = tuple((match[1] + (match[2] or "")[:1], match[3]) for match in matches)
+    names = [name for _, name in pieces if name]
+    has_stray_brace = "".join(match[0] for match in matches) != template
+    has_json = any('":' in name for name in names)
+    if names and not has_stray_brace and not has_json:
+        return pieces
     raise MetalmError(
         f"{setting} is {template!r}. Name each field in braces, as in 'question: {{question}}', "
         "and double a brace that is text."

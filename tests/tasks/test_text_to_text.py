@@ -1,4 +1,6 @@
+import itertools
 import json
+import string
 
 import pytest
 import sacrebleu
@@ -7,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import metalm
+from datamodules.store.paired_corpus import parse_template
 from lightning_modules import devices
 from lightning_modules.training.text_metrics import TargetMetrics
 from metalm import MetadataConfig, MetalmError, Seq2SeqLM, TextToTextDataModule
@@ -64,7 +67,43 @@ def test_templates_are_filled_from_records_after_the_metadata():
     assert found == [("source: ferry ||| q: salt p: marsh", "true!")]
 
 
-@pytest.mark.parametrize(("template", "message"), [("{text", "braces"), ("text", "braces"), ("{txt}", "mean 'text'")])
+@pytest.mark.parametrize("column", ["dc:title", "Question:", "Ask!", "Q1: why?", "Size [cm", "No. 1"])
+@pytest.mark.parametrize("name", ["dev.csv", "dev.tsv", "dev.jsonl"])
+def test_a_template_names_any_column(tmp_path, name, column):
+    texts = {
+        "dev.csv": f"{column},Answer:\nsalt,marsh\n",
+        "dev.tsv": f"{column}\tAnswer:\nsalt\tmarsh\n",
+        "dev.jsonl": json.dumps({column: "salt", "Answer:": "marsh"}),
+    }
+    templates = {"input_template": f"q: {{{column}}}", "target_template": "{Answer:}"}
+    assert shown(validation=write(tmp_path, name, texts[name]), **templates) == [("q: salt", "marsh")]
+
+
+def test_an_empty_format_is_no_part_of_a_name(tmp_path):
+    for source in ([{"text": "salt", "label": "marsh"}], write(tmp_path, "dev.tsv", "salt\tmarsh\n")):
+        assert shown(validation=source, input_template="{text:}") == [("salt", "marsh")]
+
+
+def test_a_template_has_the_pieces_that_str_format_finds():
+    """A token store is known by these pieces."""
+    for parts in itertools.product(["{{", "}}", "{text}", "a: b!\n", ""], repeat=4):
+        template = "".join(parts[:2]) + "{a.0}" + "".join(parts[2:])
+        assert parse_template("", template) == tuple(piece[:2] for piece in string.Formatter().parse(template))
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{text", "braces"),
+        ("{text}}", "braces"),
+        ("{} {text}", "braces"),
+        ("text", "braces"),
+        ('As {"label": 1}: {text}', "double a brace"),
+        ("{txt}", "mean 'text'"),
+        ("{text!r}", "mean 'text'"),
+        ("{text:>9}", "mean 'text'"),
+    ],
+)
 def test_a_bad_template_is_explained(template, message):
     with pytest.raises(MetalmError, match=message):
         shown(validation=ROWS, input_template=template)
