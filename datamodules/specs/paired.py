@@ -253,10 +253,11 @@ class TextToTextSpec(PairedSpec):
             second=parse_template("data.target_template", self.target_template),
             second_is_answer=True,
         )
-        # Where no column is named `Question:`, `{Question:}` means `{Question}`, as it does to `str.format`.
-        bare = {name: name.removesuffix(":") for name in fields.names}
-        aliases = {name: alias for name, alias in bare.items() if alias != name} | {"text": "input", "label": "target"}
-        headerless = ("text", "label") if set(bare.values()) <= {"text", "label"} else ()
+        headerless = ("text", "label") if set(fields.names) <= {"text", "label"} else ()
+        # `{Question:}` reads `Question` or, where there is none, `Question:`.
+        templates = self.input_template + self.target_template
+        aliases = {name: f"{name}:" for name in fields.names if f"{{{name}:}}" in templates}
+        aliases |= {"text": "input", "label": "target"}
         return dataclasses.replace(fields, headerless=headerless, aliases=aliases)
 
     def frame(self, vocabulary: Vocabulary) -> Frame:

@@ -26,7 +26,8 @@ Template = tuple[tuple[str, str | None], ...]
 
 UNLABELLED = "-1"
 # Fixed text, up to a doubled brace, a field's name in braces, or the end.
-_PIECE = re.compile(r"([^{}]*)(?:(\{\{|\}\})|\{([^{}]+)\}|\Z)")
+# As in `str.format`, a last colon is no part of the name.
+_PIECE = re.compile(r"([^{}]*)(?:(\{\{|\}\})|\{([^{}:][^{}]*?):?\}|\Z)")
 _WHOLE_FLOAT = re.compile(r"(-?\d+)\.0*")
 
 
@@ -36,7 +37,7 @@ def field_template(name: str) -> Template:
 
 
 def parse_template(setting: str, template: str) -> Template:
-    """All that stands between two braces is a name. `str.format` would take `dc:title` for `dc`, with a format.
+    """A name may hold `:` and `!`. `str.format` would take `dc:title` for `dc`, with a format.
 
     >>> parse_template("data.input_template", "title: {dc:title}?")
     (('title: ', 'dc:title'), ('?', None))

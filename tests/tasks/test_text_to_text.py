@@ -80,13 +80,15 @@ def test_a_template_names_any_column(tmp_path, name, column):
 
 
 def test_an_empty_format_is_no_part_of_a_name(tmp_path):
-    for source in ([{"text": "salt", "label": "marsh"}], write(tmp_path, "dev.tsv", "salt\tmarsh\n")):
+    rows = [{"input": "salt", "label": "marsh", "context": {"passage": "ferry"}}]
+    for source in (rows, write(tmp_path, "dev.tsv", "salt\tmarsh\n")):
         assert shown(validation=source, input_template="{text:}") == [("salt", "marsh")]
+    assert shown(validation=rows, input_template="{context.passage:}") == [("ferry", "marsh")]
 
 
 def test_a_template_has_the_pieces_that_str_format_finds():
     """A token store is known by these pieces."""
-    for parts in itertools.product(["{{", "}}", "{text}", "a: b!\n", ""], repeat=4):
+    for parts in itertools.product(["{{", "}}", "{text}", "{text:}", "a: b!\n", ""], repeat=4):
         template = "".join(parts[:2]) + "{a.0}" + "".join(parts[2:])
         assert parse_template("", template) == tuple(piece[:2] for piece in string.Formatter().parse(template))
 
@@ -97,6 +99,7 @@ def test_a_template_has_the_pieces_that_str_format_finds():
         ("{text", "braces"),
         ("{text}}", "braces"),
         ("{} {text}", "braces"),
+        ("{:} {text}", "braces"),
         ("text", "braces"),
         ('As {"label": 1}: {text}', "double a brace"),
         ("{txt}", "mean 'text'"),
