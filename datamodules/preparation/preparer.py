@@ -39,6 +39,8 @@ class Origin:
     corpus: Corpus
     where: Where = ()
     where_setting: str = "data.where"
+    # Validation and test data. Their files are left out of this source, unless they are exactly its files.
+    excluded: tuple[Corpus, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
