@@ -106,16 +106,14 @@ def results_files():
     return sorted(Path("runs/study").glob("*/*/result.json"))
 
 
-def interface():
-    from metalm.cli.recipes import find_config, recipe_names
-
+def interface(commands, find_config, recipe_names):
     names = {name: cases.arguments(getattr(metalm, name)) for name in metalm.__all__}
     for owners, members in MEMBERS.items():
         for owner in owners.split():
             for member in members.split():
                 names[f"{owner}.{member}"] = cases.arguments(getattr(getattr(metalm, owner), member))
     flags = {}
-    for command in COMMANDS.split():
+    for command in commands.split():
         with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
             main([command, "--help"])
         flags[command] = sorted(set(re.findall(r"(?m)^  (?:-\w[^,\n]*, )?(--[\w.]+)", text.getvalue())))
@@ -124,12 +122,14 @@ def interface():
 
 
 if __name__ == "__main__":
+    from metalm.cli.recipes import find_config, recipe_names
+
     os.makedirs(sys.argv[1])
     os.chdir(sys.argv[1])
     inputs()
     runs()
     orders()
-    interface()
+    interface(COMMANDS, find_config, recipe_names)
     cases.data_module("causal_lm", train=tagged_records(24), cache_dir="cache").setup()
     for lock in Path("cache").glob("*.lock"):
         lock.unlink()

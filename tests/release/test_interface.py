@@ -1,4 +1,4 @@
-"""The names, arguments, flags and YAML keys of commit 7f53269 are all still there."""
+"""The names, arguments, flags and YAML keys of the released commits are all still there."""
 
 import functools
 import re
@@ -12,13 +12,14 @@ from metalm.cli.main import main
 from metalm.run_config.recipes import find_config
 from tests.release import cases
 
-RELEASED = cases.read(Path(__file__).parent / "v1/interface.json")
+RELEASES = {version: cases.read(Path(__file__).parent / version / "interface.json") for version in ("v1", "v2")}
 # Its settings were not those of the study that it is named after.
-CORRECTED_RECIPES = {"bigscience"}
+CORRECTED_RECIPES = {("v1", "bigscience")}
 
 
-def test_every_name_keeps_its_arguments_with_their_positions_and_defaults():
-    for name, released in RELEASED["names"].items():
+@pytest.mark.parametrize("version", RELEASES)
+def test_every_name_keeps_its_arguments_with_their_positions_and_defaults(version):
+    for name, released in RELEASES[version]["names"].items():
         now = cases.arguments(functools.reduce(getattr, name.split("."), metalm))
         for argument, was in released.items():
             assert argument in now, f"{name} has lost {argument}"
@@ -26,14 +27,16 @@ def test_every_name_keeps_its_arguments_with_their_positions_and_defaults():
             assert was["default"] in ("required", now[argument]["default"]), f"{name} has another default {argument}"
 
 
-@pytest.mark.parametrize("command", RELEASED["flags"])
+@pytest.mark.parametrize("command", RELEASES["v2"]["flags"])
 def test_every_command_keeps_its_flags(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
-    assert set(RELEASED["flags"][command]) <= set(re.findall(r"--[\w.]+", capsys.readouterr().out))
+    released = {flag for release in RELEASES.values() for flag in release["flags"].get(command, ())}
+    assert released <= set(re.findall(r"--[\w.]+", capsys.readouterr().out))
 
 
-def test_every_recipe_keeps_its_settings():
-    for name, settings in RELEASED["recipes"].items():
+@pytest.mark.parametrize("version", RELEASES)
+def test_every_recipe_keeps_its_settings(version):
+    for name, settings in RELEASES[version]["recipes"].items():
         now = yaml.safe_load(Path(find_config(name)).read_text())
-        assert now == settings or name in CORRECTED_RECIPES, name
+        assert now == settings or (version, name) in CORRECTED_RECIPES, name

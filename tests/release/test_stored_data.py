@@ -8,6 +8,8 @@ import pytest
 import metalm
 from tests.release import cases
 
+pytestmark = pytest.mark.usefixtures("v1")
+
 
 @pytest.mark.parametrize("task", cases.RUNS)
 def test_a_checkpoint_resumes_with_the_batches_that_followed_it(task):
