@@ -7,8 +7,8 @@ from typing import Any
 from datamodules.display.preview import table_html
 from datamodules.errors import printable
 from datamodules.metadata.config import MetadataConfig
+from datamodules.redaction import without_secrets
 from datamodules.sources import HubDataset
-from datamodules.sources.files import without_secrets
 from datamodules.specs.base import SPLITS, DataSpec
 
 

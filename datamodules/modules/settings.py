@@ -16,7 +16,7 @@ from lightning.fabric.utilities import AttributeDict
 from datamodules.errors import MetalmError
 from datamodules.modules.display import overview, settings_html, settings_text
 from datamodules.preparation.cache import cache_folder
-from datamodules.sources.files import without_secrets
+from datamodules.redaction import without_secrets
 from datamodules.specs.base import SPLITS, DataSpec
 from datamodules.specs.chat import ChatSpec
 from datamodules.specs.documents import MaskedSpec

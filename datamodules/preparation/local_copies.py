@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from datamodules.errors import MetalmError
 from datamodules.preparation.cache import cache_folder, note_use, writing
-from datamodules.sources.files import SourceFile, filesystem_of, reading, without_secrets
+from datamodules.redaction import without_secrets
+from datamodules.sources.files import SourceFile, filesystem_of, reading
 from datamodules.sources.shards import digest_of
 from datamodules.sources.web import WebFiles
 from datamodules.store.arrays import building, find_store

@@ -3,13 +3,13 @@
 import difflib
 import glob
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
 from datamodules.errors import MetalmError
+from datamodules.redaction import without_secrets
 from datamodules.sources.folders import corpus_files
 from datamodules.sources.options import ReadOptions
 from datamodules.sources.web import WebFiles
@@ -163,9 +163,3 @@ def _remote(url: str, options: ReadOptions, split: str) -> list[SourceFile]:
 def _data_files(name: str, root: str, found: list[SourceFile], options: ReadOptions, split: str) -> list[SourceFile]:
     by_path = {file.name[len(root) :].lstrip("/"): file for file in found}
     return [by_path[path] for path in corpus_files(name, list(by_path), options, split)]
-
-
-def without_secrets(text: str) -> str:
-    """Passwords and signed queries stay out of messages and logs."""
-    without_passwords = re.sub(r"(?<=://)[^/@\s]*:[^/@\s]*@", "", text)
-    return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", without_passwords)

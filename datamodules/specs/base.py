@@ -26,8 +26,8 @@ from datamodules.store.corpus import Corpus
 from datamodules.vocabulary import Vocabulary
 
 SPLITS = ("train", "validation", "test")
-# Checkpoints record which order of the data they follow. Those of format 1 have order 1.
-ORDER = 2
+# Checkpoints record which order of the data they follow, and a resumed run keeps it, with its hold-out and tokenizer.
+ORDER = 3
 _MINIMUMS = {"seq_len": 8, "batch_size": 1, "buckets": 1, "seed": 0, "num_workers": 0}
 
 

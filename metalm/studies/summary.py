@@ -7,7 +7,7 @@ from typing import Any
 
 from datamodules.modules.base import DataModule
 from datamodules.modules.display import overview
-from datamodules.sources.files import without_secrets
+from datamodules.redaction import without_secrets
 
 _LONGEST_SETTING = 400
 
