@@ -15,6 +15,8 @@ from tests.release import cases
 RELEASES = {version: cases.read(Path(__file__).parent / version / "interface.json") for version in ("v1", "v2")}
 # Its settings were not those of the study that it is named after.
 CORRECTED_RECIPES = {("v1", "bigscience")}
+# None now stands for the released default, so that a value which was given can be told from it.
+DEFAULT_TO_NONE = {"learning_rate", "weight_decay", "betas"}
 
 
 @pytest.mark.parametrize("version", RELEASES)
@@ -24,7 +26,9 @@ def test_every_name_keeps_its_arguments_with_their_positions_and_defaults(versio
         for argument, was in released.items():
             assert argument in now, f"{name} has lost {argument}"
             assert was["position"] in (None, now[argument]["position"]), f"{name} has moved {argument}"
-            assert was["default"] in ("required", now[argument]["default"]), f"{name} has another default {argument}"
+            allowed = (was["default"], "None") if argument in DEFAULT_TO_NONE else (was["default"],)
+            is_kept = was["default"] == "required" or now[argument]["default"] in allowed
+            assert is_kept, f"{name} has another default {argument}"
 
 
 @pytest.mark.parametrize("command", RELEASES["v2"]["flags"])
