@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CPU_TORCH ?= torch==2.13.0
 # torch_xla asks a cloud metadata server for the TPU type unless these are set.
 XLA_ENV := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v4-8
 
 # uv installs no bytecode. Where this is set, as in many containers, every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-slow test-conformance test-xla test-floors test-notebooks test-package lint bench bench-gpu install
+.PHONY: demo docs test test-slow test-cuda test-conformance test-xla test-floors test-notebooks test-package lint bench bench-gpu install
 
 install: .venv/installed
 
@@ -18,6 +19,9 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
+
+test-cuda: .venv-cpu/installed
+	.venv-cpu/bin/pytest -q -rs -n 2 --dist loadfile -m slow tests/cuda --ignore tests/cuda/test_benchmark.py
 
 test-conformance: install
 	$(BIN)/pytest -q -n 2 -m '' tests/conformance
@@ -66,6 +70,13 @@ $(BIN)/uv:
 
 .venv/installed: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install -p .venv -e '.[dev]'
+	touch $@
+
+# The simulated GPU takes the place of CUDA, so it needs a build of torch that has none.
+.venv-cpu/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-cpu
+	.venv-cpu/bin/python -m pip install -q uv $(CPU_TORCH)
+	.venv-cpu/bin/uv pip install -q -p .venv-cpu -e '.[test]'
 	touch $@
 
 .venv-xla/installed: pyproject.toml

@@ -21,6 +21,12 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_configure(config):
+    """Only `-m hardware` sees the machine's accelerators. Every other test expects `auto` to mean the CPU."""
+    if "hardware" not in config.option.markexpr.replace("not hardware", ""):
+        os.environ.update(CUDA_VISIBLE_DEVICES="", MLU_VISIBLE_DEVICES="")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["METALM_CACHE"] = str(tmp_path_factory.mktemp("cache"))

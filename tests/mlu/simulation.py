@@ -9,4 +9,5 @@ SIMULATOR = Path(__file__).parent / "simulator"
 
 def simulator_environment():
     """Variables to add to a subprocess's environment. Skips the calling test where the simulator cannot be built."""
-    return {"PYTHONPATH": str(SIMULATOR), "MLU_SIMULATOR_LIBRARY": str(built_library(SIMULATOR / "device.cpp"))}
+    library = built_library(SIMULATOR / "device.cpp")
+    return {"PYTHONPATH": str(SIMULATOR), "MLU_SIMULATOR_LIBRARY": str(library), "MLU_VISIBLE_DEVICES": "0,1"}

@@ -1,6 +1,7 @@
 """The part of `torch.cuda` that torch, Lightning and metalm call."""
 
 import contextlib
+import os
 import types
 
 import torch
@@ -8,6 +9,10 @@ import torch
 _ops = torch.ops.cuda_simulator
 A100, T4 = (8, 0), (7, 5)
 card = types.SimpleNamespace(capability=A100)
+
+
+def _count():
+    return 2 if os.environ.get("CUDA_VISIBLE_DEVICES") else 0
 
 
 def _index(device):
@@ -65,9 +70,9 @@ def _resize(storage, size):
 def install():
     replacements = {
         "_lazy_init": lambda: None,
-        "is_available": lambda: True,
+        "is_available": lambda: _count() > 0,
         "is_initialized": lambda: True,
-        "device_count": lambda: 2,
+        "device_count": _count,
         "current_device": _ops.current_device,
         "set_device": lambda device: _ops.set_device(_index(device)),
         "device": _on,

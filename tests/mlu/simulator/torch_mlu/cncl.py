@@ -16,6 +16,12 @@ class ProcessGroupCNCL(dist.ProcessGroup):
     def getBackendName(self):
         return "cncl"
 
+    def setGroupName(self, name):
+        self._name = name
+
+    def getGroupName(self):
+        return self._name
+
     def _get_backend(self, device):
         return self._gloo
 
