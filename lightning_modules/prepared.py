@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from datamodules.description import DataDescription
+from datamodules.description import DataDescription, TakesDefaults
 from datamodules.errors import MetalmError
 from lightning_modules import devices
 from lightning_modules.network.embeddings import first_new_token, fit_vocabulary, vocabulary_size
@@ -41,6 +41,7 @@ class PreparedModule(SummedLossModule, KeepsArguments, abc.ABC):
         self.description: DataDescription | None = None
         self.trained_on: DataDescription | None = None  # Scoring other data does not change this one.
         self.adapters: Adapters | None = None  # What trains under LoRA, once the model has met its data.
+        self.starts_from: str | None = None  # The checkpoint that metalm.Trainer is about to load.
         self._generation: dict[str, Any] = {}  # The settings of generation that the user chose.
         if self.generates:
             self._generation = start_generation_config(self._opened, settings, saved)
@@ -69,6 +70,12 @@ class PreparedModule(SummedLossModule, KeepsArguments, abc.ABC):
     def default_labels(self) -> list[str]:
         """What a data module without training data takes as its classes."""
         return []
+
+    def offer_defaults(self, data: Any, stage: str = "validate") -> None:
+        """Let a data module that names no tokenizer, or no classes, use the model's."""
+        if isinstance(data, TakesDefaults):
+            needs_tokenizer = getattr(data, "tokenizer", None) is None
+            data.use_defaults(self.default_tokenizer() if needs_tokenizer else None, self.default_labels())
 
     def _adapt(self, data: DataDescription) -> None:
         """Once, on the host and before any adapters: fit the model to the data."""
