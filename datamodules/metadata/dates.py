@@ -27,8 +27,14 @@ class UnreadableDate(RecordError):
     """The value is not a date."""
 
 
+class NoDate(UnreadableDate):
+    """The value says that there is no date, as `NA` does."""
+
+
 class AmbiguousDate(RecordError):
     """The value is one date with the day first, and another with the month first."""
+
+    value: str
 
 
 # English, French, German, Spanish, Italian, Portuguese and Dutch, without accents.
@@ -64,6 +70,8 @@ _MONTH_YEAR = re.compile(r"(\d\d?)[-/.](\d{4})")
 _SHORT_YEAR = re.compile(r"\d\d?[-/.](\d\d?|[a-z]+)[-/.]\d\d")
 _RFC_822 = re.compile(r"(?:[a-z]{3}, )?\d\d? [a-z]{3} (\d\d) \d\d:\d\d")
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
+# What people, R, pandas and databases write for a missing value.
+_NO_DATE = re.compile(r"|-+|\?|n/?a|#n/a|na[nt]|<na>|n\.d\.|null|none|nil|unknown|undated|\\n")
 _MAX_LENGTH = 100
 _EPOCH = datetime.datetime(1970, 1, 1)
 
@@ -79,7 +87,9 @@ def parse_date(value: object, order: DateOrder | None = None) -> PartialDate:
             return _checked(value, int(iso[1]), int(iso[2]), int(iso[3]))
         return _from_text(value, order)
     # pandas' NaT is a datetime, and the only one that differs from itself.
-    if isinstance(value, datetime.date) and value == value:
+    if isinstance(value, datetime.date) and value != value:
+        return parse_date(str(value))
+    if isinstance(value, datetime.date):
         return PartialDate(value.year, value.month, value.day)
     if isinstance(value, numbers.Real | Decimal) and not isinstance(value, bool):
         return _from_number(value, value)
@@ -112,6 +122,8 @@ def _from_text(value: str, order: DateOrder | None) -> PartialDate:
     if len(value) > _MAX_LENGTH:
         raise _unreadable(value)
     folded = _folded(value)
+    if _NO_DATE.fullmatch(folded):
+        raise NoDate(f"{value!r} is not a readable date")
     if re.fullmatch(r"\d{4}\.\d*[1-9]\d*", folded):
         raise _unreadable(value, "it may be a month or a fraction of a year")
     if _NUMBER.fullmatch(folded):
@@ -176,7 +188,9 @@ def _from_number(value: object, number: numbers.Real | Decimal) -> PartialDate:
 
 def _ordered(value: str, first: int, second: int, year: int, order: DateOrder | None) -> PartialDate:
     if order is None and first != second and 1 <= first <= 12 and 1 <= second <= 12:
-        raise AmbiguousDate(f"the date {value!r} may have the day or the month first")
+        error = AmbiguousDate(f"the date {value!r} may have the day or the month first")
+        error.value = value
+        raise error
     day_first = (order == "day_first") if order else (first > 12)
     month, day = (second, first) if day_first else (first, second)
     if order and month > 12 >= day:
@@ -185,11 +199,13 @@ def _ordered(value: str, first: int, second: int, year: int, order: DateOrder | 
 
 
 def _checked(value: object, year: int, month: int | None = None, day: int | None = None) -> PartialDate:
+    # What MySQL, Go and .NET write for a date that was never set.
+    if (year, month, day) in ((0, 0, 0), (1, 1, 1)):
+        raise NoDate(f"{value!r} is not a readable date: it is a placeholder")
     try:
         datetime.date(year, 1 if month is None else month, 1 if day is None else day)
     except ValueError:
         raise _unreadable(value, "there is no such day") from None
-    # What Go and .NET write for a date that was never set.
     if year == 1:
         raise _unreadable(value, "it is a placeholder")
     return PartialDate(year, month, day)

@@ -125,6 +125,11 @@ def find_value(record: Mapping[str, Any], key: str, config: MetadataConfig) -> A
     return None if _is_missing(found) else found
 
 
+def fields_behind(name: str) -> list[str]:
+    """The fields of a record in which a key, or a dotted path, may be found."""
+    return [name, name.partition(".")[0], _COLUMN + name, *_CONTAINERS]
+
+
 def available_keys(record: Mapping[str, Any]) -> set[str]:
     """The keys that this record could supply."""
     keys = {str(name).removeprefix(_COLUMN) for name, value in record.items() if not _is_missing(value)}

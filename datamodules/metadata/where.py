@@ -9,7 +9,7 @@ from typing import Any
 
 from datamodules.errors import MetalmError, RecordError, suggestion
 from datamodules.metadata.config import MetadataConfig
-from datamodules.metadata.dates import UnreadableDate, parse_date
+from datamodules.metadata.dates import AmbiguousDate, NoDate, PartialDate, UnreadableDate, parse_date
 from datamodules.metadata.document import as_text
 from datamodules.metadata.transforms import is_date
 
@@ -42,43 +42,65 @@ def matches(field: str, value: Any, wanted: Any, config: MetadataConfig) -> bool
     >>> matches("language", "de", ["en", "fr"], MetadataConfig())
     False
     """
-    if is_range(wanted):
-        if value is None:
-            return False
-        reaches_min = "min" not in wanted or _compare(field, value, wanted["min"], config) >= 0
-        if not reaches_min:
-            return False
-        return "max" not in wanted or _compare(field, value, wanted["max"], config) <= 0
-    choices = wanted if isinstance(wanted, list) else [wanted]
-    values = value if isinstance(value, list) else [value]
-    return any(_equals(field, each, choice, config) for each in values for choice in choices)
+    try:
+        if is_range(wanted):
+            return value is not None and _is_within(field, value, wanted, config)
+        choices = wanted if isinstance(wanted, list) else [wanted]
+        pairs = [(each, choice) for each in (value if isinstance(value, list) else [value]) for choice in choices]
+        # A value that is spelt as it is listed matches, whether or not it can be read as a date.
+        if any(_equals(each, choice) for each, choice in pairs):
+            return True
+        return any(_is_same_date(field, each, choice, config) for each, choice in pairs)
+    except NoDate:
+        return False
 
 
-def _equals(field: str, value: Any, wanted: Any, config: MetadataConfig) -> bool:
+def _is_within(field: str, value: Any, bounds: Mapping[str, Any], config: MetadataConfig) -> bool:
+    if "min" in bounds and _compare(field, value, bounds["min"], config) < 0:
+        return False
+    return "max" not in bounds or _compare(field, value, bounds["max"], config) <= 0
+
+
+def _equals(value: Any, wanted: Any) -> bool:
     if value is None or wanted is None:
         return value is wanted
     if isinstance(wanted, bool):
         return as_text(value).strip().casefold() in _SPELLINGS[wanted]
-    is_dated = is_date(field, config) or isinstance(value, datetime.date) or _ISO_DAY.fullmatch(str(wanted))
-    if is_dated and ":" not in str(wanted):  # A time of day is matched as it is spelt.
-        with contextlib.suppress(UnreadableDate):
-            return _compare_dates(value, wanted, config) == 0
     if isinstance(wanted, str):
         return as_text(value).strip() == wanted
     return _number(value) == wanted
 
 
+def _is_same_date(field: str, value: Any, wanted: Any, config: MetadataConfig) -> bool:
+    holds_dates = is_date(field, config) or isinstance(value, datetime.date)
+    # A time of day is matched only as it is spelt.
+    if value is None or ":" in str(wanted) or not (holds_dates or _ISO_DAY.fullmatch(str(wanted))):
+        return False
+    try:
+        listed = parse_date(wanted, config.date_order)
+        if not holds_dates:
+            parse_date(value, config.date_order)  # Such a field may hold other things beside dates.
+    except UnreadableDate:
+        return False
+    return _compare_dates(parse_date(value, config.date_order), listed) == 0
+
+
 def _compare(field: str, value: Any, bound: Any, config: MetadataConfig) -> float:
     """Below 0 if the value is less than the bound, and above 0 if it is more."""
+    may_be_number = not isinstance(bound, str) and not is_date(field, config)
     number = _number(value)
-    if number is not None and not isinstance(bound, str) and not is_date(field, config):
+    if number is not None and may_be_number:
         return number - bound
-    return _compare_dates(value, bound, config)
+    try:
+        return _compare_dates(parse_date(value, config.date_order), parse_date(bound, config.date_order))
+    except UnreadableDate as error:
+        if may_be_number and not isinstance(error, NoDate):
+            raise RecordError(f"{field} is {value!r:.40}, which cannot be compared with {bound}.") from None
+        raise
 
 
-def _compare_dates(value: Any, bound: Any, config: MetadataConfig) -> int:
-    date = parse_date(value, config.date_order)
-    for part, limit in zip(date, parse_date(bound), strict=True):
+def _compare_dates(date: PartialDate, bound: PartialDate) -> int:
+    for part, limit in zip(date, bound, strict=True):
         if part is not None and limit is not None and part != limit:
             return part - limit
     return 0
@@ -120,8 +142,9 @@ def _checked_range(setting: str, wanted: Mapping[str, Any]) -> dict[str, Any]:
         if re.search(r"\d:\d\d", bound):
             raise MetalmError(f"{setting}.{name} is {bound!r}. Dates are compared by the day, so leave the time out.")
         try:
-            parse_date(bound)
-        except RecordError:
+            with contextlib.suppress(AmbiguousDate):  # It is read in the order of the field's own dates.
+                parse_date(bound)
+        except UnreadableDate:
             raise MetalmError(f"{setting}.{name} is {bound!r}. Give a number, or a date such as 2015-06-30.") from None
     return bounds
 

@@ -6,20 +6,25 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
-import chardet
-
-from datamodules.errors import MetalmError, log
 from datamodules.sources.records import MAX_RECORD_CHARACTERS, is_unicode, mend_surrogates, too_large
 
-BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-_LIKE_TOKEN_IDS = ("utf-32-le", "utf-32-be")  # What passes for UTF-32 without a mark is an array of integers.
+# The little-endian mark of UTF-32 starts with that of UTF-16, so it comes first.
+_MARKED_ENCODINGS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+BYTE_ORDER_MARKS = tuple(_MARKED_ENCODINGS)
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 class DamagedLine(str):
-    """A line with bytes that its file's encoding does not allow."""
+    """Text with bytes that its file's encoding does not allow."""
 
     cause: str
+    lines_before: int  # Those of this text that come before the first such byte.
 
 
 class TextFile:
@@ -27,8 +32,8 @@ class TextFile:
 
     def __init__(self, name: str, head: bytes, stream: IO[bytes], encoding: str | None) -> None:
         self.name = name
-        if encoding is None or head.startswith(BYTE_ORDER_MARKS):
-            encoding = _detect_encoding(name, head)
+        marked = (named for mark, named in _MARKED_ENCODINGS.items() if head.startswith(mark))
+        encoding = next(marked, encoding or "utf-8")
         self._encoding = codecs.lookup(encoding).name
         self._wide = self._encoding.startswith(("utf-16", "utf-32"))
         errors = "surrogatepass" if self._wide else "surrogateescape"
@@ -49,18 +54,14 @@ class TextFile:
             if line.endswith("\r\n"):
                 line = line[:-2].rstrip("\r") + "\n"
             # Files joined with cat keep their byte-order marks.
-            yield line if line.isascii() else self._checked(line.lstrip("\ufeff"))
+            yield line if line.isascii() else self.checked(line.lstrip("\ufeff"))
 
-    def read(self, size: int, line: int) -> str:
-        """The next `size` characters, which start on `line`."""
-        block = self._stream.read(size)
-        checked = block if block.isascii() else self._checked(block)
-        if isinstance(checked, DamagedLine):
-            line += _ESCAPED_BYTE.split(block, maxsplit=1)[0].count("\n")
-            raise MetalmError(f"{self.name}, line {line}: {checked.cause}. Mend the file.")
-        return checked
+    def read(self, size: int) -> str:
+        """The next `size` characters, which the caller passes through `checked`."""
+        return self._stream.read(size)
 
-    def _checked(self, text: str) -> str:
+    def checked(self, text: str) -> str:
+        """The text without surrogates, as a `DamagedLine` if any of them stands for a byte that was not decoded."""
         if is_unicode(text):
             return text
         if self._wide:
@@ -72,16 +73,9 @@ class TextFile:
             byte = raw[error.start]
         damaged = DamagedLine(mend_surrogates(text))
         encoding = self._encoding.removesuffix("-sig").upper()
-        damaged.cause = f"byte 0x{byte:02X} is not valid {encoding} (for another encoding, set data.read.encoding)"
+        damaged.cause = (
+            f"byte 0x{byte:02X} is not valid {encoding} "
+            "(save the file as UTF-8, or set data.read.encoding: cp1252 is Excel's usual one)"
+        )
+        damaged.lines_before = _ESCAPED_BYTE.split(text, maxsplit=1)[0].count("\n")
         return damaged
-
-
-def _detect_encoding(name: str, head: bytes) -> str:
-    era = chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect(head, encoding_era=era, prefer_superset=True, exclude_encodings=_LIKE_TOKEN_IDS)["encoding"]
-    # A head of plain ASCII fits most encodings, and what follows it is usually UTF-8.
-    if found is None or head.decode(found, "replace") == head.decode("utf-8", "replace"):
-        return "utf-8"
-    if not found.lower().startswith("utf"):
-        log.warning("%s: not UTF-8; reading it as %s. If that is wrong, set data.read.encoding.", name, found)
-    return found

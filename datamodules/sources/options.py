@@ -54,13 +54,14 @@ class ReadOptions:
 
     Args:
         format: The files' format. By default it is taken from the extension, then from the content.
-        encoding: The text encoding of files without a byte-order mark. By default UTF-8, or else what
-            chardet finds.
+        encoding: The text encoding of files without a byte-order mark. By default UTF-8. Excel's usual one is `cp1252`.
         delimiter: The character between a table's cells, or `tab`. By default it is found from the header.
-        quoting: Whether double quotes enclose a table's cells. By default they do in CSV, and are text in TSV.
+        quoting: Whether double quotes enclose a table's cells. By default they do in CSV. In TSV they do if the
+            file is quoted as pandas or a spreadsheet would quote it.
         columns: Names for the columns of a table that has no header.
         documents: What one document of a plain-text file is: the whole `file`, a `line`, or a `paragraph`
             between blank lines. By default a file, and a line for text to text and classification.
+        sheet: The one sheet of a workbook to read. By default, every sheet that has the table's columns.
     """
 
     format: Format | None = None
@@ -69,6 +70,7 @@ class ReadOptions:
     quoting: bool | None = None
     columns: tuple[str, ...] | None = None
     documents: TextUnit | None = None
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         if self.format is not None:
@@ -91,3 +93,15 @@ class ReadOptions:
             if isinstance(self.columns, str) or not self.columns or len(set(self.columns)) < len(self.columns):
                 raise MetalmError(f"data.read.columns: {self.columns!r} is not a list of distinct names.")
             object.__setattr__(self, "columns", tuple(self.columns))
+
+
+@dataclass(frozen=True)
+class CorpusOptions(ReadOptions):
+    """The user's options, and what the task knows about its own fields."""
+
+    default_columns: tuple[str, ...] = ()  # Those of a TSV file that has no header.
+    fields_in_use: tuple[str, ...] | None = None  # Parquet and Arrow leave the others unread. None means all.
+
+    @classmethod
+    def of(cls, options: ReadOptions) -> "CorpusOptions":
+        return cls(**vars(options))

@@ -46,6 +46,8 @@ _MARKUP = [
     (re.compile(r"\{\\rtf\d"), "RTF. Save it as plain text"),
 ]
 _CONTROL = re.compile("[\x00-\x08\x0e-\x1a]")
+# UTF-16 without a byte-order mark and ISO-2022-JP are valid UTF-8 too, so decoding them would raise no error.
+_PASSES_FOR_UTF8 = re.compile(rb"\A\x00{0,3}(?:[^\x00]\x00{1,3}){4}|\x1b\$B")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^\n]*"\s*:')
 
 
@@ -132,7 +134,7 @@ def read_file(
             yield from read_crawl(file.name, stream)
             return
         if claimed == "arrow" and not head.startswith(b"ARROW1"):
-            yield from read_arrow(file.name, stream, is_stream=True, expected=expected)
+            yield from read_arrow(file.name, stream, options, expected, is_stream=True)
             return
         if claimed not in ("parquet", "arrow", "xlsx"):
             if part is not None:
@@ -151,9 +153,9 @@ def read_file(
         if claimed == "xlsx":
             yield from read_workbook(file.name, raw, options, expected)
         elif claimed == "arrow":
-            yield from read_arrow(file.name, raw, is_stream=False, expected=expected)
+            yield from read_arrow(file.name, raw, options, expected, is_stream=False)
         else:
-            yield from read_parquet(file.name, raw, expected, part)
+            yield from read_parquet(file.name, raw, options, expected, part)
 
 
 def _checked_format(file: SourceFile, head: bytes, claimed: Format | None, options: ReadOptions) -> Format | None:
@@ -168,9 +170,11 @@ def _checked_format(file: SourceFile, head: bytes, claimed: Format | None, optio
     signed = next((format for signature, format in _SIGNATURES if head.startswith(signature)), None)
     if signed == "warc" and options.format == "text":
         return "text"
-    # An array of token ids, such as nanoGPT's train.bin, can pass for UTF-16.
-    if not (signed or claimed or options.encoding or head.startswith(BYTE_ORDER_MARKS)):
-        _require_text(file.name, head.decode("latin-1"))
+    if not (signed or options.encoding or head.startswith(BYTE_ORDER_MARKS)) and _PASSES_FOR_UTF8.search(head):
+        raise MetalmError(
+            f"{file.name}: this does not look like text in UTF-8. If it is text, set data.read.encoding, such as "
+            "utf-16-le or iso2022_jp."
+        )
     if signed:
         return signed
     return None if claimed == "xlsx" else claimed  # Some programs call a CSV file .xlsx.

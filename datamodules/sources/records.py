@@ -44,6 +44,13 @@ class Part(NamedTuple):
     lines_before: int = 0  # Between the header and the part.
 
 
+class Unread:
+    """Stands for the value of a column that is not in use, so that messages can still list the column."""
+
+    def __str__(self) -> str:
+        raise AssertionError("A field was looked up that its corpus did not ask the reader for.")
+
+
 def too_large(place: str, remedy: str = "Split it into smaller records.") -> MetalmError:
     """An error and not a `BadRecord`, since skipping such a record could mean decompressing terabytes."""
     return MetalmError(f"{place}: the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters. {remedy}")

@@ -34,7 +34,7 @@ class _LineFormat(NamedTuple):
 
     description: str  # What was detected at the file's start. It goes into every part's digest.
     header_lines: int = 0
-    quoted: Dialect | None = None  # Set for a table with quoted cells, which may hold line ends.
+    quoted: Dialect | None = None  # Set for a table whose cells may be quoted, and so may hold line ends.
     paragraphs: bool = False
 
 
@@ -135,8 +135,8 @@ def _line_format(file: SourceFile, raw: IO[bytes], options: ReadOptions, expecte
         return _LineFormat("jsonl") if is_json_lines(text.head) else None
     if format in ("csv", "tsv"):
         layout = find_layout(file.name, text.head, format == "tsv", options, expected)
-        quoted = layout.dialect if layout.dialect.quoting else None
-        return _LineFormat(repr(layout.dialect), layout.skip, quoted)
+        quoted = None if layout.dialect.quoting is False else layout.dialect
+        return _LineFormat(repr(layout), layout.skip, quoted)
     if format == "text" and options.documents in ("line", "paragraph"):
         return _LineFormat("text", paragraphs=options.documents == "paragraph")
     return None

@@ -12,8 +12,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from datamodules.errors import MetalmError, RecordError
-from datamodules.metadata.document import read_text
+from datamodules.metadata.document import fields_behind, read_text
 from datamodules.sources import BadRecord, ReadOptions, Record, Source
+from datamodules.sources.options import CorpusOptions
+from datamodules.sources.records import Unread
 from datamodules.sources.shards import Shard
 from datamodules.store.arrays import StoreWriter
 from datamodules.store.tokenising import TextTokenizer
@@ -34,12 +36,21 @@ class LabelSet(str):
         return cls(json.dumps(sorted(labels), ensure_ascii=False))
 
 
+class MaybeFlags(LabelSet):
+    """A list of 0s and 1s in its own order: a flag for each class if all the shard's lists are like it."""
+
+
+class MaybeUnlabelled(str):
+    """The label -1: no label if the shard's other labels are names."""
+
+
 class Texts(NamedTuple):
     """What a record gives beside its metadata. None is a part that it does not have."""
 
     first: str
     second: str | None = None  # The other text of a pair, or a target.
     label: str | float | None = None
+    class_names: tuple[str, ...] = ()  # Of the label's column, if it is a `datasets.ClassLabel`.
 
 
 class Document(NamedTuple):
@@ -87,7 +98,10 @@ class Corpus:
         return None
 
     def records(self, shard: Shard, other_fields: Sequence[str] = ()) -> Iterator[Record | BadRecord]:
-        return shard.records(self.options, [*self.text_fields, *other_fields])
+        """Only the text fields and `other_fields` may be looked up in them."""
+        expected = [*self.text_fields, *other_fields]
+        in_use = tuple(field for name in expected for field in fields_behind(name))
+        return shard.records(dataclasses.replace(CorpusOptions.of(self.options), fields_in_use=in_use), expected)
 
 
 class BadRecords:
@@ -112,7 +126,8 @@ class BadRecords:
             file.write(json.dumps(record._asdict() | {"place": self._shard.locate(place)}) + "\n")
 
     def reject(self, number: int, record: Record, error: RecordError) -> None:
-        self.add(number, BadRecord(record.place, str(error), json.dumps(dict(record.fields), default=str)))
+        read = {name: value for name, value in record.fields.items() if not isinstance(value, Unread)}
+        self.add(number, BadRecord(record.place, str(error), json.dumps(read, default=str)))
 
 
 def bad_record_error(shard: Shard, first: Mapping[str, Any]) -> MetalmError:

@@ -27,6 +27,10 @@ class SpanCorpus(Corpus):
     key: str
     path: str | None = None
 
+    @property
+    def text_fields(self) -> list[str]:
+        return [self.text_field, self.path or self.key]
+
     def settings(self) -> list[Any]:
         return [*super().settings(), "spans", self.key, self.path]
 

@@ -39,6 +39,8 @@ def _plain(value: Any) -> Any:
     """What Parquet and data sets can hold, and JSON cannot."""
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
+    if isinstance(value, float):  # orjson takes no subclass of it.
+        return float(value)
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return value.tolist() if hasattr(value, "tolist") else str(value)

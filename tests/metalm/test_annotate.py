@@ -68,7 +68,7 @@ def test_saved_pages_are_read_in_their_declared_encoding():
 def test_a_page_with_a_stray_byte_is_one_bad_record():
     Path("a.html").write_bytes("<p>Привет".encode() + b"\xff")
     Path("b.html").write_text("<p>b")
-    with pytest.raises(MetalmError, match=r"a\.html: line 1: .* set read\.encoding"):
+    with pytest.raises(MetalmError, match=r"a\.html, line 1: .* set read\.encoding"):
         annotate("*.html", "out.jsonl")
     assert [record["text"] for record in annotated("*.html", on_bad_record="skip")] == ["b"]
 

@@ -197,9 +197,10 @@ class _Cursor:
             except ValueError as error:
                 raise self.broken(_syntax_error(error)) from None
         place = f"{self._file.name}, line {self._line}, record {number}"
-        record = _record(place, value, self._text[self._at : end], needs_mending=True)
+        raw = self._text[self._at : end]
         self.advance(end - self._at)
-        return record
+        checked = self._file.checked(raw)
+        return _record(place, value, raw, needs_mending=True) if checked is raw else parse_line(place, checked)
 
     def broken(self, cause: str) -> MetalmError:
         # Unlike in JSON Lines, there is no telling where the next record starts.
@@ -213,7 +214,7 @@ class _Cursor:
             raise too_large(f"{self._file.name}, line {self._line}", "Save the records as JSON Lines, or split them.")
         # Doubling keeps the repeated parsing of one long record linear.
         size = min(max(_BLOCK, held), MAX_RECORD_CHARACTERS + 1 - held)
-        block = self._file.read(size, self._line + self._text.count("\n", self._at))
+        block = self._file.read(size)
         if block:
             self._text = self._text[self._at :] + block
             self._at = 0

@@ -18,16 +18,17 @@ def read_plain_text(file: TextFile, unit: TextUnit) -> Iterator[Record | BadReco
 def _whole(file: TextFile) -> Iterator[Record | BadRecord]:
     blocks = []
     size = 0
-    line = 1
-    while block := file.read(1 << 20, line):
+    while block := file.read(1 << 20):
         blocks.append(block)
         size += len(block)
-        line += block.count("\n")
         if size > MAX_RECORD_CHARACTERS:
             raise too_large(file.name, _SPLIT_IT)
-    # Editors differ on whether a file ends with a newline, and the document should not.
-    text = "".join(blocks).lstrip("\ufeff").replace("\r\n", "\n").strip("\n")
-    yield Record(file.name, {"text": text})
+    text = file.checked("".join(blocks))
+    if isinstance(text, DamagedLine):
+        yield _document(file, text.lines_before + 1, text, text.cause)
+    else:
+        # Editors differ on whether a file ends with a newline, and the document should not.
+        yield Record(file.name, {"text": text.lstrip("\ufeff").replace("\r\n", "\n").strip("\n")})
 
 
 def _lines(file: TextFile) -> Iterator[Record | BadRecord]:

@@ -11,14 +11,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from datamodules.errors import MetalmError
-from datamodules.sources.options import ReadOptions
-from datamodules.sources.records import loose_name, match_names
+from datamodules.sources.options import CorpusOptions, ReadOptions
+from datamodules.sources.records import is_unicode, loose_name, match_names
 
 _DELIMITERS = ",\t;|"
 _SEPARATOR_HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
 _SAMPLE_ROWS = 40
 _MAX_TITLE_ROWS = 10
 _LONG_NAME = 64
+# Up to three words with no full stop, as in `question`, `source_text` or `Answer (German):`.
+_LIKE_A_NAME = re.compile(r"(?=.{1,32}$)#? ?[^\W\d](?:[\w\-/:#()\[\]]|\.\w)*(?: [\w\-/:#()\[\]]+){0,2}")
+
+
+class NoHeader(MetalmError):
+    """No row of a table names any of the expected fields."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class Dialect:
     """`padded` means that a space follows each delimiter, as in `a, "b"`."""
 
     delimiter: str
-    quoting: bool
+    quoting: bool | None  # None in a TSV file, whose rows will show it.
     padded: bool = False
 
     def split(self, line: str) -> list[str]:
@@ -68,22 +74,58 @@ def find_layout(name: str, head: str, is_tsv: bool, options: ReadOptions, expect
         delimiters = [usual, *(each for each in _DELIMITERS if each != usual)]
     dialects = []
     for delimiter in delimiters:
-        usual_quoting = not (is_tsv and delimiter == "\t")
+        usual_quoting = None if is_tsv and delimiter == "\t" else True
         dialects.append(Dialect(delimiter, usual_quoting if options.quoting is None else options.quoting))
     if options.columns:
         return _headerless(lines, start, dialects, options.columns)
+    default_columns = CorpusOptions.of(options).default_columns
+    if is_tsv and default_columns and not _has_header(name, lines, dialects[0], expected):
+        # Test data may lack the column of answers.
+        width = max(len(dialects[0].split(line)) for line in lines)
+        return Layout(dialects[0], list(default_columns[:width]), None, start)
 
     dialect, row = _by_names(name, lines, dialects, expected) if expected else _by_shape(lines, dialects)
+    _require_titles_above(name, lines, dialect, row, start)
     cells = lines[row].split(dialect.delimiter)
     # No one types quotes around every name of a header: a program that quotes cells wrote this file.
     all_quoted = all(re.fullmatch(r'".*"', cell.strip()) for cell in cells if cell)
-    quoting = dialect.quoting or (all_quoted and options.quoting is None)
+    quoting = True if all_quoted and dialect.quoting is None else dialect.quoting
     padded = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]) and not cells[0].startswith(" ")
     dialect = Dialect(dialect.delimiter, quoting, padded)
     header = [cell.strip() for cell in dialect.split(lines[row])]
     header_line = start + row + 1
     names = match_names(header, expected, f"{name}, line {header_line}")
     return Layout(dialect, _distinct(names), header, skip=header_line)
+
+
+def _has_header(name: str, lines: list[str], dialect: Dialect, expected: Sequence[str]) -> bool:
+    """For a table that needs none. A first row that may be either a header or an example is refused."""
+    wanted = {loose_name(field) for field in expected}
+    rows = [[cell.strip().strip('"') for cell in dialect.split(line)] for line in lines if line.strip()]
+    hits = [len(wanted.intersection(map(loose_name, cells))) for cells in rows[: _MAX_TITLE_ROWS + 1]]
+    first, *others = rows or [[]]
+    # One field's name beside a cell of prose is no header, but an answer that happens to be the word "text".
+    if max(hits, default=0) > 1 or (any(hits[:1]) and not any(" " in cell for cell in first)):
+        return True
+    # pandas numbers the columns that have no names.
+    is_like_names = all(_LIKE_A_NAME.fullmatch(cell) for cell in first if cell) or first == ["0", "1"]
+    recurs = any(cell and cell == below for cells in others for cell, below in zip(first, cells, strict=False))
+    if is_like_names and others and not recurs:
+        raise MetalmError(
+            f"{name}: the first row, {first}, may be a header or an example. If it is a header, name its columns in "
+            "data.input_template and data.target_template. If not, name them in data.read.columns, as [text,label]."
+        )
+    return False
+
+
+def _require_titles_above(name: str, lines: list[str], dialect: Dialect, row: int, start: int) -> None:
+    """Rows above the header are titles if they are narrower than it, or if an empty row sets them apart."""
+    *above, width = (sum(1 for cell in dialect.split(line) if cell.strip()) for line in lines[: row + 1])
+    if above and above[-1] and max(above) >= width:
+        raise MetalmError(
+            f"{name}, line {start + row + 1}: this may be the header, but the rows above it may be records. "
+            "Remove those rows, or set data.read.columns if the table has no header."
+        )
 
 
 def _headerless(lines: list[str], start: int, dialects: list[Dialect], columns: Sequence[str]) -> Layout:
@@ -123,9 +165,10 @@ def _by_names(name: str, lines: list[str], dialects: list[Dialect], expected: Se
     if best is None:
         dialect, row = _by_shape(lines, dialects)
         found = ", ".join(repr(cell[:40]) for cell in dialect.split(lines[row])[:20])
-        raise MetalmError(
+        setting = "delimiter" if is_unicode("".join(lines)) else "encoding"
+        raise NoHeader(
             f"{name}: no column is named {expected[0]!r}; line {row + 1} has {found}. Name one of those as the field, "
-            "or set data.read.columns if the table has no header, or data.read.delimiter."
+            f"or set data.read.columns if the table has no header, or data.read.{setting}."
         )
     return best.dialect, best.row
 

@@ -2,22 +2,21 @@
 
 import csv
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 
-from datamodules.errors import MetalmError, log
+from datamodules.errors import MetalmError
+from datamodules.sources.compression import HEAD_BYTES
 from datamodules.sources.decoding import DamagedLine, TextFile
 from datamodules.sources.formats.table_layout import Dialect, Layout, find_layout
+from datamodules.sources.formats.tsv_quoting import are_cells_quoted, has_quoted_cell
 from datamodules.sources.options import ReadOptions
 from datamodules.sources.records import MAX_RECORD_CHARACTERS, MAX_RECORD_VALUES, BadRecord, Record, too_large
 
 # Its first line's number, its cells or the reason why it has none, and its text. It is a plain tuple for speed.
 _Row = tuple[int, list[str] | str, str]
+_Lines = Iterator[tuple[int, str]]
 
-_SPREADSHEET_QUOTED = re.compile(r'(?:^|\t)"[^"\t]*+(?:""[^"\t]*+)++"(?:\t|$)')
-_FIGURES = r"[^\w\n]*+\d[\W\d]*+"
-_TOTAL = re.compile(rf"\W*+(?:(?:grand |sub)?total(?:s|e|es)?|sum|summe|gesamt|totaal|合计|合計){_FIGURES}", re.I)
-_WORD_AND_FIGURES = re.compile(rf"\W*+[^\W\d]++{_FIGURES}")
+_QUOTED_AMONG_LITERAL = "a cell is quoted, but in other rows quotes are text (set data.read.quoting to true or false)"
 
 
 def read_table(
@@ -31,42 +30,26 @@ def read_table(
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS + 1))
     layout = find_layout(file.name, file.head, is_tsv, options, expected)
     lines = _within_limits(file, layout.dialect)
-    above = [line for _, line in itertools.islice(lines, layout.skip)][:-1]
-    titles = [line.strip() for line in above if line.strip(f" \n{layout.dialect.delimiter}")]
-    if titles:
-        log.warning("%s: the header is line %d; left out %r above it.", file.name, layout.skip, titles[0][:60])
-    if layout.dialect.quoting:
+    for number, line in itertools.islice(lines, layout.skip):
+        if number == layout.skip and isinstance(line, DamagedLine):
+            raise MetalmError(f"{file.name}, line {number}: in the header, {line.cause}.")
+    if layout.dialect.quoting is None:
+        rows = _tsv_rows(file, lines, layout)
+    elif layout.dialect.quoting:
         rows = _quoted_rows(file.name, lines, layout.dialect)
     else:
-        rows = _literal_rows(file.name, lines, layout.dialect, warn=options.quoting is None)
+        rows = (_literal_row(number, line, layout.dialect) for number, line in lines)
     width = len(layout.names)
-    rows = ((number, cells, raw) for number, cells, raw in rows if isinstance(cells, str) or _holds_data(cells, layout))
-    for number, cells, raw in _without_totals(file.name, rows):
+    for number, cells, raw in rows:
         place = f"{file.name}, line {number}"
         if isinstance(cells, str):
             yield BadRecord(place, cells, raw)
+        elif not _holds_data(cells, layout):
+            continue
         elif len(cells) < width or any(cell.strip() for cell in cells[width:]):
             yield BadRecord(place, _wrong_width(len(cells), layout), raw)
         else:
             yield Record(place, dict(zip(layout.names, cells, strict=False)))
-
-
-def _without_totals(name: str, rows: Iterator[_Row]) -> Iterator[_Row]:
-    """Drop a last row that is the word Total and figures, unless the row before is like it, as in a word list."""
-    held = None
-    previous = ""
-    for row in rows:
-        if held is not None:
-            yield held
-        _, cells, raw = row
-        is_total = previous and _TOTAL.fullmatch(raw) and not _WORD_AND_FIGURES.fullmatch(previous)
-        held = row if is_total and len(cells) > 1 else None
-        previous = raw
-        if held is None:
-            yield row
-    if held is not None:
-        _, _, raw = held
-        log.warning("%s: left out the last row, %r, as a row of totals.", name, raw[:60])
 
 
 def _holds_data(cells: list[str], layout: Layout) -> bool:
@@ -78,10 +61,10 @@ def _wrong_width(count: int, layout: Layout) -> str:
     names = "the header names" if layout.header else "data.read.columns names"
     cells = "cell" if count == 1 else "cells"
     cause = f"the row has {count} {cells}, but {names} {len(layout.names)}"
-    return cause if layout.dialect.quoting else f"{cause} (quotes are read as text, unless data.read.quoting=true)"
+    return cause if layout.dialect.quoting else f"{cause} (if quotes enclose cells, set data.read.quoting=true)"
 
 
-def _within_limits(file: TextFile, dialect: Dialect) -> Iterator[tuple[int, str]]:
+def _within_limits(file: TextFile, dialect: Dialect) -> _Lines:
     for number, line in enumerate(file.lines(), 1):
         if len(line) > MAX_RECORD_VALUES and line.count(dialect.delimiter) > MAX_RECORD_VALUES:
             raise MetalmError(
@@ -91,27 +74,43 @@ def _within_limits(file: TextFile, dialect: Dialect) -> Iterator[tuple[int, str]
         yield number, line
 
 
-def _literal_rows(name: str, lines: Iterator[tuple[int, str]], dialect: Dialect, warn: bool) -> Iterator[_Row]:
+def _tsv_rows(file: TextFile, lines: _Lines, layout: Layout) -> Iterator[_Row]:
+    """Rows without a quote read the same either way. Those from the first quote on show whether cells are quoted."""
+    sample: list[tuple[int, str]] = []
+    size = 0
     for number, line in lines:
-        raw = line.removesuffix("\n")
-        if warn and '""' in raw and _SPREADSHEET_QUOTED.search(raw):
-            warn = False
-            log.warning(
-                "%s, line %d: a cell looks quoted by a spreadsheet, but quotes in TSV are read as text. "
-                "Set data.read.quoting=true to undo the quoting, or false to keep it.",
-                name,
-                number,
-            )
-        cells = raw.split(dialect.delimiter)
-        if dialect.padded:
-            cells[1:] = [cell.removeprefix(" ") for cell in cells[1:]]
-        if isinstance(line, DamagedLine):
-            yield number, line.cause, raw
-        else:
-            yield number, cells, raw
+        if not sample and '"' not in line:
+            yield _literal_row(number, line, layout.dialect)
+            continue
+        sample.append((number, line))
+        size += len(line)
+        if size > HEAD_BYTES:
+            break
+    if not sample:
+        return
+    first, _ = sample[0]
+    before = "\n".join(file.head.split("\n")[layout.skip : first - 1])
+    text = "".join(line for _, line in sample)
+    rest = itertools.chain(sample, lines)
+    if are_cells_quoted(f"{file.name}, line {first}", before, text, len(layout.names)):
+        yield from _quoted_rows(file.name, rest, layout.dialect)
+        return
+    for number, line in rest:
+        _, cells, raw = _literal_row(number, line, layout.dialect)
+        yield number, _QUOTED_AMONG_LITERAL if has_quoted_cell(raw) else cells, raw
 
 
-def _quoted_rows(name: str, lines: Iterator[tuple[int, str]], dialect: Dialect) -> Iterator[_Row]:
+def _literal_row(number: int, line: str, dialect: Dialect) -> _Row:
+    raw = line.removesuffix("\n")
+    if isinstance(line, DamagedLine):
+        return number, line.cause, raw
+    cells = raw.split(dialect.delimiter)
+    if dialect.padded:
+        cells[1:] = [cell.removeprefix(" ") for cell in cells[1:]]
+    return number, cells, raw
+
+
+def _quoted_rows(name: str, lines: _Lines, dialect: Dialect) -> Iterator[_Row]:
     held: list[str] = []
     first = size = 0
 

@@ -1,20 +1,27 @@
-"""An Excel workbook's first sheet, as the CSV that it would be saved as."""
+"""An Excel workbook's sheets, each as the CSV that it would be saved as."""
 
 import csv
 import datetime
 import io
+import itertools
+import re
 import tempfile
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import IO, Any
 
-from datamodules.errors import log
+from datamodules.errors import MetalmError
 from datamodules.sources.compression import decompressed
 from datamodules.sources.decoding import TextFile
+from datamodules.sources.formats.table_layout import NoHeader, find_layout
 from datamodules.sources.formats.tables import read_table
 from datamodules.sources.options import ReadOptions
 from datamodules.sources.records import MAX_RECORD_CHARACTERS, BadRecord, Record, too_large
+
+_SAMPLE_ROWS = 40
+_SPLIT_NAME = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])", re.IGNORECASE)
+_CHOOSE = "Name the sheet to read in data.read.sheet, or save each sheet as a file of its own."
 
 
 def read_workbook(
@@ -26,27 +33,66 @@ def read_workbook(
     parts = zipfile.ZipFile(stream).infolist()
     if any(part.file_size > MAX_RECORD_CHARACTERS for part in parts if "sharedStrings" in part.filename):
         raise too_large(name, "A workbook counts as one record. Save it as CSV.")
-    first, *others = openpyxl.load_workbook(stream, read_only=True, data_only=True).worksheets
-    if others:
-        log.warning("%s: only the first sheet, %r, is read. Save any other as a file of its own.", name, first.title)
-    first.reset_dimensions()  # Some programs write a wrong size, which would cut the sheet short.
-    with tempfile.TemporaryFile() as table:
-        text = io.TextIOWrapper(table, "utf-8", newline="")
-        writer = csv.writer(text)
-        width = 0
-        for row in first.iter_rows(values_only=True):
-            width = max(width, len(row))
-            padding = [""] * (width - len(row))
-            writer.writerow([*map(_cell, row), *padding])
-        text.flush()
-        table.seek(0)
-        as_csv = replace(options, delimiter=",", quoting=True)
-        head, content = decompressed(table)
-        file = TextFile(name, head, content, "utf-8")
-        yield from read_table(file, is_tsv=False, options=as_csv, expected=expected)
+    sheets = openpyxl.load_workbook(stream, read_only=True, data_only=True).worksheets
+    for sheet in sheets:
+        sheet.reset_dimensions()  # Some programs write a wrong size, which would cut the sheet short.
+    as_csv = replace(options, delimiter=",", quoting=True)
+    for sheet in _tables(name, sheets, as_csv, expected):
+        with tempfile.TemporaryFile() as table:
+            text = io.TextIOWrapper(table, "utf-8", newline="")
+            csv.writer(text).writerows(_rows(sheet))
+            text.flush()
+            table.seek(0)
+            head, content = decompressed(table)
+            file = TextFile(name if len(sheets) == 1 else f"{name}, sheet {sheet.title!r}", head, content, "utf-8")
+            yield from read_table(file, is_tsv=False, options=as_csv, expected=expected)
 
 
-def _cell(value: Any) -> Any:
+def _tables(name: str, sheets: list[Any], options: ReadOptions, expected: Sequence[str]) -> list[Any]:
+    """The sheets that hold records. One that has other columns, and fewer, is a cover or notes."""
+    if options.sheet is not None:
+        titles = [sheet.title for sheet in sheets]
+        if options.sheet not in titles:
+            raise MetalmError(f"{name}: there is no sheet {options.sheet!r}. Set data.read.sheet to one of {titles}.")
+        return [sheets[titles.index(options.sheet)]]
+    samples = {sheet: list(itertools.islice(filter(any, _rows(sheet)), _SAMPLE_ROWS)) for sheet in sheets}
+    sheets = [sheet for sheet in sheets if samples[sheet]]
+    if len(sheets) < 2:
+        return sheets
+    columns = {sheet: _columns(f"{name}, sheet {sheet.title!r}", sheet, options, expected) for sheet in sheets}
+    text_field = next((field for field in expected if any(field in names for names in columns.values())), None)
+    tables = [sheet for sheet in sheets if text_field is None or text_field in columns[sheet]]
+    width = min(len(columns[sheet]) for sheet in tables)
+    for sheet in sheets:
+        if sheet not in tables and max(sum(map(bool, row)) for row in samples[sheet]) >= width:
+            doubt = f"has no column {text_field!r}, but may hold records"
+        elif sheet in tables and len(tables) > 1 and sheet.sheet_state != "visible":
+            doubt = "is hidden, and may not be meant as data"
+        elif sheet in tables and len(tables) > 1 and _SPLIT_NAME.search(sheet.title):
+            doubt = "may be another split than the others"
+        else:
+            continue
+        raise MetalmError(f"{name}: the sheet {sheet.title!r} {doubt}. {_CHOOSE}")
+    return tables
+
+
+def _columns(name: str, sheet: Any, options: ReadOptions, expected: Sequence[str]) -> list[str]:
+    head = io.StringIO()
+    csv.writer(head, lineterminator="\n").writerows(itertools.islice(_rows(sheet), _SAMPLE_ROWS))
+    try:
+        return find_layout(name, head.getvalue(), False, options, expected).names
+    except NoHeader:
+        return []
+
+
+def _rows(sheet: Any) -> Iterator[list[str]]:
+    width = 0
+    for row in sheet.iter_rows(values_only=True):
+        width = max(width, len(row))
+        yield [*map(_cell, row), *[""] * (width - len(row))]
+
+
+def _cell(value: Any) -> str:
     if isinstance(value, datetime.datetime):
         return value.isoformat().removesuffix("T00:00:00")
-    return value
+    return "" if value is None else str(value)

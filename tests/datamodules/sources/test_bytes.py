@@ -23,36 +23,37 @@ COMPRESSORS = {"gz": gzip.compress, "zst": zstandard.compress, "bz2": bz2.compre
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-def test_common_encodings_need_no_setting(name, encoding, caplog):
-    assert rows(name, FILES[name].encode(encoding)) == [{"text": TEXT}]
-    assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("setting", [None, "cp1252"])
+def test_a_byte_order_mark_names_the_encoding(name, encoding, setting):
+    assert rows(name, f"\ufeff{FILES[name]}".encode(encoding), encoding=setting) == [{"text": TEXT}]
 
 
-def test_windows_1252_is_recognised_in_a_header():
-    assert rows("a.csv", "text,catégorie\na,b\n".encode("cp1252")) == [{"text": "a", "catégorie": "b"}]
-
-
+@pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize(
-    ("text", "encoding", "named"),
-    [
-        ("Привет мир", "cp1251", "Windows-1251"),
-        ("Zażółć gęślą jaźń", "cp1250", "Windows-1250"),
-        ("東京の港", "shift_jis", "CP932"),
-        ("東京の港", "iso2022_jp", "ISO-2022-JP"),
-    ],
+    ("text", "encoding"),
+    [(TEXT, "cp1252"), (TEXT, "mac_roman"), ("Привет мир", "cp1251"), ("Łódź", "cp1250"), ("東京の港", "shift_jis")],
 )
-def test_other_encodings_are_read_with_a_warning_that_names_them(text, encoding, named, caplog):
-    assert rows("a.csv", f"text\nplain\n{text}\n".encode(encoding))[1] == {"text": text}
-    assert named in caplog.text
+def test_a_code_page_is_a_bad_record_until_it_is_named(name, text, encoding):
+    content = FILES[name].replace(TEXT, text).encode(encoding)
+    (bad,) = records(name, content)
+    assert isinstance(bad, BadRecord) and "data.read.encoding: cp1252" in bad.cause
+    assert rows(name, content, encoding=encoding) == [{"text": text}]
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("Привет мир", "cp1251"), ("café", "cp1252")])
-def test_another_encoding_far_into_a_file_is_a_bad_record_until_named(text, encoding):
-    content = f"text\n{'a' * 70_000}\n{text}\n".encode(encoding)
-    _, bad = records("a.csv", content)
-    assert bad.place == "a.csv, line 3" and "data.read.encoding" in bad.cause
-    assert rows("a.csv", content, encoding=encoding)[1] == {"text": text}
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "iso2022_jp"])
+def test_an_encoding_that_passes_for_utf8_is_refused_until_it_is_named(name, encoding):
+    content = FILES[name].replace(TEXT, "Ferry to 東京").encode(encoding)
+    with pytest.raises(MetalmError, match=r"set data\.read\.encoding"):
+        records(name, content)
+    assert rows(name, content, encoding=encoding) == [{"text": "Ferry to 東京"}]
+
+
+@pytest.mark.parametrize("field", ["text", "catégorie"])
+def test_a_header_in_a_code_page_stops_the_run(field):
+    with pytest.raises(MetalmError, match=r"line 1.*data\.read\.encoding"):
+        records("a.csv", "text,catégorie\na,b\n".encode("cp1252"), expected=[field])
 
 
 @pytest.mark.parametrize("start", ['<meta charset="windows-1251">', "\x1b[31mred\x1b[0m \x1b$", "a\0b"])
@@ -61,19 +62,20 @@ def test_what_ascii_holds_does_not_change_the_encoding_of_the_rest(start):
     assert rows("a.txt", text, format="text") == [{"text": text}]
 
 
-@pytest.mark.parametrize(("padding", "encoding"), [(70_000, None), (0, "utf-8")])
-def test_a_stray_byte_in_utf8_spoils_one_record(padding, encoding):
-    start = "é" + "a" * padding
-    content = f'{{"text": "{start}"}}\n{{"text": "?"}}\n{{"text": "ü"}}'.encode().replace(b"?", b"\xe9")
-    first, bad, last = records("a.jsonl", content, encoding=encoding)
-    assert isinstance(bad, BadRecord) and bad.place == "a.jsonl, line 2"
+@pytest.mark.parametrize(
+    "layout",
+    ['{"text": "é"}\n{"text": "?"}\n{"text": "ü"}', '[{"text": "é"},\n{"text": "?"}, {"text": "ü"}]', "é\n?\nü"],
+)
+def test_a_stray_byte_in_utf8_spoils_one_record(layout):
+    first, bad, last = records("a.txt", layout.encode().replace(b"?", b"\xe9"), documents="line")
+    assert isinstance(bad, BadRecord) and bad.place.startswith("a.txt, line 2")
     assert bad.cause.startswith("byte 0xE9 is not valid UTF-8")
-    assert (first.fields, last.fields) == ({"text": start}, {"text": "ü"})
+    assert (first.fields, last.fields) == ({"text": "é"}, {"text": "ü"})
 
 
-def test_a_stray_byte_near_the_start_is_never_passed_over_in_silence(caplog):
-    records("a.jsonl", '{"text": "é"}\n{"text": "?"}'.encode().replace(b"?", b"\xe9"))
-    assert "a.jsonl: not UTF-8" in caplog.text
+def test_a_stray_byte_in_a_file_that_is_one_document_names_its_line():
+    (bad,) = records("a.txt", b"one\ntwo\nthr\xe9e\nfour")
+    assert isinstance(bad, BadRecord) and bad.place == "a.txt, line 3"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])

@@ -1,12 +1,10 @@
 """What a folder gives, and the formats of crawls, Arrow and Excel."""
 
-import datetime
 import gzip
 import json
 import logging
 from pathlib import Path
 
-import openpyxl
 import pyarrow
 import pyarrow.feather
 import pytest
@@ -113,18 +111,6 @@ def test_arrow_files_and_saved_data_sets_give_their_rows():
     datasets.DatasetDict(splits).save_to_disk("saved", num_shards={"train": 3, "test": 1})
     assert texts("saved") == texts(Path("saved/train")) == many
     assert texts("saved", split="test") == ["salt"]
-
-
-def test_a_workbook_gives_what_its_csv_gives(caplog):
-    book = openpyxl.Workbook()
-    table = [["Letters"], [], ["Text", "when", "n"], ['a, "b"\nc', datetime.date(2021, 4, 3), 7], ["Café"]]
-    for row in table:
-        book.active.append(row)
-    book.create_sheet("Other")
-    book.save("a.xlsx")
-    expected = rows("a.csv", 'Letters,,\n,,\nText,when,n\n"a, ""b""\nc",2021-04-03,7\nCafé,,\n')
-    assert rows("a.xlsx", Path("a.xlsx").read_bytes()) == expected
-    assert len(expected) == 2 and "only the first sheet" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,17 @@
 import csv
 import io
 
+import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from datamodules.errors import MetalmError
-from datamodules.sources import BadRecord, Record
-from tests.datamodules.sources.reading import records, rows
+from datamodules.sources import BadRecord, Record, read_records, splitting
+from datamodules.sources.files import SourceFile
+from datamodules.sources.options import CorpusOptions, ReadOptions
+from datamodules.sources.reader import read_file
+from tests.datamodules.sources.reading import records, rows, save
 
 ROWS = [{"text": "Tide, rain; gulls", "source_url": "007"}, {"text": "NA", "source_url": ""}]
 TABLES = {
@@ -45,11 +49,98 @@ def test_tsv_is_literal():
     ]
 
 
-def test_a_spreadsheets_tsv_gets_a_warning_and_an_option(caplog):
-    content = 'text\tlabel\n"say ""hi"""\t1\n'
-    assert rows("a.tsv", content)[0]["text"] == '"say ""hi"""'
-    assert "line 2" in caplog.text and "data.read.quoting" in caplog.text
-    assert rows("a.tsv", content, quoting=True)[0]["text"] == 'say "hi"'
+@settings(derandomize=True)
+@given(
+    st.lists(st.text('a,"\t\n é', max_size=6), min_size=1, max_size=5),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC]),
+)
+def test_a_tsv_from_pandas_is_read_as_it_was_written(cells, quoting):
+    frame = pd.DataFrame({"id": range(len(cells)), "text": cells, "label": 1})
+    content = frame.to_csv(sep="\t", index=False, quoting=quoting)
+    assert [row["text"] for row in rows("a.tsv", content)] == cells
+
+
+@pytest.mark.parametrize("plain_rows", [0, 9000])
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (['"say ""hi"""', "so"], ['say "hi"', "so"]),
+        (['"two\nlines"', "so"], ["two\nlines", "so"]),
+        (['"Tide, rain"', "so", '"Oban, Mull"'], ["Tide, rain", "so", "Oban, Mull"]),
+        (['"Tide, rain"', "Oban, Mull"], None),
+        (['"Tide, rain"', '"Oban, Mull"', 'He said "go"'], None),
+        (['"Go"', "so"], None),
+        (['"Go on', "so", 'and on"'], None),
+    ],
+)
+def test_the_rows_of_a_tsv_show_whether_its_quotes_are_text(written, meant, plain_rows):
+    content = "text\tlabel\n" + "".join(f"{cell}\tyes\n" for cell in ["plain"] * plain_rows + written)
+    assert [row["text"] for row in rows("a.tsv", content)[plain_rows:]] == (meant or written)
+
+
+@pytest.mark.parametrize(
+    ("content", "quoted", "literal"),
+    [
+        ('text\tlabel\n"Tide, rain"\tyes\n', ["Tide, rain"], ['"Tide, rain"']),
+        ('text\n"Go on\nand on"\n', ["Go on\nand on"], ['"Go on', 'and on"']),
+    ],
+)
+def test_quotes_that_can_be_read_both_ways_need_the_setting(content, quoted, literal):
+    with pytest.raises(MetalmError, match=r"a\.tsv, line 2: .*data\.read\.quoting"):
+        records("a.tsv", content)
+    assert [row["text"] for row in rows("a.tsv", content, quoting=True)] == quoted
+    assert [row["text"] for row in rows("a.tsv", content, quoting=False)] == literal
+
+
+def test_a_quoted_cell_among_literal_ones_is_a_bad_record():
+    literal, quoted = records("a.tsv", 'text\tlabel\nsay "hi"\t1\n"say ""hi"""\t1\n')
+    assert literal.fields["text"] == 'say "hi"' and "data.read.quoting" in quoted.cause
+
+
+def test_a_large_tsv_is_divided_between_its_rows_and_loses_none(monkeypatch):
+    monkeypatch.setattr(splitting, "PART_BYTES", 200)
+    written = [text for number in range(60) for text in (f"ferry {number}\nleft\nat dawn", f"Total {number}")]
+    file = SourceFile("a.tsv", save("a.tsv", pd.DataFrame({"text": written, "n": 1}).to_csv(sep="\t", index=False)))
+    parts = [division.part for division in splitting.line_parts(file, ReadOptions(), ["text"])]
+    found = [record.fields["text"] for part in parts for record in read_file(file, ReadOptions(), ["text"], part)]
+    assert len(parts) > 5 and found == written
+
+
+def pairs(*contents, **options):
+    """As text to text reads them."""
+    files = [save(f"{number}.tsv", content) for number, content in enumerate(contents)]
+    options = CorpusOptions(default_columns=("text", "label"), **options)
+    found = read_records(files, options, expected=["text", "label"])
+    return [(record.fields["text"], record.fields["label"]) for record in found]
+
+
+@pytest.mark.parametrize("first", ["question\tanswer", "src_text\tAnswer (German):", "text\tshort answer", "0\t1"])
+def test_a_first_row_that_may_be_a_header_is_refused_in_any_file(first):
+    example = "When does it leave?\tAt dawn.\n"
+    with pytest.raises(MetalmError, match=r"1\.tsv: .*header or an example.*data\.read\.columns"):
+        pairs(example, f"{first}\n{example}")
+    assert pairs(f"{first}\n{example}", columns=("text", "label"))[0] == tuple(first.split("\t"))
+
+
+@pytest.mark.parametrize("first", ["Where to?\tOban", "a ferry left at dawn\ttext", "good film\t1", "salt\tyes"])
+def test_a_first_row_of_prose_or_with_a_value_that_recurs_is_an_example(first):
+    content = f"{first}\ngulls\tyes\n"
+    assert pairs(content, "Pairs\nLabel\tText\nno\tsea\n") == [
+        tuple(first.split("\t")),
+        ("gulls", "yes"),
+        ("sea", "no"),
+    ]
+
+
+@pytest.mark.parametrize("content", ["the ferry\nsalt\ntext\ngulls\n", "salt,1\ntext,label\ngulls,0\n"])
+def test_rows_above_a_header_that_may_be_records_are_not_dropped(content):
+    with pytest.raises(MetalmError, match="the rows above it may be records"):
+        records("a.csv", content, expected=["text", "label"])
+
+
+def test_a_title_as_wide_as_the_table_is_set_apart_by_an_empty_row():
+    found = rows("a.csv", "Saved on,Monday\n,\ntext,label\ngulls,0\n", expected=["text", "label"])
+    assert found == [{"text": "gulls", "label": "0"}]
 
 
 def test_a_headerless_table_takes_its_names_from_columns():
@@ -109,13 +200,6 @@ def test_what_the_csv_module_writes_is_read_back(cells, delimiter):
     assert rows("a.csv", content.getvalue()) == expected
 
 
-@pytest.mark.parametrize("last", ["Total,7,", '"Grand total:","1,204.50",', ",Summe,7\n,,"])
-def test_a_last_row_of_totals_is_no_document(last, caplog):
-    found = rows("a.csv", f"text,words,id\nTotal,1,2\nthe ferry left,3,a\nTotal,4,5\nat dawn,2,b\n{last}\n")
-    assert [row["text"] for row in found] == ["Total", "the ferry left", "Total", "at dawn"]
-    assert "row of totals" in caplog.text
-
-
 @pytest.mark.parametrize(
     "table",
     [
@@ -123,7 +207,9 @@ def test_a_last_row_of_totals_is_no_document(last, caplog):
         "text,label\nthe ferry,0\nTotal eclipse,1",
         "text,label\nthe ferry,a\nTotal,b",
         "text\nthe ferry\nTotal 7",
+        "text,label\nthe ferry left,0\nTotal 9/10,1",
+        "text,words\nthe ferry left,3\nTotal,3",
     ],
 )
-def test_a_last_row_that_only_says_total_is_kept(table):
+def test_a_last_row_that_says_total_is_kept(table):
     assert len(rows("a.csv", table)) == 2
