@@ -5,6 +5,8 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 
+from datamodules.redaction import without_secrets
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -14,7 +16,7 @@ def printable(text: str) -> str:
 
 
 def _made_printable(record: logging.LogRecord) -> bool:
-    record.msg = printable(record.getMessage())
+    record.msg = printable(without_secrets(record.getMessage()))
     record.args = None
     return True
 
@@ -28,7 +30,7 @@ class MetalmError(ValueError):
     """A mistake in the data, the settings or the environment. The message names the place and the remedy."""
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        return printable(without_secrets(super().__str__()))
 
 
 class RecordError(MetalmError):

@@ -18,7 +18,6 @@ from lightning_modules.training import frozen_weights, rebuilding
 from lightning_modules.training.arguments import plain_values
 from lightning_modules.training.export import Trained, write_export
 from lightning_modules.training.hooks import always_runs
-from lightning_modules.training.settings import require_same_settings
 
 
 class SavedModule(PreparedModule):
@@ -64,7 +63,6 @@ class SavedModule(PreparedModule):
     def _follow_checkpoint(self, checkpoint: dict[str, Any], own: dict[str, Any], resuming: bool) -> None:
         if resuming:
             checkpoints.require_same_data(self, checkpoint)
-            require_same_settings(own["settings"], self.settings)
             self._random_states = own["random_states"]
         elif own["settings"]["lora"] != self.hparams["lora"] or own["description"]["task"] != self.task:
             raise MetalmError("The checkpoint has another task or model.lora. Use the config of the run that saved it.")

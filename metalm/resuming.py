@@ -7,6 +7,7 @@ import lightning as L
 from callbacks.checkpointing.folder import CheckpointFolder
 from callbacks.checkpointing.run_state import RunState
 from datamodules.errors import MetalmError
+from datamodules.redaction import without_secrets
 from lightning_modules.training.checkpoint import read_index
 
 
@@ -28,7 +29,7 @@ def find_start(trainer: L.Trainer, folder: CheckpointFolder, given: str | None) 
     path = folder.at(step)
     state = RunState.read(read_index(path)) or RunState()
     # A run that began from another run's checkpoint is resumed by the same command, with the same `ckpt_path`.
-    if given and given != state.started_from and not folder.holds(given, step):
+    if given and without_secrets(given) != without_secrets(state.started_from) and not folder.holds(given, step):
         raise MetalmError(
             f"ckpt_path is {given}, but this run has checkpoints of its own, up to {path}.\n"
             "Leave ckpt_path out to carry on, or choose a new trainer.run_name to branch off."

@@ -7,7 +7,6 @@ import lightning as L
 from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.utilities import rank_zero_warn
 
 from callbacks.checkpointing.checkpoints import Checkpoints
 from callbacks.checkpointing.stop_signals import StopPredicting
@@ -17,6 +16,7 @@ from callbacks.run_record import RunRecord
 from callbacks.throughput import Throughput
 from callbacks.token_budget import TokenBudget
 from callbacks.xla_report import XLAReport
+from datamodules.errors import MetalmError
 from metalm.run_logger import BucketLogger, RunLogger, Uploading
 from metalm.storage import resolve_url
 
@@ -34,7 +34,7 @@ def with_our_defaults(given: Mapping[str, Any], run_name: str | None) -> dict[st
         kind = BucketLogger if _is_bucket(root) else RunLogger
         options["logger"] = kind(root, name="", version=run_name, default_hp_metric=False)
     elif type(options["logger"]) is TensorBoardLogger and _is_bucket(options["logger"].save_dir):
-        rank_zero_warn("A TensorBoardLogger can lose points in a bucket. Leave trainer.logger out, and ours is used.")
+        raise MetalmError("A TensorBoardLogger loses points in a bucket. Leave trainer.logger out, and ours is used.")
     if options["check_val_every_n_epoch"] is None and not isinstance(options["val_check_interval"], int):
         options["check_val_every_n_epoch"] = 1
     has_token_budget = options.pop("max_tokens") is not None

@@ -17,6 +17,7 @@ from callbacks.checkpointing.run_state import RunState, stopped_for_good
 from callbacks.checkpointing.shard_writer import ShardWriter
 from callbacks.checkpointing.stop_signals import StopSignals, leave
 from datamodules.errors import MetalmError, require_at_least, require_choice, suggestion
+from datamodules.redaction import without_secrets
 from lightning_modules.lightning_internals import may_stop_early, share_sigterm, validates_after_this_batch
 from lightning_modules.training.logging import ends_step
 
@@ -97,11 +98,12 @@ class Checkpoints(Checkpoint):
         if state is not None:
             state.require_resumable(trainer, step)
             self._state = state
+            state.started_from = without_secrets(state.started_from)  # An earlier release kept them.
         if self._folder.holds(path):
             self.last_model_path = path
         else:
             self._state.best = None  # That best file is in another run's folder.
-            self._state.started_from = path
+            self._state.started_from = without_secrets(path)
         if self._state.monitor != [self.monitor, self.mode]:
             self._state.best = None
         self.best_model_path = "" if self._state.best is None else self._folder.best
@@ -294,5 +296,5 @@ class Checkpoints(Checkpoint):
 
     def _leave(self, trainer: L.Trainer) -> None:
         self._shards.wait()
-        rank_zero_info(f"\nStopped at step {trainer.global_step}, and saved {self.last_model_path}")
+        rank_zero_info(f"\nStopped at step {trainer.global_step}, and saved {without_secrets(self.last_model_path)}")
         leave(trainer, self._stopping)

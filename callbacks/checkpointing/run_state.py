@@ -13,6 +13,7 @@ from callbacks.token_budget import given_max_steps
 from datamodules.errors import MetalmError
 from datamodules.modules.trainer_view import token_budget
 from lightning_modules.lightning_internals import timer_seconds
+from lightning_modules.training.checkpoint import own_part
 
 _KEY = "metalm_run"
 _SEED = "seed_everything"  # In a config it stands beside `trainer`, not under it.
@@ -27,7 +28,7 @@ class RunState:
     owes_validation: bool = False
     best: float | None = None
     monitor: list[Any] = field(default_factory=list)  # The metric and the mode by which `best` was chosen.
-    started_from: str | None = None  # The `ckpt_path` that the run's first process was given.
+    started_from: str | None = None  # The `ckpt_path` that the run's first process was given, without secrets.
 
     @classmethod
     def read(cls, checkpoint: Mapping[str, Any]) -> Self | None:
@@ -37,6 +38,9 @@ class RunState:
     def forget(checkpoint: dict[str, Any]) -> None:
         """Cut a checkpoint loose from the run that wrote it, so that another can begin with it."""
         checkpoint.pop(_KEY, None)
+        own = own_part(checkpoint)
+        own["identity"] = {}
+        own.pop("constructor", None)
 
     def write(self, checkpoint: dict[str, Any], trainer: L.Trainer) -> None:
         checkpoint[_KEY] = dataclasses.asdict(self) | {"fixed": _fixed(trainer), "limits": _limits(trainer)}

@@ -39,11 +39,11 @@ def overview(spec: DataSpec) -> dict[str, Any]:
 def name_of(thing: Any) -> str:
     """A few words for a source or a tokenizer."""
     if isinstance(thing, str | os.PathLike):
-        return without_secrets(str(thing))
+        return without_secrets(thing)
     if isinstance(thing, HubDataset):
-        return thing.name
+        return name_of(thing.name)
     if isinstance(thing, Mapping):
-        return str(thing.get("name")) or type(thing).__name__
+        return name_of(str(thing.get("name"))) or type(thing).__name__
     if hasattr(thing, "name_or_path"):
         return str(thing.name_or_path) or type(thing).__name__
     if isinstance(thing, list | tuple) and thing and isinstance(thing[0], str | os.PathLike):

@@ -67,7 +67,7 @@ class SpecModule(L.LightningDataModule):
             value = _plain(getattr(spec, name))
             self.hparams.pop(name, None)
             if value is not _NOT_PLAIN:
-                self.hparams[name] = value
+                self.hparams.update(without_secrets({name: value}))
         self.forget()
 
     def forget(self) -> None:
@@ -100,7 +100,8 @@ class SpecModule(L.LightningDataModule):
         """The values in use, for loggers. Lightning refuses a name that the model has too, so that gets a prefix."""
         module = self.trainer.lightning_module if self.trainer else None
         taken = module.hparams if module is not None else {}
-        return AttributeDict({f"data_{name}" if name in taken else name: value for name, value in self.hparams.items()})
+        values = without_secrets(self.hparams)
+        return AttributeDict({f"data_{name}" if name in taken else name: value for name, value in values.items()})
 
     def __getattr__(self, name: str) -> Any:
         if name == "task":
@@ -155,7 +156,7 @@ def _read_only(value: Any) -> Any:
 def _plain(value: Any) -> Any:
     """A setting as JSON values. Records in memory and a tokenizer object have no such form."""
     if isinstance(value, str | os.PathLike):
-        return without_secrets(str(value)) if "://" in str(value) else str(value)
+        return str(value)
     if value is None or isinstance(value, int | float):
         return value
     if dataclasses.is_dataclass(value):

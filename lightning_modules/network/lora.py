@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from datamodules.errors import MetalmError, suggestion
@@ -14,6 +13,9 @@ from lightning_modules.network.bypass import on_trial, trial_ids
 from lightning_modules.network.embeddings import plain_name, vocabulary_weights
 from lightning_modules.network.new_weights import merge_rows, train_rows, train_whole
 from lightning_modules.network.optional_imports import import_bitsandbytes
+
+# The layers of an expert, before transformers fused them.
+_UNFUSED_EXPERTS = ("w1", "w2", "w3", "gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +69,8 @@ def plan_adapters(model: Any, lora: Lora, whole: Sequence[str] = (), new_tokens:
         is_layer = any(_ends_with(name, target) for name, _ in model.named_modules())
         if not is_layer and not experts:
             experts = [name for name, _ in model.named_parameters() if _ends_with(name, target)]
-        # peft knows a few more names: those that experts had before transformers fused them.
+        if not is_layer and not experts:
+            _require_unfused_name(model, target)
         if not experts or (is_layer and not any(_is_in(name, target) for name in experts)):
             layers += _effective_targets(model, target)
         fused += experts
@@ -104,7 +107,6 @@ def add_adapters(model: Any, lora: Lora, adapters: Adapters) -> None:
             weight.data = weight.data.float()
     train_whole(model, [weights[name] for name in adapters.whole])
     _train_new_tokens(model, adapters)
-    _warn_of_unused_targets(model, lora)
 
 
 def inject(model: Any, lora: Lora, adapters: Adapters) -> Any:
@@ -218,8 +220,8 @@ def _effective_targets(model: Any, target: str) -> list[str]:
     embeddings = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Embedding)}
     sharing = [name for name, layer in embeddings.items() if layer not in idle and layer.weight in weights]
     if not sharing:
-        rank_zero_warn(
-            f"The model never calls {idle_names[0]}, so it gets no adapter. Remove it from model.lora.targets."
+        raise MetalmError(
+            f"The model never calls {idle_names[0]}, so an adapter could not train. Remove it from model.lora.targets."
         )
     return sharing + [name for name in named if name not in idle_names]
 
@@ -254,14 +256,8 @@ def _is_in(weight: str, target: str) -> bool:
     return _ends_with(weight.rpartition(".")[0], target)
 
 
-def _warn_of_unused_targets(model: Any, lora: Lora) -> None:
-    """peft itself does not warn as long as one target is found."""
-    names = [plain_name(name) for name, _ in (*model.named_modules(), *model.named_parameters())]
-    if any(hasattr(layer, "parameter_name") for layer in model.modules()):
-        return  # peft may have understood an older name for the experts.
-    if not isinstance(lora.targets, list):
-        return
-    for target in lora.targets:
-        if target != "all-linear" and not any(_ends_with(name, target) for name in names):
-            near = suggestion(target, {name.rpartition(".")[2] for name in names})
-            rank_zero_warn(f"model.lora.targets names {target!r}, and the model has no such layer.{near}")
+def _require_unfused_name(model: Any, target: str) -> None:
+    """peft passes over an unknown target as long as it finds another. It knows the experts' earlier names."""
+    if not (_expert_weights(model) and target.rpartition(".")[2] in _UNFUSED_EXPERTS):
+        remedy = suggestion(target, {name.rpartition(".")[2] for name, _ in model.named_modules()}) or " Remove it."
+        raise MetalmError(f"model.lora.targets names {target!r}, and the model has no such layer.{remedy}")

@@ -1,14 +1,20 @@
 """A module's arguments as `hparams`, with those of a user's subclass, and the call that would make it again."""
 
 import copy
+import dataclasses
+import enum
 import inspect
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import lightning as L
+import numpy as np
+from lightning.fabric.utilities import AttributeDict
 from torch import nn
 
+from datamodules.redaction import without_secrets
 from lightning_modules.lightning_internals import show_hparams_to_loggers
 
 
@@ -24,6 +30,9 @@ class KeepsArguments(L.LightningModule):
         self.hparams.update(settings)
         show_hparams_to_loggers(self)
         self._setting_names = list(settings)
+        every_argument = {name: value for call in calls for name, value in call.items()}
+        self._class_name = type(self).__qualname__  # Sharding replaces the class.
+        self.call_identity = call_identity(self._class_name, every_argument, settings)
         self._rate_was_set = False
         # An argument that came through unchanged has a plain form among the settings, even if it is a whole model.
         self._passed_through = {}
@@ -38,7 +47,7 @@ class KeepsArguments(L.LightningModule):
     def constructor_call(self) -> dict[str, Any]:
         passed_through = {name: self.hparams[setting] for name, setting in self._passed_through.items()}
         return {
-            "class": type(self).__qualname__,
+            "class": self._class_name,
             "arguments": self._own_arguments | passed_through,
             "unsaved": self._unsaved_arguments,
         }
@@ -49,8 +58,9 @@ class KeepsArguments(L.LightningModule):
         """As Lightning's, but the task's own settings stay as they are. Plain arguments are saved without it."""
         settings = self.settings
         left_out = [ignore] if isinstance(ignore, str) else list(ignore or ())
-        for name in self._own_arguments.keys() & left_out:
-            del self._own_arguments[name]  # It may be a secret.
+        for name in left_out:  # It may be a secret.
+            self._own_arguments.pop(name, None)
+            self.call_identity.pop(f"model.{name}", None)
         if not args:
             left_out += [*settings, *self._passed_through]
         caller = frame or inspect.currentframe().f_back  # type: ignore[union-attr]
@@ -65,7 +75,7 @@ class KeepsArguments(L.LightningModule):
     @property
     def hparams_initial(self) -> Any:
         """What loggers are given: the values in use, so that a rate from `lr_find` shows."""
-        return copy.copy(self.hparams)
+        return AttributeDict(without_secrets(self.hparams))
 
     @property
     def learning_rate(self) -> float | None:
@@ -75,6 +85,29 @@ class KeepsArguments(L.LightningModule):
     def learning_rate(self, rate: float) -> None:
         self.hparams["learning_rate"] = float(rate)
         self._rate_was_set = True
+
+
+def call_identity(class_name: str, arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A subclass and its own arguments as JSON values, for a resumed run to compare. The model's path may change."""
+    own = {f"model.{name}": value for name, value in arguments.items() if name not in settings}
+    described = json.loads(json.dumps(own, default=_described, skipkeys=True))
+    identity = {name: value for name, value in described.items() if not value or value != settings["name_or_path"]}
+    return {"the model's class": class_name} | identity
+
+
+def _described(value: Any) -> Any:
+    """Most objects are known by their class alone: their attributes may be secrets, or differ in each process."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value) if field.repr}
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    if isinstance(value, Path | enum.Enum):
+        return str(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    return getattr(value, "__qualname__", type(value).__qualname__)
 
 
 def _constructor_calls(instance: object) -> list[dict[str, Any]]:

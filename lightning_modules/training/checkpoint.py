@@ -14,6 +14,8 @@ from torch import Tensor
 
 from datamodules.description import DescribedData
 from datamodules.errors import MetalmError
+from lightning_modules.training.arguments import call_identity
+from lightning_modules.training.factories import OPTIMIZER_DEFAULTS
 from lightning_modules.training.sharded_checkpoint import INDEX, SHARDS_KEY, is_sharded, with_shards
 
 FORMAT_VERSION = 2
@@ -64,7 +66,36 @@ def own_part(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
         raise MetalmError("This checkpoint was not written by a metalm module. Load it with the code that wrote it.")
     if part["format_version"] > FORMAT_VERSION:
         raise MetalmError(f"This checkpoint has format version {part['format_version']}. Upgrade metalm to read it.")
+    if "identity" not in part:
+        _upgrade(part, checkpoint)
     return part
+
+
+def _upgrade(own: dict[str, Any], checkpoint: Mapping[str, Any]) -> None:
+    """Give an earlier release's checkpoint the `origin` and the `identity` that can be told from it."""
+    settings = own["settings"]
+    call = own.get("constructor", {"arguments": {}})
+    own["origin"] = {}
+    own["identity"] = {}
+    if "class" in call:
+        own["identity"] = call_identity(call["class"], call["arguments"], settings)
+    if call.get("class", "").startswith("FSDP"):  # Sharding had replaced the class, whose full name is then lost.
+        del own["identity"]["the model's class"]
+    if isinstance(settings["optimizer"], str):
+        return
+    # Beside a user's optimizer, those releases ignored `betas`, and `weight_decay` at its default.
+    ignored = ["betas"]
+    if settings["weight_decay"] == OPTIMIZER_DEFAULTS["weight_decay"]:
+        ignored.append("weight_decay")
+    else:
+        settings["optimizer"].get("init_args", {}).pop("weight_decay", None)
+    for name in ignored:
+        if call["arguments"].get(name) == settings.pop(name):
+            call["arguments"][name] = None
+    for state in checkpoint.get("optimizer_states", ())[:1]:
+        group = state["param_groups"][0]
+        options = {"lr": group.get("initial_lr"), "weight_decay": group.get("weight_decay")}
+        own["identity"] |= {f"the optimizer's {name}": value for name, value in options.items() if value is not None}
 
 
 def require_same_data(module: L.LightningModule, checkpoint: Mapping[str, Any]) -> None:

@@ -7,11 +7,11 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_info
-
 from datamodules.errors import MetalmError
 
-DEFAULT_LEARNING_RATE = 5e-5
+# What None stands for under our own optimizers.
+OPTIMIZER_DEFAULTS: dict[str, Any] = {"learning_rate": 5e-5, "weight_decay": 0.01, "betas": (0.9, 0.999)}
+_OPTIONS = {"learning_rate": "lr", "weight_decay": "weight_decay", "betas": "betas"}
 
 
 def describe_factory(setting: str, given: Any) -> dict[str, Any]:
@@ -34,17 +34,39 @@ def describe_factory(setting: str, given: Any) -> dict[str, Any]:
     return {"class_path": f"{kind.__module__}.{kind.__qualname__}", "init_args": options}
 
 
-def take_learning_rate(optimizer: dict[str, Any], learning_rate: float | None) -> float | None:
-    """Move a described optimizer's `lr` to `learning_rate`, the one place that loggers and `lr_find` know.
+def settings_beside(optimizer: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Describe a user's optimizer, and move its `lr` to `learning_rate`, the one place that loggers and `lr_find` know.
 
-    None stands for a rate that only the user's function knows.
+    A setting that stays None is left to the optimizer.
     """
-    if "callable" in optimizer:
-        return None if learning_rate == DEFAULT_LEARNING_RATE else learning_rate
-    own = optimizer["init_args"].pop("lr", learning_rate)
-    if learning_rate not in (own, DEFAULT_LEARNING_RATE):
-        rank_zero_info(f"The optimizer's own lr, {own}, replaces model.learning_rate, {learning_rate}.")
-    return own
+    described = describe_factory("model.optimizer", optimizer)
+    if "callable" in described:
+        return {"optimizer": described}
+    options = described["init_args"]
+    for name, option in _OPTIONS.items():
+        if settings[name] is None or option not in options:
+            continue
+        value = options.pop(option)
+        if not (_are_equal(value, settings[name]) or _was_filled_in(optimizer, option, value)):
+            raise MetalmError(
+                f"model.{name} is {settings[name]}, and the optimizer's own {option} is {value}. Leave one of them out."
+            )
+    rate = settings["learning_rate"]
+    if rate is None:
+        rate = options.pop("lr", OPTIMIZER_DEFAULTS["learning_rate"])
+    return {"optimizer": described, "learning_rate": rate}
+
+
+def _was_filled_in(optimizer: Any, option: str, value: Any) -> bool:
+    """jsonargparse gives an optimizer every default of its class, as if the user had."""
+    if not _is_from_config(optimizer):
+        return False
+    parameter = inspect.signature(optimizer.args[-1]).parameters.get(option)
+    return parameter is not None and _are_equal(value, parameter.default)
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    return list(one) == list(other) if {type(one), type(other)} == {list, tuple} else one == other
 
 
 def find_factory(setting: str, given: Any, described: Mapping[str, Any], base: type) -> Callable[..., Any]:
@@ -74,10 +96,16 @@ def _class_and_options(given: Any) -> tuple[type | None, dict[str, Any]]:
         return None, {}
     if inspect.isclass(given.func) and not given.args:
         return given.func, dict(given.keywords)
-    # jsonargparse gives the class to a function of its own, which instantiates it.
-    if len(given.args) == 1 and inspect.isclass(given.args[0]):
-        return given.args[0], dict(given.keywords)
+    if _is_from_config(given):
+        return given.args[-1], dict(given.keywords)
     return None, {}
+
+
+def _is_from_config(given: Any) -> bool:
+    """jsonargparse gives the class to a function of its own, which instantiates it."""
+    if not (isinstance(given, functools.partial) and given.args):
+        return False
+    return str(getattr(given.func, "__module__", "")).startswith("jsonargparse") and inspect.isclass(given.args[-1])
 
 
 def _is_json(options: Mapping[str, Any]) -> bool:

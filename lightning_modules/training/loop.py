@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torchmetrics import Metric
 
+from datamodules.batches import IGNORE, ClassificationBatch
 from lightning_modules import devices
 from lightning_modules.lightning_internals import is_finding_learning_rate, log_at_global_step
 from lightning_modules.training.hooks import KeepsHooks, always_runs
@@ -36,7 +37,8 @@ class SummedLossModule(KeepsHooks, abc.ABC):
     def extra_loss(self, batch: Any) -> Tensor | None:
         """For a subclass: a term to add to the training loss, as its mean over this batch.
 
-        Unlike `training_step`, it may use the weights of a sharded module.
+        A step's batches are weighted by their targets, as in the task's own loss. Unlike `training_step`, it may
+        use the weights of a sharded module.
         """
         return None
 
@@ -82,9 +84,10 @@ class SummedLossModule(KeepsHooks, abc.ABC):
         finally:
             self._batch = self._hidden = None
         self.scoreboard.note_loss(loss)
+        if extra is not None:
+            loss = loss + extra * _target_count(batch)  # As a sum, it counts for nothing in a batch of filler rows.
         # Lightning averages over accumulated batches and over ranks. Undo both, and divide by the whole step's targets.
-        loss = loss * (self.trainer.accumulate_grad_batches * self.trainer.world_size) / batch.step_targets.clamp(min=1)
-        return loss if extra is None else loss + extra
+        return loss * (self.trainer.accumulate_grad_batches * self.trainer.world_size) / batch.step_targets.clamp(min=1)
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
@@ -138,3 +141,8 @@ class SummedLossModule(KeepsHooks, abc.ABC):
     @always_runs
     def on_test_epoch_end(self) -> None:
         self.scoreboard.log_evaluation(self, "test")
+
+
+def _target_count(batch: Any) -> Tensor:
+    """This batch's part of `step_targets`."""
+    return (batch.scored if isinstance(batch, ClassificationBatch) else batch.labels != IGNORE).sum()

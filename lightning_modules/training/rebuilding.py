@@ -39,22 +39,28 @@ def saved_part(kind: type) -> dict[str, Any] | None:
 
 def _arguments(kind: type, own: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     call = own.get("constructor")
+    accepted = inspect.signature(kind).parameters
     if call is not None and call["class"] == kind.__qualname__:
         arguments = dict(call["arguments"])
-        missing = [name for name in call["unsaved"] if name not in overrides]
+        required = [name for name, parameter in accepted.items() if _is_required(parameter) and name not in arguments]
+        missing = [name for name in (*call["unsaved"], *required) if name not in overrides]
         if missing:
             raise MetalmError(
-                f"A checkpoint holds plain values only, so it lacks the argument {missing[0]!r} of {call['class']}. "
-                "Pass it to load_from_checkpoint."
+                f"A checkpoint holds no objects and no secrets, so it lacks the argument {missing[0]!r} of "
+                f"{call['class']}. Pass it to load_from_checkpoint."
             )
     else:
-        accepted = inspect.signature(kind).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
         arguments = {name: value for name, value in own["settings"].items() if takes_any or name in accepted}
     # Whether to run remote code is for the caller to say, never for the file.
     if "trust_remote_code" in arguments:
         arguments["trust_remote_code"] = False
     return arguments | dict(overrides)
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    return parameter.default is parameter.empty and not is_variadic
 
 
 def untie_what_differs(module: nn.Module, state: Mapping[str, Any]) -> None:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal, get_args
 
 from lightning import Trainer
@@ -13,23 +12,12 @@ from torch import nn
 from datamodules.errors import MetalmError, require_at_least, require_choice
 from lightning_modules.network.lora import Lora
 from lightning_modules.network.quantized import QUANTIZATIONS
-from lightning_modules.training.factories import describe_factory, take_learning_rate
+from lightning_modules.training.factories import OPTIMIZER_DEFAULTS, describe_factory, settings_beside
 from lightning_modules.training.optimization import OptimizerName, ScheduleName
 
 WeightsDtype = Literal["float32", "bfloat16", "int8", "nf4"]
 
-_NOT_NEGATIVE = ("weight_decay", "warmup_steps", "min_lr_ratio", "decay_fraction", "max_grad_norm")
-# They say how the model is loaded, computed or decoded, so a resumed run may change them.
-_FREE_ON_RESUME = {
-    "activation_checkpointing",
-    "compile",
-    "save_frozen_weights",
-    "trust_remote_code",
-    "allow_pickle",
-    "loss",
-    "beams",
-    "generation",
-}
+_NOT_NEGATIVE = ("learning_rate", "weight_decay", "warmup_steps", "min_lr_ratio", "decay_fraction", "max_grad_norm")
 
 
 def task_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,15 +25,16 @@ def task_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
     settings = dict(arguments)
     if isinstance(settings["optimizer"], str):
         require_choice("model.optimizer", settings["optimizer"], get_args(OptimizerName))
+        settings |= {name: value for name, value in OPTIMIZER_DEFAULTS.items() if settings[name] is None}
+        if settings["optimizer"] == "adafactor" and tuple(settings["betas"]) != OPTIMIZER_DEFAULTS["betas"]:
+            raise MetalmError("model.optimizer=adafactor has no betas. Leave model.betas out.")
     else:
-        settings["optimizer"] = describe_factory("model.optimizer", settings["optimizer"])
-        settings["learning_rate"] = take_learning_rate(settings["optimizer"], settings["learning_rate"])
+        settings |= settings_beside(settings["optimizer"], settings)
     if settings["lr_scheduler"] is not None:
         settings["lr_scheduler"] = describe_factory("model.lr_scheduler", settings["lr_scheduler"])
-    if settings["learning_rate"] is not None or isinstance(settings["optimizer"], str):
-        require_at_least("model.learning_rate", settings["learning_rate"], 0)
     for name in _NOT_NEGATIVE:
-        require_at_least(f"model.{name}", settings[name], 0)
+        if settings[name] is not None:
+            require_at_least(f"model.{name}", settings[name], 0)
     require_choice("model.schedule", settings["schedule"], get_args(ScheduleName))
     require_choice("model.lr_scheduler_interval", settings["lr_scheduler_interval"], ("epoch", "step"))
     require_choice("model.weights_dtype", settings["weights_dtype"], get_args(WeightsDtype))
@@ -88,26 +77,15 @@ def require_quantized_run(settings: Mapping[str, Any], trainer: Trainer) -> None
         )
 
 
-def require_same_settings(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
-    """The optimizer's state holds the old rate and decay, so on resuming a new value would be ignored."""
-    for name, old in saved.items():
-        new = current.get(name)
-        moved = name == "name_or_path" and old and new and Path(old).name == Path(new).name
-        if name not in _FREE_ON_RESUME and old != new and not moved:
-            raise MetalmError(
-                f"Cannot resume: model.{name} was {old!r} and is {new!r}.\n"
-                "Undo the change, or start a new run from an export of the checkpoint."
-            )
-
-
-def warn_of_rounded_updates(settings: Mapping[str, Any], precision: str) -> None:
+def check_rounding(settings: Mapping[str, Any], precision: str) -> None:
+    """For a fit. Only `bf16-true` asks for weights that train in bfloat16."""
     if settings["lora"] is not None and precision == "bf16-true":
         rank_zero_warn(
             "trainer.precision=bf16-true also makes the adapters bfloat16, and small updates are lost to rounding. "
             "Set model.weights_dtype=bfloat16 and trainer.precision=bf16-mixed, which take as little memory."
         )
-    if settings["weights_dtype"] == "bfloat16" and settings["lora"] is None:
-        rank_zero_warn(
-            "model.weights_dtype=bfloat16 is meant for the frozen weights under LoRA. Here all weights train, and "
-            "small updates are lost to rounding. Leave it at float32, and set trainer.precision=bf16-mixed."
+    if settings["weights_dtype"] == "bfloat16" and settings["lora"] is None and precision != "bf16-true":
+        raise MetalmError(
+            "model.weights_dtype=bfloat16 is for the frozen weights under LoRA. Here all weights would train, and "
+            "small updates be lost to rounding. Leave it at float32, and set trainer.precision=bf16-mixed."
         )

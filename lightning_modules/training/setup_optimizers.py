@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 import lightning as L
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from datamodules.description import DescribedData
-from lightning_modules.lightning_internals import refresh_rates
+from datamodules.errors import MetalmError
+from lightning_modules.lightning_internals import is_finding_learning_rate, refresh_rates
 from lightning_modules.training.factories import find_factory
 from lightning_modules.training.muon import muon_groups
 from lightning_modules.training.optimization import (
@@ -23,15 +23,13 @@ from lightning_modules.training.optimization import (
     scales_loss,
 )
 
-DEFAULT_WEIGHT_DECAY = 0.01
-
 
 def build_optimizer(module: Any, trained: nn.Module, given: Any) -> Optimizer:
     """An optimizer for the weights of `trained`. `given` is the module's `optimizer` argument, as it was passed."""
     settings = module.hparams
-    groups = decay_groups(trained, settings["weight_decay"])
     if not isinstance(settings["optimizer"], str):
         return _users_optimizer(settings, trained, given)
+    groups = decay_groups(trained, settings["weight_decay"])
     if settings["optimizer"] == "muon":
         groups = muon_groups(module.model, groups)
     # Lightning's plugin lets a fused optimizer unscale fp16 gradients, too late for clipping. With any other
@@ -44,22 +42,29 @@ def build_optimizer(module: Any, trained: nn.Module, given: Any) -> Optimizer:
 def _users_optimizer(settings: Mapping[str, Any], trained: nn.Module, given: Any) -> Optimizer:
     factory = find_factory("model.optimizer", given, settings["optimizer"], Optimizer)
     rate = settings["learning_rate"]
-    groups = decay_groups(trained, 1.0)  # For now, 1 marks the group that decays, and 0 the other.
-    for group in groups:
-        if group["weight_decay"] and settings["weight_decay"] == DEFAULT_WEIGHT_DECAY:
-            del group["weight_decay"]  # The optimizer's own applies.
-        else:
-            group["weight_decay"] *= settings["weight_decay"]
+    decay = settings["weight_decay"]
+    groups = decay_groups(trained, 1.0 if decay is None else decay)
+    if decay is None and groups[0]["weight_decay"]:
+        del groups[0]["weight_decay"]  # The optimizer's own applies.
+    must_decay = bool(groups[0].get("weight_decay"))
     if "callable" in settings["optimizer"]:
         optimizer = factory(groups)
-        if rate is not None:
-            for group in optimizer.param_groups:
-                group["lr"] = rate
-        return optimizer
-    options = inspect.signature(factory).parameters
-    if "weight_decay" not in options:  # Such an optimizer may take one group alone, as L-BFGS does.
-        groups = [{"params": [weight for group in groups for weight in group["params"]]}]
-    return factory(groups, lr=rate)
+    elif "weight_decay" in inspect.signature(factory).parameters:
+        optimizer = factory(groups, lr=rate)
+    else:  # Such an optimizer may take one group alone, as L-BFGS does.
+        optimizer = factory([{"params": [weight for group in groups for weight in group["params"]]}], lr=rate)
+    kind = type(optimizer).__name__
+    decays = "weight_decay" in optimizer.defaults and optimizer.param_groups[0]["weight_decay"] == decay
+    if must_decay and not decays:
+        raise MetalmError(f"This {kind} takes no weight decay from its groups. Leave model.weight_decay out.")
+    if settings["betas"] is not None and len(optimizer.defaults.get("betas", ())) != len(settings["betas"]):
+        raise MetalmError(f"{kind} takes no such betas. Leave model.betas out.")
+    for group in optimizer.param_groups:
+        if rate is not None and "callable" in settings["optimizer"]:
+            group["lr"] = rate
+        if settings["betas"] is not None:
+            group["betas"] = tuple(settings["betas"])
+    return optimizer
 
 
 def build_scheduler(module: L.LightningModule, optimizer: Optimizer, given: Any) -> dict[str, Any]:
@@ -70,14 +75,22 @@ def build_scheduler(module: L.LightningModule, optimizer: Optimizer, given: Any)
     factory = find_factory("model.lr_scheduler", given, settings["lr_scheduler"], LRScheduler)
     scheduler = factory(optimizer)
     config = {"scheduler": scheduler, "interval": settings["lr_scheduler_interval"]}
-    if config["interval"] == "epoch" and module.trainer.max_epochs in (None, -1, 1):
-        rank_zero_warn(
-            "model.lr_scheduler is stepped after each epoch, and this run may have only one. "
-            "To step it with the optimizer, set model.lr_scheduler_interval=step."
-        )
     if isinstance(scheduler, ReduceLROnPlateau):
         config["monitor"] = getattr(scheduler, "monitor", "val/loss")
     return config
+
+
+def require_scheduler_steps(settings: Mapping[str, Any], trainer: Any) -> None:
+    """At the start of a new run, when its length is known: refuse a scheduler that would never change a rate."""
+    if settings["lr_scheduler"] is None or settings["lr_scheduler_interval"] != "epoch":
+        return
+    is_real_run = not (trainer.global_step or trainer.fast_dev_run or is_finding_learning_rate(trainer))
+    batches = trainer.max_steps * trainer.accumulate_grad_batches
+    if is_real_run and (trainer.max_epochs == 1 or 0 < batches <= trainer.num_training_batches):
+        raise MetalmError(
+            "model.lr_scheduler is stepped after each epoch, and this run ends with its first. "
+            "To step it with the optimizer, set model.lr_scheduler_interval=step."
+        )
 
 
 def _schedule(settings: Mapping[str, Any], trainer: Any) -> Schedule:

@@ -12,6 +12,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 from rich.console import Console
 
 from datamodules.errors import MetalmError, printable, suggestion
+from datamodules.redaction import shareable, without_secrets
 from datamodules.sources import ReadOptions
 from metalm.accelerators.launchers import launched_nodes
 from metalm.cli.outputs import is_an_input, new_folder
@@ -100,6 +101,8 @@ def harness(arguments: Sequence[str]) -> None:
     if options["trainer"].is_global_zero:
         print(json.dumps(results["results"], indent=1, default=str))
         results["metalm"] = {name: options[name] for name in ("model", "metadata", "seq_len")}
+        results["metalm"]["model"] = shareable(options["model"])
+        results |= {name: shareable(results[name]) for name in ("config", "configs")}
         path = f"{own['output'] or new_folder('runs/harness')}/results.json"
         _write(path, json.dumps(results, indent=1, default=str))
         print(f"The results are in {path}")
@@ -140,7 +143,7 @@ def _named_sources(arguments: Sequence[str]) -> dict[str, str]:
         if named:
             name, source = named.groups()
         else:
-            name = PurePosixPath(argument).name.partition(".")[0] or argument
+            name = PurePosixPath(without_secrets(argument)).name.partition(".")[0] or argument
             source = argument
         if name in sources:
             raise MetalmError(f"Two tasks are named {name!r}. Give each a name of its own, as NAME=SOURCE.")

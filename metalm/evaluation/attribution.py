@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from datamodules.errors import MetalmError, RecordError, require_at_least, suggestion
+from datamodules.errors import MetalmError, RecordError, printable, require_at_least, suggestion
 from datamodules.metadata.document import read_text
 from datamodules.metadata.formats import format_of
 from datamodules.sources import BadRecord, Source, read_records
@@ -244,8 +244,10 @@ class Attribution(Report):
         axes = figure.add_subplot(xlabel="value given", ylabel="true value")
         extent = max(np.abs(excess).max(), 1e-9)
         image = axes.pcolormesh(excess, cmap="RdBu_r", vmin=-extent, vmax=extent, edgecolors="white", linewidth=0.5)
-        axes.set_xticks(np.arange(len(names)) + 0.5, names, rotation=45, ha="right", parse_math=False)
-        axes.set_yticks(np.arange(len(by_truth)) + 0.5, list(by_truth), parse_math=False)
+        axes.set_xticks(
+            np.arange(len(names)) + 0.5, list(map(printable, names)), rotation=45, ha="right", parse_math=False
+        )
+        axes.set_yticks(np.arange(len(by_truth)) + 0.5, list(map(printable, by_truth)), parse_math=False)
         axes.invert_yaxis()
         figure.colorbar(image, label="loss minus true (nats per token)")
         return {"The loss with each value given, minus that with the true one": figure}

@@ -43,7 +43,7 @@ def bands(
     for index, (label, points) in enumerate(series.items()):
         if not points:
             continue
-        places = [place for place, _ in points]
+        places = [_literal(place) if isinstance(place, str) else place for place, _ in points]
         means, lows, highs = np.array([interval for _, interval in points], float).T
         (lines[label],) = axes.plot(places, means, ".-", color=f"C{index}", linewidth=1.4)
         axes.fill_between(places, lows, highs, color=f"C{index}", alpha=0.15, linewidth=0)

@@ -5,6 +5,7 @@ import platform
 from pathlib import Path
 
 import metalm
+from datamodules.redaction import shareable
 from lightning_modules.base import TaskModule
 
 _LIBRARIES = ("torch", "lightning", "transformers", "tokenizers")
@@ -23,5 +24,5 @@ def model_text(module: TaskModule, source: object = None) -> str:
     if hasattr(config, "num_hidden_layers") and hasattr(config, "hidden_size"):
         shape += f", depth {config.num_hidden_layers}, width {config.hidden_size}"
     name = module.settings["name_or_path"]
-    text = f"{name}: {shape}" if name else shape
-    return f"{source}, {text}" if isinstance(source, str | Path) and str(source) != name else text
+    text = f"{shareable(name)}: {shape}" if name else shape
+    return f"{shareable(source)}, {text}" if isinstance(source, str | Path) and str(source) != name else text

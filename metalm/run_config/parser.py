@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import lightning as L
+import yaml
 from jsonargparse import ArgumentError, Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -16,8 +17,10 @@ import metalm
 from datamodules.errors import MetalmError
 from datamodules.modules.base import DataModule
 from datamodules.preparation.local_copies import local_folder
+from datamodules.redaction import without_secrets
 from lightning_modules.base import TaskModule
 from lightning_modules.lightning_internals import UnseededCLI
+from lightning_modules.training.factories import OPTIMIZER_DEFAULTS
 from metalm.run_config import nested_flags
 from metalm.run_config.mistakes import explain, require_yaml
 from metalm.run_config.recipes import find_config
@@ -92,6 +95,11 @@ class RunConfig(UnseededCLI):
             given = self.config.pop(name, None)
             if given is not None:
                 self.config.model.init_args[name] = given
+        model = self.config.model.init_args
+        if isinstance(model.get("optimizer"), str):  # A saved config, and a study's arms, need the values in use.
+            for name, default in OPTIMIZER_DEFAULTS.items():
+                if name in model and model[name] is None:
+                    model[name] = default
         for name in ("mixture", "where"):
             given = self.config.data.init_args.get(name)
             if given is not None:
@@ -122,7 +130,11 @@ class RunConfig(UnseededCLI):
             raise _own_error(error) or MetalmError(f"{part}: {error}") from error
 
     def dump(self) -> str:
-        return self.parser.dump(self.config)
+        """The config as YAML, without secrets."""
+        text = self.parser.dump(self.config)
+        settings = yaml.safe_load(text)
+        written = without_secrets(settings)
+        return text if written == settings else yaml.safe_dump(written, sort_keys=False, allow_unicode=True)
 
 
 def load_config(path_or_recipe_name: str, overrides: Sequence[str] = ()) -> Namespace:

@@ -13,6 +13,9 @@ from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, GradientA
 
 from datamodules.errors import MetalmError
 from datamodules.preparation.local_copies import local_folder
+from datamodules.redaction import without_secrets
+from lightning_modules.training.factories import OPTIMIZER_DEFAULTS
+from lightning_modules.training.same_run import files_digest, may_have_moved
 from lightning_modules.training.stock_callbacks import REPLACE_WEIGHTS
 
 _CHANGE_TRAINING = (*REPLACE_WEIGHTS, BaseFinetuning, EarlyStopping, GradientAccumulationScheduler, Timer)
@@ -36,6 +39,8 @@ _UNUSED_IN_FORMAT_1 = dict.fromkeys(
     ["branch_from", "data.mixture", "data.stages", "trainer.max_tokens", "model.lr_scheduler"]
 )
 _MODEL_FILES = "model folder's content"
+_UNSET = "choice of settings that are left to the optimizer"
+_DEFAULTS = json.loads(json.dumps({f"model.{name}": value for name, value in OPTIMIZER_DEFAULTS.items()}))
 
 
 def model_identity(config: Namespace, known: dict[Any, str]) -> dict[str, Any]:
@@ -43,6 +48,7 @@ def model_identity(config: Namespace, known: dict[Any, str]) -> dict[str, Any]:
     model = config.model
     identity = {f"model.{name}": value for name, value in model.init_args.as_dict().items()}
     identity |= {f"model.{name}": value for name, value in (model.get("dict_kwargs") or {}).items()}
+    identity[_UNSET] = [name for name in _DEFAULTS if identity.get(name) is None]
     name = local_folder(model.init_args.get("name_or_path"))
     if name and Path(name).is_dir():
         pretrained = model.init_args.get("pretrained", True)
@@ -65,14 +71,16 @@ def run_identity(config: Namespace, model: Mapping[str, Any], data: Mapping[str,
         "data.class_path": _class_name(config.data.class_path),
         **{key.removeprefix("the "): value for key, value in data.items()},
     }
-    return json.loads(json.dumps(identity, default=str))
+    return without_secrets(json.loads(json.dumps(identity, default=str)))
 
 
 def require_same_run(stored: Mapping[str, Any], current: Mapping[str, Any], url: str) -> None:
     """A setting that a later release added is not in `stored`, and so is not compared."""
-    for key, value in (_UNUSED_IN_FORMAT_1 | dict(stored)).items():
+    for key, value in (_UNUSED_IN_FORMAT_1 | without_secrets(stored)).items():
         if key in _NO_PART_OF_TRAINING or current.get(key) == value:
             continue
+        if _DEFAULTS.get(key) == value and current.get(key) is None and _UNSET not in stored:
+            continue  # Beside a user's optimizer, earlier releases wrote the default for a setting that was not given.
         if key == "model.name_or_path" and _is_moved(stored, current):
             continue
         raise MetalmError(
@@ -105,18 +113,12 @@ def _is_moved(stored: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
     if _MODEL_FILES in stored:
         return stored[_MODEL_FILES] == current.get(_MODEL_FILES)
     # Format 1 has only the path to go by.
-    old = stored["model.name_or_path"]
-    new = current["model.name_or_path"]
-    return bool(old and _MODEL_FILES in current and Path(old).name == Path(new).name)
+    return _MODEL_FILES in current and may_have_moved(stored["model.name_or_path"], current["model.name_or_path"])
 
 
 def _folder_digest(folder: Path, with_weights: bool) -> str:
     patterns = ["config.json", "*.safetensors", "pytorch_model*.bin"] if with_weights else ["config.json"]
-    whole = hashlib.sha256()
-    for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
-        with path.open("rb") as file:
-            whole.update(hashlib.file_digest(file, "sha256").digest())
-    return whole.hexdigest()
+    return files_digest(sorted(path for pattern in patterns for path in folder.glob(pattern)))
 
 
 def _class_name(path: str) -> str:

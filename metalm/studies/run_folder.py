@@ -16,6 +16,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from callbacks.checkpointing.folder import CheckpointFolder
 from datamodules.errors import MetalmError
+from datamodules.redaction import without_secrets
 from lightning_modules.training.checkpoint import own_part, read_index
 from metalm.accelerators.launchers import launched_nodes
 from metalm.run_names import claiming
@@ -57,7 +58,7 @@ class RunFolder:
         return _read_record(f"{self.url}/{name}") if self.has(name) else None
 
     def write(self, name: str, record: Mapping[str, Any]) -> None:
-        self._put(name, json.dumps({"format_version": FORMAT_VERSION, **record}).encode())
+        self._put(name, json.dumps({"format_version": FORMAT_VERSION, **without_secrets(record)}).encode())
 
     def record(self) -> dict[str, Any] | None:
         """How the run was begun, if it has left any work. An unfinished run of format 1 has an empty record."""

@@ -1,13 +1,12 @@
 """What was run, in words, for the head of a report."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from datamodules.modules.base import DataModule
 from datamodules.modules.display import overview
-from datamodules.redaction import without_secrets
+from datamodules.redaction import shareable
 
 _LONGEST_SETTING = 400
 
@@ -19,7 +18,7 @@ def data_text(by_role: Mapping[str, DataModule]) -> str:
         for name, source in overview(data.spec).items():
             role_of_setting = name.partition(".")[0].replace("mixture", "train")
             if role_of_setting == role:
-                parts.append(f"{name} = {source}")
+                parts.append(f"{name} = {shareable(source)}")
     data = next(iter(by_role.values()))
     parts.append(f"{data.vocabulary.size:,} tokens in the vocabulary")
     parts.append(f"chunks of up to {data.seq_len:,}")
@@ -29,12 +28,11 @@ def data_text(by_role: Mapping[str, DataModule]) -> str:
 
 
 def settings_texts(settings: Mapping[str, Any]) -> dict[str, str]:
-    """A report is passed around, so a URL loses its secrets, and a list of records most of its length."""
+    """A report is passed around, so it has no secrets or folders, and little of a list of records."""
     texts = {}
-    for key, value in settings.items():
+    for key, value in shareable(settings).items():
         is_plain = isinstance(value, str) and value.isprintable() and value == value.strip() and value
         text = value if is_plain else json.dumps(value, ensure_ascii=False, default=str)
-        text = re.sub(r'\w+://[^\s"]+', lambda url: without_secrets(url[0]), text)
         texts[key] = text if len(text) <= _LONGEST_SETTING else text[:_LONGEST_SETTING] + "…"
     return texts
 
@@ -48,7 +46,10 @@ def training_text(results: Sequence[Mapping[str, Any]]) -> str:
     if "steps" in results[0]:
         length += f" in {results[0]['steps']:,} steps"
     start = "from pretrained weights" if _is_pretrained(identity) else "from scratch"
-    optimization = f"{name} at {identity.get('model.learning_rate')}"
+    rate = identity.get("model.learning_rate")
+    if rate is None and isinstance(optimizer, dict):
+        rate = optimizer.get("init_args", {}).get("lr")
+    optimization = f"{name} at {rate}"
     if not identity.get("model.lr_scheduler"):
         optimization += f", {identity.get('model.schedule')} schedule"
     devices = sorted({result["devices"] for result in results if "devices" in result})

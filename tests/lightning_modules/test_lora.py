@@ -62,10 +62,14 @@ def test_fused_experts_can_be_named(tmp_path, targets, ends):
 
 
 def test_a_target_that_is_not_there_is_named(gpt2):
-    with pytest.warns(UserWarning, match="'c_atn', and the model has no such layer.*'c_attn'"):
+    with pytest.raises(MetalmError, match=r"'c_atn', and the model has no such layer.*'c_attn'"):
         fitted(gpt2, steps=1, lora={"rank": 2, "targets": ["c_fc", "c_atn"]})
-    with pytest.raises(MetalmError, match=r"model\.lora: .*not found"):
-        fitted(gpt2, lora={"rank": 2, "targets": ["q_proj"]})
+
+
+def test_a_misspelt_target_is_refused_beside_fused_experts_too(tmp_path):
+    base = tiny.save_causal_lm(tmp_path / "base", "mixtral", **EXPERTS)
+    with pytest.raises(MetalmError, match="'q_prj', and the model has no such layer"):
+        fitted(base, lora={"rank": 2, "targets": ["experts", "q_prj"]})
 
 
 @pytest.mark.parametrize("model_type", ["t5", "bart"])
@@ -88,12 +92,11 @@ def test_an_embedding_whose_adapter_could_not_be_merged_is_refused(tmp_path):
         fitted(base, lora={"rank": 2, "targets": ["embed_positions"]})
 
 
-def test_a_layer_that_the_model_never_calls_is_named_and_left_out(tmp_path):
+def test_a_layer_that_the_model_never_calls_is_refused(tmp_path):
     base = tiny.save_causal_lm(tmp_path / "base", "mamba", hidden_size=16, num_hidden_layers=1, state_size=2)
     data = small_data(train=tiny.records(2, max_words=3), rows="longest")
-    with pytest.warns(UserWarning, match="never calls backbone.layers.0.mixer.dt_proj"):
-        module = fitted(base, data, steps=1, lora={"rank": 2, "targets": ["dt_proj", "in_proj"]})
-    assert all(".in_proj." in name for name, weight in module.named_parameters() if weight.requires_grad)
+    with pytest.raises(MetalmError, match=r"never calls backbone\.layers\.0\.mixer\.dt_proj"):
+        fitted(base, data, steps=1, lora={"rank": 2, "targets": ["dt_proj", "in_proj"]})
 
 
 def test_weights_that_the_base_model_lacked_train(tmp_path):

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from torch.optim import SGD, lr_scheduler
+from torch.optim import SGD, Adam, lr_scheduler
 
 from metalm import CausalLM, Checkpoints, MetalmError
 from metalm.cli.main import main
+from metalm.run_config.parser import RunConfig
 from tests import tiny
 from tests.lightning_modules.runs import Seen, changed, small_data, weights_of
 from tests.training import trainer
@@ -64,6 +65,7 @@ def test_a_config_names_them_as_lightning_cli_does(gpt2, tmp_path, where):
     checkpoint = torch.load("runs/own/checkpoints/step-00000003.ckpt", weights_only=True)
     group = checkpoint["optimizer_states"][0]["param_groups"][0]
     assert (group["lr"], group["momentum"]) == (0.0125, 0.9)
+    assert checkpoint["metalm"]["settings"]["optimizer"]["init_args"]["momentum"] == 0.9
 
 
 def test_the_built_in_schedule_scales_ones_own_optimizer(gpt2):
@@ -90,3 +92,52 @@ def test_an_optimizer_with_a_closure_lowers_the_loss(gpt2):
 def test_a_class_that_is_no_optimizer_is_refused(gpt2):
     with pytest.raises(MetalmError, match="does not derive from Optimizer"):
         trainer(max_steps=1).fit(CausalLM(gpt2, optimizer={"class_path": "collections.Counter"}), small_data())
+
+
+def first_group(module):
+    run = trainer(max_steps=1, limit_val_batches=0)
+    run.fit(module, small_data())
+    group = run.optimizers[0].param_groups[0]
+    return group["initial_lr"], group["weight_decay"], tuple(group["betas"])
+
+
+@pytest.mark.parametrize("optimizer", [Adam, lambda groups: Adam(groups, 0.1, (0.5, 0.6), weight_decay=0.3)])
+@pytest.mark.parametrize("given", [(5e-5, 0.01, (0.9, 0.999)), (1e-3, 0.0, (0.8, 0.95))], ids=["usual", "other"])
+def test_settings_that_are_given_beside_it_take_effect(gpt2, optimizer, given):
+    rate, decay, betas = given
+    assert (
+        first_group(CausalLM(gpt2, optimizer=optimizer, learning_rate=rate, weight_decay=decay, betas=betas)) == given
+    )
+
+
+def test_settings_that_are_not_given_are_the_optimizers_own(gpt2):
+    own = functools.partial(Adam, lr=0.1, betas=(0.5, 0.6), weight_decay=0.3)
+    for optimizer in (own, lambda groups: own(groups)):
+        assert first_group(CausalLM(gpt2, optimizer=optimizer)) == (0.1, 0.3, (0.5, 0.6))
+    assert first_group(CausalLM(gpt2)) == (5e-5, 0.01, (0.9, 0.999))
+
+
+def test_a_setting_in_a_config_replaces_a_default_of_the_optimizers_class(gpt2):
+    flags = ["--model.name_or_path", gpt2, "--optimizer", "torch.optim.Adam", "--optimizer.betas", "[0.5,0.6]"]
+    flags += ["--model.learning_rate", "5e-5", "--model.weight_decay", "0.01"]
+    assert first_group(RunConfig("fit", flags).build("model")) == (5e-5, 0.01, (0.5, 0.6))
+    with pytest.raises(MetalmError, match="Leave one of them out"):
+        RunConfig("fit", [*flags, "--optimizer.lr", "0.1"]).build("model")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"optimizer": functools.partial(SGD, lr=0.001), "learning_rate": 5e-5}, r"own lr is 0\.001"),
+        ({"optimizer": functools.partial(SGD, weight_decay=0.2), "weight_decay": 0.01}, "own weight_decay is"),
+        ({"optimizer": SGD, "betas": (0.9, 0.999)}, "SGD takes no such betas"),
+        ({"optimizer": "adafactor", "betas": (0.9, 0.95)}, "adafactor has no betas"),
+        ({"optimizer": torch.optim.LBFGS, "weight_decay": 0.01}, "LBFGS takes no weight decay"),
+        ({"optimizer": lambda groups: SGD(groups[0]["params"]), "weight_decay": 0.01}, "SGD takes no weight decay"),
+        ({"lr_scheduler": STEP_LR}, "lr_scheduler_interval=step"),
+        ({"weights_dtype": "bfloat16"}, "lost to rounding"),
+    ],
+)
+def test_a_setting_that_cannot_take_effect_is_refused(gpt2, settings, message):
+    with pytest.raises(MetalmError, match=message):
+        trainer(max_steps=2).fit(CausalLM(gpt2, **settings), small_data())

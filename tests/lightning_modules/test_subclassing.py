@@ -207,3 +207,42 @@ def test_steps_of_ones_own_log_no_figures_of_ours_and_a_teacher_stays_in_eval_mo
     assert not {"train/loss", "val/loss"} & set(run.callback_metrics)
     run.save_checkpoint("last.ckpt")
     assert Student.load_from_checkpoint("last.ckpt").scale < 1
+
+
+@pytest.mark.parametrize("task", tiny_tasks.TASKS)
+@pytest.mark.parametrize(("examples", "limit"), [(5, None), (8, 5)], ids=["short epoch", "limited"])
+def test_the_extra_term_weighs_the_same_in_a_short_last_step(task, examples, limit, tmp_path):
+    settings = tiny_tasks.arguments(
+        tmp_path, task, train=tiny_tasks.examples(examples), batch_size=1, rows="max_length"
+    )
+    gradients = []
+
+    class Pulled(getattr(metalm, settings["task"][0])):
+        def __init__(self, **settings):
+            super().__init__(**settings)
+            self.offset = nn.Parameter(torch.zeros(()))
+
+        def extra_loss(self, batch):
+            return 3 * self.offset
+
+        def on_before_optimizer_step(self, optimizer):
+            gradients.append(self.offset.grad.item())
+
+    run = trainer(max_epochs=1, accumulate_grad_batches=4, limit_train_batches=limit, limit_val_batches=0)
+    run.fit(Pulled(**settings["model"]), tiny_tasks.build(**settings)[1])
+    assert gradients == pytest.approx([3, 3])
+
+
+def test_an_argument_named_as_a_secret_is_kept_in_memory_alone(gpt2):
+    class Notifying(CausalLM):
+        def __init__(self, api_token, **settings):
+            super().__init__(**settings)
+
+    module = Notifying("a secret", name_or_path=gpt2)
+    run = trainer(max_steps=1)
+    run.fit(module, small_data())
+    run.save_checkpoint("last.ckpt")
+    assert module.hparams.api_token == "a secret"
+    with pytest.raises(MetalmError, match="lacks the argument 'api_token'"):
+        Notifying.load_from_checkpoint("last.ckpt")
+    assert Notifying.load_from_checkpoint("last.ckpt", api_token="renewed").hparams.api_token == "renewed"
