@@ -1,6 +1,7 @@
 """The cache folder: where it is, its locks, which stores are in use, and removing the others."""
 
 import contextlib
+import fcntl
 import json
 import os
 import re
@@ -12,16 +13,26 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
 from datamodules.errors import MetalmError, log
+from datamodules.redaction import without_secrets
+from datamodules.sources.shards import digest_of
+from datamodules.sources.walking import STORE_NAME
 from datamodules.store.arrays import FORMAT_VERSION, MANIFEST
 
 _SILENT_SECONDS = 10
-# A store's name begins with the key of its shard, or of its tokenizer.
-_STORE = re.compile(r"(?P<key>[0-9a-f]{24})-(text|metadata|examples|index|tokenizer|model)(-[0-9a-f]{24})?(\.partial)?")
-_FORMAT_1_STORE = re.compile(r"(tokens|chunks|examples)-[0-9a-f]{24}(\.partial)?")
+_KEY_PREFIX = f"v{FORMAT_VERSION}-"
+# Whoever removes stores locks this file alone. A lease shares the lock until it has written down its keys.
+_REMOVAL_LOCK = "in-use/.removal"
+_REMOVAL_ATTEMPTS = 10
+
+
+def store_key(value: Any) -> str:
+    """How the names of the stores that are made from `value` begin."""
+    return _KEY_PREFIX + digest_of(value)
 
 
 def cache_folder(cache_dir: str | Path | None) -> Path:
@@ -32,7 +43,7 @@ def cache_folder(cache_dir: str | Path | None) -> Path:
     if re.match(r"[a-z][a-z0-9+]+:/", chosen):
         setting = "data.cache_dir" if cache_dir else "METALM_CACHE"
         raise MetalmError(
-            f"{setting} is {chosen!r}, but stores are mapped into memory, "
+            f"{setting} is {without_secrets(chosen)!r}, but stores are mapped into memory, "
             "so they cannot be in a bucket. Give a local or mounted folder."
         )
     return Path(chosen).expanduser().absolute()
@@ -63,29 +74,41 @@ class Lease:
     """Marks keys as in use for as long as this object, or its process, lives."""
 
     def __init__(self, cache: Path) -> None:
+        self._cache = cache
         self._file = cache / "in-use" / f"{uuid.uuid4().hex}.keys"
         self._lock = FileLock(self._file.with_suffix(".lock"), thread_local=False)
+        self._removal_lock: int | None = None
         self._keys: set[str] = set()
+        self._unwritten: set[str] = set()
 
     def add(self, keys: Iterable[str]) -> None:
         new = set(keys) - self._keys
         if not new:
             return
-        # A read-only cache needs no lease, since nothing can be removed from it.
-        with contextlib.suppress(OSError):
-            if not self._keys:
-                self._file.parent.mkdir(parents=True, exist_ok=True)
-                self._lock.acquire()
-                weakref.finalize(self, _end_lease, self._file, self._lock, os.getpid())
-            with self._file.open("a") as file:
-                file.writelines(f"{key}\n" for key in new)
         self._keys |= new
+        with contextlib.suppress(OSError):
+            if self._removal_lock is None:
+                self._file.parent.mkdir(parents=True, exist_ok=True)
+                self._removal_lock = os.open(self._cache / _REMOVAL_LOCK, os.O_RDONLY | os.O_CREAT, 0o666)
+                weakref.finalize(self, os.close, self._removal_lock)
+                weakref.finalize(self, _end_lease, self._file, self._lock, os.getpid())
+            fcntl.flock(self._removal_lock, fcntl.LOCK_SH)
+        self._unwritten |= new
+        # If the keys cannot be written, as on a full disk, the shared lock is kept, and holds the whole cache.
+        with contextlib.suppress(OSError):
+            if not self._lock.is_locked:
+                self._lock.acquire()
+            with self._file.open("a") as file:
+                file.writelines(f"\n{key}" for key in self._unwritten)
+            self._unwritten.clear()
+            if self._removal_lock is not None:
+                fcntl.flock(self._removal_lock, fcntl.LOCK_UN)
 
 
 def _end_lease(file: Path, lock: FileLock, holder: int) -> None:
     if os.getpid() == holder:
         with contextlib.suppress(OSError):
-            file.unlink()
+            file.unlink(missing_ok=True)
             lock.release()
             Path(lock.lock_file).unlink(missing_ok=True)
 
@@ -95,8 +118,8 @@ def note_use(folder: Path) -> None:
         os.utime(folder)
 
 
-def has_format_1_stores(cache: Path) -> bool:
-    return any(_FORMAT_1_STORE.fullmatch(name) for name in os.listdir(cache))
+def has_older_stores(cache: Path) -> bool:
+    return any(STORE_NAME.fullmatch(name) and not name.startswith(_KEY_PREFIX) for name in os.listdir(cache))
 
 
 @dataclass
@@ -111,14 +134,19 @@ class Entry:
 
 
 def list_entries(cache: Path) -> list[Entry]:
+    with _leases_held_back(cache) as knows_all_leases:
+        return _entries(cache, knows_all_leases)
+
+
+def _entries(cache: Path, knows_all_leases: bool) -> list[Entry]:
     """Only folders with the names of stores count, so a user's own files in the same folder are safe."""
     entries: defaultdict[str, Entry] = defaultdict(Entry)
     folders = sorted(cache.iterdir()) if cache.is_dir() else []
     for folder in folders:
-        store = _STORE.fullmatch(folder.name)
-        if not folder.is_dir() or not (store or _FORMAT_1_STORE.fullmatch(folder.name)):
+        store = STORE_NAME.fullmatch(folder.name)
+        if not store or not folder.is_dir():
             continue
-        entry = entries[store["key"] if store else folder.name]
+        entry = entries[store["key"] or folder.name]
         entry.folders.append(folder)
         # Another process may rename or remove it meanwhile, and an unfinished store has no manifest.
         with contextlib.suppress(OSError, ValueError, KeyError):
@@ -127,7 +155,7 @@ def list_entries(cache: Path) -> list[Entry]:
             manifest = json.loads((folder / MANIFEST).read_text())
             version = manifest["format_version"]
             entry.source = manifest["facts"]["source"] if version == FORMAT_VERSION else f"(format {version})"
-    for key in _keys_in_use(cache) & entries.keys():
+    for key in _keys_in_use(cache) & entries.keys() if knows_all_leases else entries:
         entries[key].in_use = True
     return list(entries.values())
 
@@ -135,14 +163,37 @@ def list_entries(cache: Path) -> list[Entry]:
 def remove_unused(cache: Path, unused_for_days: float = 0) -> list[Entry]:
     """Remove the stores that no process is using, nor has used for so many days, and give what was removed."""
     latest = time.time() - unused_for_days * 86_400
-    unused = [entry for entry in list_entries(cache) if not entry.in_use and entry.last_used <= latest]
-    try:
-        for entry in unused:
-            for folder in entry.folders:
-                shutil.rmtree(folder)
-    except OSError as error:
-        raise MetalmError(f"Cannot remove {error.filename}: {error.strerror}. Check who owns {cache}.") from error
+    with _leases_held_back(cache) as knows_all_leases:
+        entries = _entries(cache, knows_all_leases)
+        unused = [entry for entry in entries if not entry.in_use and entry.last_used <= latest]
+        try:
+            for entry in unused:
+                for folder in entry.folders:
+                    shutil.rmtree(folder)
+        except OSError as error:
+            raise MetalmError(f"Cannot remove {error.filename}: {error.strerror}. Check who owns {cache}.") from error
     return unused
+
+
+@contextlib.contextmanager
+def _leases_held_back(cache: Path) -> Iterator[bool]:
+    """Make runs wait to lease more stores. It gives False if a run could not write down which stores it uses."""
+    with contextlib.ExitStack() as stack:
+        is_alone = True
+        # Where the file cannot be made or locked, no run holds it.
+        with contextlib.suppress(OSError):
+            file = stack.enter_context((cache / _REMOVAL_LOCK).open("a"))
+            is_alone = any(_try_to_lock(file) for _ in range(_REMOVAL_ATTEMPTS))
+        yield is_alone
+
+
+def _try_to_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        time.sleep(0.05)
+        return False
+    return True
 
 
 def _keys_in_use(cache: Path) -> set[str]:

@@ -14,6 +14,7 @@ import loky
 from tqdm.auto import tqdm
 
 from datamodules.errors import MetalmError, missing_extra
+from datamodules.redaction import without_secrets
 
 # Starting workers takes about as long as preparing this much.
 WORKERS_FROM_BYTES = 16 << 20
@@ -52,7 +53,9 @@ def dask_executor(address: str) -> Iterator[Executor]:
     try:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise MetalmError(f"No Dask scheduler answers at {address}. Give its address, as tcp://HOST:PORT.") from error
+        raise MetalmError(
+            f"No Dask scheduler answers at {without_secrets(address)}. Give its address, as tcp://HOST:PORT."
+        ) from error
     with client:
         try:
             yield client.get_executor(pure=False)
@@ -65,14 +68,18 @@ def dask_executor(address: str) -> Iterator[Executor]:
 
 def run_all(executor: Executor, jobs: Sequence[Callable[[], None]], activity: str) -> None:
     """At an error, jobs that have begun are finished, so that their work is kept. The first job's error is raised."""
-    futures = [executor.submit(job) for job in jobs]
+    # Workers start here, and inherit the blocked signal. Otherwise Ctrl-C would end one with a traceback as it starts.
+    unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
-        finished = concurrent.futures.as_completed(futures)
-        for future in tqdm(finished, activity, len(futures), unit=" shards", delay=2, leave=False, disable=None):
-            if future.exception() is not None:
-                break
+        futures = [executor.submit(job) for job in jobs]
     finally:
-        begun = [future for future in futures if not future.cancel()]
+        signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+    finished = concurrent.futures.as_completed(futures)
+    for future in tqdm(finished, activity, len(futures), unit=" shards", delay=2, leave=False, disable=None):
+        if future.exception() is not None:
+            break
+    # Ctrl-C cancels nothing, and leaves that to the executor's end: loky fails to kill a pool with cancelled jobs.
+    begun = [future for future in futures if not future.cancel()]
     concurrent.futures.wait(begun)
     for future in begun:
         future.result()

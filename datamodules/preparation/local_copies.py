@@ -1,19 +1,19 @@
 """A model's or a tokenizer's folder in a bucket, copied to the cache. transformers reads only local folders."""
 
 import posixpath
-import shutil
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from datamodules.errors import MetalmError
-from datamodules.preparation.cache import cache_folder, note_use, writing
+from datamodules.preparation.cache import Lease, cache_folder, note_use, store_key, writing
 from datamodules.redaction import without_secrets
-from datamodules.sources.files import SourceFile, filesystem_of, reading
-from datamodules.sources.shards import digest_of
+from datamodules.sources.files import SourceFile, filesystem_of, listed_files, reading
+from datamodules.sources.shards import changed_error, digest_of
 from datamodules.sources.web import WebFiles
 from datamodules.store.arrays import building, find_store
 
 _CONFIG_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json")
+_leases: dict[Path, Lease] = {}  # Only a path is handed out, so a copy counts as in use until the process ends.
 Name = TypeVar("Name")
 
 
@@ -22,20 +22,21 @@ def local_folder(name: Name) -> Name | str:
     if not isinstance(name, str) or "://" not in name:
         return name
     shown = without_secrets(name)
-    with reading(shown):
-        files = _files(name)
-    stamps = digest_of([file.stamp() for file in files])
+    files = _files(name)
+    stamps = _stamps(files)
     cache = cache_folder(None)
-    key = digest_of(shown.rstrip("/"))
+    key = store_key(shown.rstrip("/"))
     folder = cache / f"{key}-model"
+    _leases.setdefault(cache, Lease(cache)).add([key])
     with writing(cache, key):
         copy = find_store(folder)
-        if copy is None or copy.facts["stamps"] != stamps:
-            shutil.rmtree(folder, ignore_errors=True)
+        if copy is None or copy.facts["stamps"] != stamps or not all(file.stamp().marks for file in files):
             with building(folder) as writer:
                 writer.facts.update(source=shown, stamps=stamps)
                 for file in files:
                     _fetch(file, writer.folder)
+                if _stamps(_files(name)) != stamps:
+                    raise changed_error(shown)
     note_use(folder)
     return str(folder)
 
@@ -45,11 +46,15 @@ def _files(url: str) -> list[SourceFile]:
     if isinstance(filesystem, WebFiles):
         raise MetalmError(f"{without_secrets(url)}: a folder cannot be listed over HTTP. Give a Hub name, or fetch it.")
     filesystem.invalidate_cache()
-    entries: list[dict[str, Any]] = [entry for entry in filesystem.ls(path, detail=True) if entry["type"] == "file"]
-    if not any(posixpath.basename(entry["name"]) in _CONFIG_FILES for entry in entries):
+    with reading(without_secrets(url)):
+        files = listed_files(filesystem, {entry["name"]: entry for entry in filesystem.ls(path, detail=True)})
+    if not any(posixpath.basename(file.path) in _CONFIG_FILES for file in files):
         raise MetalmError(f"{without_secrets(url)} holds no model or tokenizer. Give an export or a .ckpt file.")
-    entries.sort(key=lambda entry: entry["name"])
-    return [SourceFile(filesystem.unstrip_protocol(each["name"]), each["name"], filesystem, each) for each in entries]
+    return files
+
+
+def _stamps(files: list[SourceFile]) -> str:
+    return digest_of([(file.name, file.stamp()) for file in files])
 
 
 def _fetch(file: SourceFile, folder: Path) -> None:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import gc
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,12 +23,14 @@ from datamodules.metadata.where import Where
 from datamodules.preparation.cache import writing
 from datamodules.sources import ReadOptions
 from datamodules.sources.shards import Shard, digest_of, divide
-from datamodules.store.arrays import Store, building, find_store
+from datamodules.store.arrays import Store, StoreWriter, building, find_store
 from datamodules.store.corpus import BadRecords, Corpus, document_blocks
-from datamodules.store.metadata import MetadataWriter
+from datamodules.store.metadata import Block, MetadataWriter
 from datamodules.store.pairs import PairWriter
 from datamodules.store.text import StoredText, TextWriter
 from datamodules.store.tokenising import TextTokenizer, TokenizersDisagree
+
+FindStore = Callable[[Path], Store | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,11 +48,15 @@ class IndexTask:
     def folders(self) -> list[Path]:
         return [self.cache / f"{self.key}-index"]
 
+    def is_finished(self, find: FindStore) -> bool:
+        return find(self.folders[0]) is not None
+
     def run(self) -> None:
         (folder,) = self.folders
         with writing(self.cache, self.key):
             if find_store(folder) is None:
-                divisions = divide(self.shard, self.options, self.expected, self.split_large)
+                with self.shard.unchanged():
+                    divisions = divide(self.shard, self.options, self.expected, self.split_large)
                 with building(folder) as writer:
                     writer.facts |= {"source": self.shard.names[0], "divisions": divisions}
 
@@ -80,6 +86,7 @@ class ShardTask:
     stop_at_bad_records: bool
     policy: Policy
     hashes: HashRange
+    siblings: tuple["ShardTask", ...] = ()  # Tasks with the same key, which share this one's pass over the records.
 
     @functools.cached_property
     def text_folder(self) -> Path:
@@ -106,8 +113,21 @@ class ShardTask:
     @property
     def other_fields(self) -> list[str]:
         """The fields that are looked up beside the texts."""
-        names = [plan.config.paths.get(key, key) for plan in self.plans for key in plan.config.keys]
-        return list(dict.fromkeys([*names, *(field for field, _ in self.where)]))
+        filtered = [field for field, _ in self.where]
+        names = [plan.config.paths.get(key, key) for plan in self.plans for key in (*plan.config.keys, *filtered)]
+        return list(dict.fromkeys(names))
+
+    def is_finished(self, find: FindStore) -> bool:
+        """Whether all its stores are there, and each was made from those that are beside it now."""
+        return (
+            find(self.text_folder) is not None
+            and all(_is_made_from(folder, [self.text_folder], find) for folder in self.metadata_folders)
+            and all(_is_made_from(folder, self._cut_from, find) for folder in self.examples_folders.values())
+        )
+
+    @property
+    def _cut_from(self) -> list[Path]:
+        return [self.text_folder, *sorted(self.metadata_folders)]
 
     def run(self) -> None:
         encoder = self.encoder if isinstance(self.encoder, Encoder) else _load_encoder(self.encoder)
@@ -119,43 +139,49 @@ class ShardTask:
             except TokenizersDisagree as cause:
                 log.warning("%s: fastokens is not used, because it is unlike transformers: %s.", self._name, cause)
                 self._tokenise(TextTokenizer(encoder, allow_fast=False))
-            self._cut(encoder)
+            for task in (self, *self.siblings):
+                task._cut(encoder)
 
     @property
     def _name(self) -> str:
         return self.shard.names[0]
 
     def _tokenise(self, tokenizer: TextTokenizer) -> None:
-        """One pass over the records serves the text and every format that is missing."""
+        """One pass over the records serves the text, and every format and filter that is missing."""
         stored = find_store(self.text_folder)
-        plans = zip(self.plans, self.metadata_folders, strict=True)
-        missing = [(plan, folder) for plan, folder in plans if find_store(folder) is None]
+        missing = {
+            folder: (plan, task.where)
+            for task in (self, *self.siblings)
+            for plan, folder in zip(task.plans, task.metadata_folders, strict=True)
+            if not _is_made_from(folder, [self.text_folder], find_store)
+        }
         if stored and not missing:
             return
         with contextlib.ExitStack() as stack:
-            writers = []
-            for plan, folder in missing:
+            writers: dict[StoreWriter, MetadataWriter] = {}
+            for folder, (plan, where) in missing.items():
                 writer = stack.enter_context(building(folder))
                 writer.facts["source"] = self._name
                 bad = BadRecords(self.shard, writer.folder, self.stop_at_bad_records)
-                metadata_writer = MetadataWriter(
+                writers[writer] = MetadataWriter(
                     writer,
                     tokenizer,
                     self.shard,
                     bad,
                     config=plan.config,
-                    where=self.where,
+                    where=where,
                     date_orders=plan.date_orders,
                     keeps_texts=self.corpus.keeps_value_texts,
                 )
-                writers.append(metadata_writer)
             if stored:
                 text = StoredText(stored, self._name, self.corpus.paired)
-                self._read(text, BadRecords(self.shard, None, stop=False), writers)
+                self._read(text, BadRecords(self.shard, None, stop=False), list(writers.values()))
             else:
-                self._build_text(tokenizer, writers)
-            for each in writers:
-                each.finish()
+                self._build_text(tokenizer, list(writers.values()))
+            text_digest = Store(self.text_folder).digest
+            for writer, metadata_writer in writers.items():
+                metadata_writer.finish()
+                writer.made_from = [text_digest]
 
     def _build_text(self, tokenizer: TextTokenizer, writers: list[MetadataWriter]) -> None:
         with building(self.text_folder) as writer:
@@ -171,12 +197,16 @@ class ShardTask:
 
     def _read(self, text: TextWriter | StoredText, bad: BadRecords, writers: list[MetadataWriter]) -> Counter[str]:
         counts: Counter[str] = Counter()
-        records = self.corpus.records(self.shard, self.other_fields)
+        fields = dict.fromkeys(field for task in (self, *self.siblings) for field in task.other_fields)
         in_a_worker = isinstance(self.encoder, Path)
         disable = True if in_a_worker else None  # With None, tqdm shows the bar only on a terminal.
-        with tqdm(desc="Preparing", unit=" documents", delay=2, leave=False, disable=disable) as bar:
+        with (
+            self.shard.unchanged(),
+            tqdm(desc="Preparing", unit=" documents", delay=2, leave=False, disable=disable) as bar,
+        ):
+            records = self.corpus.records(self.shard, list(fields))
             for block in document_blocks(self.corpus, records, self.limit, bad, counts):
-                tokenised = text.tokenise(block)
+                tokenised = Block(text.tokenise(block))
                 for writer in writers:
                     writer.write(tokenised)
                 bar.update(len(block))
@@ -194,14 +224,21 @@ class ShardTask:
                 f"{self._name}: the matched metadata settings skip different bad records. Mend or remove those records."
             )
         for index, folder in self.examples_folders.items():
-            if find_store(folder) is None:
+            if not _is_made_from(folder, self._cut_from, find_store):
                 with building(folder) as writer:
                     writer.facts["source"] = self._name
+                    writer.made_from = [Store(source).digest for source in self._cut_from]
                     own_first = [formats[index], *formats[:index], *formats[index + 1 :]]
                     build_examples(writer, text, own_first, self.policy, self.hashes, encoder)
 
     def portable(self, saved_encoder: Path) -> "ShardTask":
-        return dataclasses.replace(self, encoder=saved_encoder)
+        siblings = tuple(task.portable(saved_encoder) for task in self.siblings)
+        return dataclasses.replace(self, encoder=saved_encoder, siblings=siblings)
+
+
+def _is_made_from(folder: Path, sources: list[Path], find: FindStore) -> bool:
+    store = find(folder)
+    return store is not None and store.made_from == [source and source.digest for source in map(find, sources)]
 
 
 def save_encoder(encoder: Encoder, cache: Path, key: str) -> Path:

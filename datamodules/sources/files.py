@@ -1,17 +1,21 @@
 """From paths, globs, folders and URLs to an ordered list of files."""
 
 import difflib
+import functools
 import glob
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import posixpath
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
 from datamodules.errors import MetalmError
 from datamodules.redaction import without_secrets
+from datamodules.sources.extensions import EXTENSIONS
 from datamodules.sources.folders import corpus_files
 from datamodules.sources.options import ReadOptions
+from datamodules.sources.walking import local_identity, matches_of, paths_under
 from datamodules.sources.web import WebFiles
 
 # What the fsspec file systems call the marks that change with a file's content.
@@ -19,6 +23,8 @@ _VERSION_KEYS = {
     *("etag", "md5hash", "content-md5", "digest", "crc", "crc32c", "generation", "blob_id", "sha"),
     *("mtime", "lastmodified", "last_modified", "last-modified", "updated", "created"),
 }
+# Gives the data among a folder's files, from the folder's name and its files by their relative paths.
+_Choose = Callable[[str, dict[str, "SourceFile"]], list["SourceFile"]]
 
 
 @dataclass(frozen=True)
@@ -28,32 +34,51 @@ class SourceFile:
     name: str
     path: str
     fs: Any = None
-    info: Mapping[str, Any] | None = field(default=None, compare=False)  # What the listing of its folder said.
+    info: Mapping[str, Any] | None = field(default=None, compare=False)  # What its server said when it was found.
+    is_from_listing: bool = False  # Whether `info` came with those of the other files in its folder.
 
     def open(self) -> IO[bytes]:
         return open(self.path, "rb") if self.fs is None else self.fs.open(self.path, "rb")
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """The same for every path that leads to the file. It may hold a signed query, so it is never written down."""
+        if self.fs is None:
+            return local_identity(self.path)
+        is_web = isinstance(self.fs, WebFiles)
+        return f"{self.name}?{self.path.partition('?')[2]}" if is_web else self.fs.unstrip_protocol(self.path)
 
     def stamp(self) -> "Stamp":
         with reading(self.name):
             if self.fs is None:
                 stat = os.stat(self.path)
-                return Stamp(os.path.realpath(self.path), stat.st_size, [stat.st_mtime_ns])
-            info = self.info or self.fs.info(self.path)
-        marks = sorted((key, str(value)) for key, value in info.items() if value and key.lower() in _VERSION_KEYS)
-        query = self.path.partition("?")[2]
-        return Stamp(f"{self.name}?{query}", info.get("size") or 0, marks)
+                # A program can set the modification time, but not the change time.
+                return Stamp(stat.st_size, [stat.st_mtime_ns, stat.st_ctime_ns])
+            return _remote_stamp(self.info or self.fs.info(self.path))
+
+    def has_changed(self, stamp: "Stamp") -> bool:
+        """Whether the file now has another stamp. A server is asked again."""
+        if self.fs is None:
+            return self.stamp() != stamp
+        with reading(self.name):
+            self.fs.invalidate_cache()
+            if _remote_stamp(self.fs.info(self.path)) == stamp:
+                return False
+            # Some file systems spell a version in one way for a file, and in another in the listing of its folder.
+            listing = self.fs.ls(posixpath.dirname(self.path), detail=True) if self.is_from_listing else []
+            return not any(info["name"] == self.path and _remote_stamp(info) == stamp for info in listing)
 
 
 class Stamp(NamedTuple):
     """Values that change when a file does. A server may give no `marks`, and then only the content will tell."""
 
-    location: str
     size: int
     marks: list[Any]
 
 
-class Unreachable(MetalmError):
-    """A server failed to give a source, for a reason other than "not found". A cached listing may stand in."""
+def _remote_stamp(info: Mapping[str, Any]) -> Stamp:
+    marks = sorted((key, str(value)) for key, value in info.items() if value and key.lower() in _VERSION_KEYS)
+    return Stamp(info.get("size") or 0, marks)
 
 
 @contextmanager
@@ -72,47 +97,83 @@ def reading(name: str) -> Iterator[None]:
         response = getattr(error.__cause__, "response", None)
         if isinstance(response, dict) and "ResponseMetadata" in response:
             cause += f" (status {response['ResponseMetadata'].get('HTTPStatusCode')})"
-        if "://" in name:
-            remedy = "Check the network, your access to it, and that it is whole."
-            raise Unreachable(f"{name}: cannot be read: {cause}. {remedy}") from error
-        raise MetalmError(
-            f"{name}: cannot be read: {cause}. Check that it is whole and that you may read it."
-        ) from error
+        remedy = (
+            "the network, your access to it, and that it is whole"
+            if "://" in name
+            else "that it is whole and that you may read it"
+        )
+        raise MetalmError(f"{name}: cannot be read: {cause}. Check {remedy}.") from error
 
 
-def find_files(locations: Iterable[str | os.PathLike[str]], options: ReadOptions, split: str) -> list[SourceFile]:
-    """The files in the order given; those of one glob or folder in the order of their names."""
+def find_files(
+    locations: Iterable[str | os.PathLike[str]], options: ReadOptions, split: str, settled: Collection[str] = ()
+) -> list[SourceFile]:
+    """The files in the order given; those of one glob or folder in the order of their names, and each once.
+
+    `settled` has the identities of files whose split the caller knows, so that their names need not show it.
+    """
+
+    def choose(name: str, files: dict[str, SourceFile]) -> list[SourceFile]:
+        identities = {path: file.identity for path, file in files.items()}
+        return [files[path] for path in corpus_files(name, identities, options, split, settled)]
+
     files = []
-    for given in locations:
-        location = os.fspath(given)
+    for location in map(os.fspath, locations):
         with reading(without_secrets(location)):
-            files += _remote(location, options, split) if "://" in location else _local(location, options, split)
+            files += _remote(location, choose) if "://" in location else _local(location, choose)
     return files
 
 
 def files_under(folder: str) -> list[SourceFile]:
     """Every file in a local folder and below it, hidden ones aside."""
-    paths = glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True)
-    return [SourceFile(path, path) for path in sorted(paths) if not os.path.isdir(path)]
+    return _each_once(SourceFile(path, path) for path in paths_under(folder))
 
 
-def _local(location: str, options: ReadOptions, split: str) -> list[SourceFile]:
+def _each_once(files: Iterable[SourceFile]) -> list[SourceFile]:
+    """In the order of their names. Of the paths that lead to one file, the first that is given stays."""
+    by_identity: dict[str, SourceFile] = {}
+    for file in files:
+        by_identity.setdefault(file.identity, file)
+    return sorted(by_identity.values(), key=lambda file: file.path)
+
+
+def _local(location: str, choose: _Choose) -> list[SourceFile]:
     path = os.path.expanduser(location)
+
+    def in_folder(folder: str) -> dict[str, SourceFile]:
+        return {each[len(folder) :].lstrip("/"): SourceFile(each, each) for each in paths_under(folder)}
+
     # A name that exists is never a pattern: "news [2021].csv" is one file.
     if os.path.isdir(path):
-        return _data_files(location, path, files_under(path), options, split)
+        return _required(location, choose(location, in_folder(path)))
     if os.path.exists(path):
         return [SourceFile(location, path)]
-    matches = glob.glob(path, recursive=True) or glob.glob(path.replace("[", "[[]"), recursive=True)
-    files = [match for match in sorted(matches) if not os.path.isdir(match)]
-    if files:
-        return [SourceFile(match, match) for match in files]
+    matches = matches_of(path) or matches_of(path.replace("[", "[[]"))
     if matches:
-        return [file for match in sorted(matches) for file in _local(match, options, split)]
+        folders = [match for match in matches if os.path.isdir(match)]
+        files = [SourceFile(match, match) for match in matches if not os.path.isdir(match)]
+        for folder in _innermost(folders, matches):
+            files += choose(folder, in_folder(folder))
+        return _required(location, files)
     folder, name = os.path.split(path)
     close = difflib.get_close_matches(name, os.listdir(folder or "."), 1) if os.path.isdir(folder or ".") else []
     remedy = f"Did you mean {os.path.join(folder, close[0])}?" if close else f"The working folder is {os.getcwd()}."
     raise MetalmError(f"{location or repr(location)}: no such file or folder. {remedy}")
+
+
+def _innermost(folders: Iterable[str], matches: Iterable[str]) -> list[str]:
+    """The folders that a pattern matched and did not look into, as `*` does not and `**` does."""
+    entered = {os.path.dirname(match.rstrip("/")) for match in matches}
+    return [folder for folder in folders if folder.rstrip("/") not in entered]
+
+
+def _required(name: str, files: list[SourceFile]) -> list[SourceFile]:
+    if not files:
+        raise MetalmError(
+            f"{name}: the folder has no file ending in {', '.join(EXTENSIONS)}. "
+            "Name the files, or set data.read.format."
+        )
+    return _each_once(files)
 
 
 def filesystem_of(url: str) -> tuple[Any, str]:
@@ -127,17 +188,17 @@ def filesystem_of(url: str) -> tuple[Any, str]:
         raise MetalmError(f"{without_secrets(url)}: fsspec cannot open this kind of URL: {error}") from error
 
 
-def _remote(url: str, options: ReadOptions, split: str) -> list[SourceFile]:
+def _remote(url: str, choose: _Choose) -> list[SourceFile]:
     name = without_secrets(url)
     fs, path = filesystem_of(url)
     if url.startswith("file://"):
-        return _local(path, options, split)
+        return _local(path, choose)
     if isinstance(fs, WebFiles):
         return [SourceFile(name, path, fs)]
 
-    def named(listing: Mapping[str, Any]) -> list[SourceFile]:
-        paths = sorted(each for each, info in listing.items() if info["type"] != "directory")
-        return [SourceFile(without_secrets(fs.unstrip_protocol(each)), each, fs, listing[each]) for each in paths]
+    def in_folder(folder: str) -> dict[str, SourceFile]:
+        found = {file.path[len(folder) :].lstrip("/"): file for file in listed_files(fs, fs.find(folder, detail=True))}
+        return {below: file for below, file in found.items() if "/." not in f"/{below}"}
 
     fs.invalidate_cache()
     try:
@@ -151,15 +212,20 @@ def _remote(url: str, options: ReadOptions, split: str) -> list[SourceFile]:
     if info["type"] == "file":
         return [SourceFile(name, path, fs, info)]
     if info["type"] == "directory":
-        below = len(path.rstrip("/"))
-        visible = {each: info for each, info in fs.find(path, detail=True).items() if "/." not in each[below:]}
-        return _data_files(name, fs.unstrip_protocol(path), named(visible), options, split)
-    files = named(fs.glob(path, detail=True))
-    if files:
-        return files
-    raise MetalmError(f"{name}: no such file or folder. Check the URL, and your access to it.")
+        return _required(name, choose(name, in_folder(path)))
+    matches = fs.glob(path, detail=True)
+    if not matches:
+        raise MetalmError(f"{name}: no such file or folder. Check the URL, and your access to it.")
+    files = listed_files(fs, matches)
+    for folder in _innermost((each for each, info in matches.items() if info["type"] == "directory"), matches):
+        files += choose(without_secrets(fs.unstrip_protocol(folder)), in_folder(folder))
+    return _required(name, files)
 
 
-def _data_files(name: str, root: str, found: list[SourceFile], options: ReadOptions, split: str) -> list[SourceFile]:
-    by_path = {file.name[len(root) :].lstrip("/"): file for file in found}
-    return [by_path[path] for path in corpus_files(name, list(by_path), options, split)]
+def listed_files(fs: Any, listing: Mapping[str, Any]) -> list[SourceFile]:
+    """The files among the entries, by path, that a file system listed."""
+    return [
+        SourceFile(without_secrets(fs.unstrip_protocol(path)), path, fs, info, is_from_listing=True)
+        for path, info in sorted(listing.items())
+        if info["type"] != "directory"
+    ]

@@ -1,44 +1,52 @@
 """Choose the corpus among a folder's files, and say what was left out."""
 
 import functools
+import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from datamodules.errors import MetalmError, log
-from datamodules.sources.extensions import EXTENSIONS, format_by_extension, without_compression
+from datamodules.sources.extensions import format_by_extension, without_compression
 from datamodules.sources.options import ReadOptions
 
-_PAPERWORK = re.compile(r"(readme|licen[sc]e|copying|notice)(\.\w+)?|dataset_infos?\.json|_.*success.*|~\$.*", re.I)
-_CHECKSUMS = re.compile(r"((md5|sha\d*|check)[-_ ]?sums?|md5|sha\d+)(\.\w+)?|.*\.(md5|sha\d+|crc)(\.txt)?", re.I)
+_PAPERWORK = re.compile(
+    r"((?i:readme|licen[sc]e)|COPYING|NOTICE)(\.(txt|text|md|rst))?|dataset_infos?\.json|_SUCCESS|~\$.*"
+)
+_CHECKSUMS = re.compile(r"(md5|sha\d*|check)[-_ ]?sums?(\.\w+)?|(.*\.)?(md5|sha\d+|crc)(\.txt)?", re.I)
 # Among documents in plain text, these may be documents too.
-_NOTES = re.compile(r"(notes?|changelog|changes|todo|citation|manifest|data_?(card|sheet))\.(txt|text|md|rst)", re.I)
+_NOTES = re.compile(
+    r"(notes?|notice|copying|changelog|changes|todo|citation|manifest|data_?(card|sheet))\.(txt|text|md|rst)", re.I
+)
 _DATASET_STATE = ("state.json", "dataset_dict.json")  # `save_to_disk` writes them beside its Arrow files.
 _ROLES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation", "heldout", "holdout"), "validation"),
     "test": "test",
 }
-_SPLIT = re.compile(rf"(?<![a-z])({'|'.join(_ROLES)})(?![a-z])", re.IGNORECASE)
-_ONLY_A_SPLIT = re.compile(rf"(?:^|/)({'|'.join(_ROLES)})[\d_.-]*(?:/|\.\w+$)", re.IGNORECASE)
+# What numbers the pieces of a split, or says only that it is one: `00001-of-00004-5f3a09c2`, `v1.1`, `set`.
+_FILLER = re.compile(r"[0-9a-f]{8,}|(?<![a-z])(of|v|part|shard|set|split|data)(?![a-z])")
 _LISTED = 3
 
 
-def corpus_files(folder: str, paths: Sequence[str], options: ReadOptions, split: str) -> list[str]:
-    """Those of `paths`, which are relative to the folder, that hold data for `split`."""
-    paths = [path for path in paths if not _PAPERWORK.fullmatch(os.path.basename(path))]
+def corpus_files(
+    folder: str, identities: Mapping[str, str], options: ReadOptions, split: str, settled: Collection[str]
+) -> list[str]:
+    """The paths that hold data for `split`. `identities` tells the files apart, by their paths within the folder."""
+    paths = [path for path in identities if not _PAPERWORK.fullmatch(os.path.basename(path))]
     paths = _leave_out(folder, paths, _without_notes(paths), "checksums or notes")
     known = [path for path in paths if format_by_extension(path)]
     if not known and options.format:
         known = paths
-    if not known:
-        raise MetalmError(
-            f"{folder}: the folder has no file ending in {', '.join(EXTENSIONS)}. "
-            "Name the files, or set data.read.format."
-        )
     paths = _leave_out(folder, paths, known, "of no known format")
     paths = _leave_out(folder, paths, _one_copy_of_each(paths), "compressed copies of other files")
-    return _leave_out(folder, paths, _for_split(folder, paths, split), f"not named for {split}")
+
+    roles = _roles(paths)
+    if split == "train":
+        _refuse_doubtful(folder, {path: role for path, role in roles.items() if identities[path] not in settled})
+    return _leave_out(folder, paths, _for_split(folder, roles, identities, split), f"not named for {split}")
 
 
 def _without_notes(paths: Sequence[str]) -> list[str]:
@@ -55,34 +63,80 @@ def _without_notes(paths: Sequence[str]) -> list[str]:
 def _one_copy_of_each(paths: Sequence[str]) -> list[str]:
     """In sorted order, a file comes before its compressed copies."""
     first_copies: dict[str, str] = {}
-    for path in paths:
+    for path in sorted(paths):
         first_copies.setdefault(without_compression(path), path)
-    return list(first_copies.values())
+    return [path for path in paths if first_copies[without_compression(path)] == path]
 
 
-def _for_split(folder: str, paths: Sequence[str], split: str) -> list[str]:
-    """The files for `split`, by their names, so that a folder's validation and test files are not trained on."""
-    roles = [_role(path, _SPLIT) for path in paths]
-    is_mostly_named = roles.count(None) <= len(roles) / 2
-    if not is_mostly_named:
-        # An article called test-driven-development.md is not the test set.
-        roles = [_role(path, _ONLY_A_SPLIT if format_by_extension(path) == "text" else _SPLIT) for path in paths]
-    if len(set(roles)) == 1:
-        return list(paths)
-    if split == "train":
-        is_whole_split = "train" in roles and is_mostly_named and len(set(roles) - {None}) > 1
-        wanted: set[str | None] = {"train"} if is_whole_split else {"train", None}
-    else:
-        wanted = {split} if split in roles or "train" in roles else {None}
-    chosen = [path for path, role in zip(paths, roles, strict=True) if role in wanted]
+class _Name(NamedTuple):
+    """The name of a file or a folder, without its numbers and its extension."""
+
+    parent: str
+    words: tuple[str, ...]  # Apart from the first that names a split.
+    role: str | None
+
+
+def _names(path: str) -> list[_Name]:
+    """Those of the folders on the path, and then the file's."""
+    parts = os.path.splitext(without_compression(path))[0].lower().split("/")
+    names = []
+    for index, part in enumerate(parts):
+        words = re.findall(r"[^\W\d_]+", _FILLER.sub(" ", part))
+        split_word = next((word for word in words if word in _ROLES), "")
+        others = tuple(word for word in words if word != split_word)
+        names.append(_Name("/".join(parts[:index]), others, _ROLES.get(split_word)))
+    return names
+
+
+def _roles(paths: Sequence[str]) -> dict[str, str | None]:
+    """The split that each file plainly belongs to, if any.
+
+    A name is a split's if it says nothing else, or if it differs from a neighbour's only in the split.
+
+    >>> list(_roles(["test-01.csv", "dev/a.csv", "c4-train.csv", "c4-val.csv", "dev-blog.csv"]).values())
+    ['test', 'validation', 'train', 'validation', None]
+    """
+    names = {path: _names(path) for path in paths}
+    roles_of_alike = defaultdict(set)
+    for name in itertools.chain.from_iterable(names.values()):
+        if name.role:
+            roles_of_alike[name.parent, name.words].add(name.role)
+
+    def is_plain(name: _Name) -> bool:
+        return name.role is not None and (not name.words or len(roles_of_alike[name.parent, name.words]) > 1)
+
+    return {path: next((name.role for name in names[path] if is_plain(name)), None) for path in paths}
+
+
+def _refuse_doubtful(folder: str, roles: Mapping[str, str | None]) -> None:
+    """`test-hard.csv` may be a split beside `train.csv`, and so may `news-test.csv` beside `news.csv`."""
+    unplaced = {path: _names(path) for path, role in roles.items() if role is None}
+    is_arranged_by_split = "train" in roles.values() and len(unplaced) <= len(roles) - len(unplaced) + 1
+    plain_names = {name for names in unplaced.values() for name in names if name.role is None}
+    for path, names in unplaced.items():
+        for name in names:
+            has_neighbour = name._replace(role=None) in plain_names
+            if name.role not in (None, "train") and (is_arranged_by_split or has_neighbour):
+                raise MetalmError(
+                    f"{folder}: {path} may be {name.role} data or training data. "
+                    f"Name it in data.{name.role}, or list the files to train on."
+                )
+
+
+def _for_split(folder: str, roles: Mapping[str, str | None], identities: Mapping[str, str], split: str) -> list[str]:
+    """A folder whose files are all for one split is read whole."""
+    found = set(roles.values())
+    if len(found) < 2:
+        return list(roles)
+    takes_unplaced = split == "train" or not found & {split, "train"}
+    # A link such as `test.csv -> raw/2.csv` places the file under both of its names.
+    placed = {identities[path] for path, role in roles.items() if role}
+    chosen = [
+        path for path, role in roles.items() if role == split or (takes_unplaced and identities[path] not in placed)
+    ]
     if not chosen:
         raise MetalmError(f"{folder}: the folder's files are named by split, and none is for {split}. Name the files.")
     return chosen
-
-
-def _role(path: str, pattern: re.Pattern[str]) -> str | None:
-    word = pattern.search(without_compression(path))
-    return _ROLES[word[1].lower()] if word else None
 
 
 def _leave_out(folder: str, paths: Sequence[str], kept: Sequence[str], reason: str) -> list[str]:
@@ -90,7 +144,7 @@ def _leave_out(folder: str, paths: Sequence[str], kept: Sequence[str], reason: s
     if left_out:
         listed = ", ".join(left_out[:_LISTED]) + (", ..." if len(left_out) > _LISTED else "")
         counts = f"kept {len(kept):,} files, and left out {len(left_out):,}"
-        _say_once(f"{folder}: {counts} ({reason}): {listed!r}. A glob reads all.")
+        _say_once(f"{folder}: {counts} ({reason}): {listed!r}. To read all, give {folder.rstrip('/')}/**")
     return list(kept)
 
 

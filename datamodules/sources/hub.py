@@ -11,7 +11,7 @@ from urllib.parse import quote
 from datamodules.errors import MetalmError
 from datamodules.sources import web
 from datamodules.sources.extensions import format_by_extension
-from datamodules.sources.files import Unreachable, files_under
+from datamodules.sources.files import files_under
 from datamodules.sources.in_memory import read_rows
 from datamodules.sources.options import HubDataset
 from datamodules.sources.records import BadRecord, Part, Record
@@ -68,7 +68,10 @@ def pinned(source: HubDataset) -> HubDataset:
     from huggingface_hub import constants
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
-    if os.path.isdir(os.path.expanduser(source.name)) or _COMMIT.fullmatch(source.revision or ""):
+    folder = os.path.abspath(os.path.expanduser(source.name))
+    if os.path.isdir(folder):
+        return dataclasses.replace(source, name=folder)
+    if _COMMIT.fullmatch(source.revision or ""):
         return source
     # `HfApi.dataset_info` makes the same request, but does not retry it.
     revision = f"/revision/{quote(source.revision, safe='')}" if source.revision else ""
@@ -87,9 +90,10 @@ def pinned(source: HubDataset) -> HubDataset:
 
 
 def hub_stamp(source: HubDataset, role: str) -> list[Any]:
-    folder = os.path.expanduser(source.name)
-    version = [file.stamp() for file in files_under(folder)] if os.path.isdir(folder) else pinned(source).revision
-    return [source.name, source.config, source.split or role, version]
+    """For a data set that is `pinned`."""
+    files = files_under(source.name) if os.path.isdir(source.name) else []
+    stamps = [(file.path, file.stamp()) for file in files]
+    return [source.name, source.config, source.split or role, source.revision, stamps]
 
 
 @contextmanager
@@ -105,11 +109,10 @@ def _loading(source: HubDataset) -> Iterator[None]:
             raise MetalmError(f"{source.name}: datasets cannot load it: {cause}. Try naming its files.") from error
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status not in (None, 401, 404):
-            raise Unreachable(
+            raise MetalmError(
                 f"{source.name}: the Hub answered {status}. Try again, or run `hf auth login` for a gated data set."
             ) from error
-        error_type = MetalmError if status == 404 else Unreachable
-        raise error_type(
+        raise MetalmError(
             f"{source.name}: no such file or folder, and it did not load from the Hub: {cause}. "
             "Check the name, its config, the connection, and `hf auth login` for a gated data set."
         ) from error

@@ -1,13 +1,14 @@
 """Lists of dicts, and `datasets.Dataset` and `IterableDataset` objects."""
 
-import hashlib
 import itertools
-import os
+import pickle
+import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
+import xxhash
 
 from datamodules.errors import MetalmError
 from datamodules.sources.files import SourceFile
@@ -21,7 +22,7 @@ from datamodules.sources.records import (
     too_large,
 )
 
-_SAMPLED_ROWS = 100
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def checked_rows(source: Any) -> Iterable[Any]:
@@ -55,46 +56,61 @@ def read_rows(rows: Iterable[Any], name: str) -> Iterator[Record | BadRecord]:
             yield Record(place, mend(row))
 
 
-def rows_stamp(rows: Any) -> list[Any]:
-    """A hash of the content. Data sets on disk or streamed go by their recipe, their files and their first rows."""
-    if _is_dataset(rows) and getattr(rows, "cache_files", None):
-        recipe = rows._fingerprint
-        paths = [file["filename"] for file in rows.cache_files]
-    elif _is_dataset(rows) and not hasattr(rows, "__len__"):
-        from datasets.fingerprint import Hasher
+class RowsStamp(NamedTuple):
+    """What rows were when they were listed."""
 
-        recipe = Hasher.hash(rows)
-        paths = sorted(set(_streamed_files(rows)))
-    else:
-        return [_content_hash(rows)]
-    stamps = [SourceFile(path, path).stamp() for path in paths]
-    return [recipe, stamps, _content_hash(itertools.islice(rows, _SAMPLED_ROWS))]
+    digest: str
+    limit: int | None = None  # The digest covers only so many.
+    is_of_content: bool = True
+
+
+def rows_stamp(rows: Any, limit: int | None = None) -> RowsStamp:
+    """A hash of the first `limit` rows. Only a `Dataset` on disk, which no code changes as it is read, is not read."""
+    if _is_dataset(rows) and getattr(rows, "cache_files", None) and rows.format["type"] is None:
+        files = [SourceFile(file["filename"], file["filename"]) for file in rows.cache_files]
+        recipe = [rows._fingerprint, rows.features, [(file.identity, file.stamp()) for file in files]]
+        return RowsStamp(xxhash.xxh3_128_hexdigest(ascii(recipe).encode()), is_of_content=False)
+    digest = _new_digest(rows)
+    for record in itertools.islice(read_rows(rows, "the data"), limit):
+        digest.update(_serialised(record))
+    return RowsStamp(digest.hexdigest(), limit)
+
+
+def read_stamped(rows: Iterable[Any], name: str, stamp: RowsStamp) -> Iterator[Record | BadRecord]:
+    """The rows that the stamp covers. If they are not as they were, an error comes in place of the last."""
+    records = itertools.islice(read_rows(rows, name), stamp.limit)
+    digest = _new_digest(rows)
+    held = []
+    for record in records:
+        if stamp.is_of_content:
+            digest.update(_serialised(record))
+        yield from held
+        held = [record]
+    if (digest.hexdigest() if stamp.is_of_content else rows_stamp(rows).digest) != stamp.digest:
+        raise MetalmError(
+            f"{name}: the rows changed between one reading and the next. "
+            "Seed whatever draws or shuffles them, or pass them as a list."
+        )
+    yield from held
 
 
 def _is_dataset(rows: object) -> bool:
     return any(kind.__module__.startswith("datasets.") for kind in type(rows).__mro__)
 
 
-def _streamed_files(value: Any) -> Iterator[str]:
-    """The local files behind an IterableDataset. Its own hash covers their names but not their contents."""
-    if isinstance(value, str):
-        if os.path.isfile(value):
-            yield value
-    elif isinstance(value, list | tuple | dict):
-        items = value.values() if isinstance(value, dict) else value
-        for item in items:
-            yield from _streamed_files(item)
-    elif _is_dataset(value):
-        for attribute in ("_ex_iterable", "ex_iterable", "ex_iterables", "kwargs", "args"):
-            yield from _streamed_files(getattr(value, attribute, None))
+def _new_digest(rows: Any) -> xxhash.xxh3_128:
+    """The same numbers are other data under other features, such as the names of classes."""
+    return xxhash.xxh3_128(ascii(getattr(rows, "features", None)).encode())
 
 
-def _content_hash(rows: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
-    for record in read_rows(rows, "the data"):
-        content = record.fields if isinstance(record, Record) else record.raw
-        try:
-            digest.update(orjson.dumps(content, repr, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS))
-        except TypeError:  # An integer beyond 64 bits, or a key that JSON cannot spell.
-            digest.update(ascii(content).encode())
-    return digest.hexdigest()
+def _serialised(record: Record | BadRecord) -> bytes:
+    content = record.fields if isinstance(record, Record) else record.cause
+    try:
+        return orjson.dumps(content, _plain, orjson.OPT_NON_STR_KEYS)
+    except TypeError:  # An integer beyond 64 bits, a key that JSON cannot spell, or an object that does not pickle.
+        return _ADDRESS.sub("", ascii(content)).encode()
+
+
+def _plain(value: Any) -> Any:
+    """An object's `repr` may leave out its content, and may hold its address."""
+    return value.tolist() if hasattr(value, "tolist") else xxhash.xxh3_128_hexdigest(pickle.dumps(value))

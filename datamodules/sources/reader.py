@@ -1,28 +1,24 @@
-"""Choose the reader for a source, and tell when a source has changed."""
+"""Choose the reader for a source."""
 
-import dataclasses
-import hashlib
-import json
-import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Iterator, Sequence
 
 from datamodules.errors import MetalmError
 from datamodules.sources.compression import byte_ranges, decompressed
 from datamodules.sources.decoding import BYTE_ORDER_MARKS, TextFile
 from datamodules.sources.extensions import format_by_extension, without_compression
-from datamodules.sources.files import SourceFile, find_files, reading
+from datamodules.sources.files import SourceFile, reading
 from datamodules.sources.formats.crawls import read_crawl
 from datamodules.sources.formats.json_files import read_json
 from datamodules.sources.formats.parquet import read_arrow, read_parquet
 from datamodules.sources.formats.plain_text import read_plain_text
 from datamodules.sources.formats.tables import read_table
 from datamodules.sources.formats.workbooks import read_workbook
-from datamodules.sources.hub import hub_stamp, is_hub_name, read_hub
-from datamodules.sources.in_memory import checked_rows, read_rows, rows_stamp
+from datamodules.sources.hub import read_hub
+from datamodules.sources.in_memory import read_rows
 from datamodules.sources.options import Format, HubDataset, ReadOptions, Source
 from datamodules.sources.records import BadRecord, Part, Record, loose_name
+from datamodules.sources.resolving import Excluded, Files, resolve
 
 _DEFAULTS = ReadOptions()
 _NOT_TEXT = [
@@ -52,7 +48,12 @@ _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^\n]*"\s*:')
 
 
 def read_records(
-    source: Source, options: ReadOptions = _DEFAULTS, *, split: str = "train", expected: Sequence[str] = ()
+    source: Source,
+    options: ReadOptions = _DEFAULTS,
+    *,
+    split: str = "train",
+    expected: Sequence[str] = (),
+    excluded: Excluded = (),
 ) -> Iterator[Record | BadRecord]:
     """Stream a source's records, in order.
 
@@ -62,6 +63,7 @@ def read_records(
         split: The source's role. It picks the split of a Hub data set, or of a folder with files named by split.
         expected: The fields that the caller will look up, the text first. They show which row of a table is its
             header, and columns that differ from them only in case or spacing take their spelling.
+        excluded: Sources, each with its split, whose files are left out, unless they are exactly this one's.
 
     Yields:
         A `Record` for each row, or a `BadRecord` for one that is broken.
@@ -69,7 +71,7 @@ def read_records(
     Raises:
         MetalmError: A file cannot be found, or cannot be read any further.
     """
-    found = resolve(source, options, split)
+    found = resolve(source, options, split, excluded)
     if isinstance(found, HubDataset):
         yield from read_hub(found, split)
     elif isinstance(found, Files):
@@ -78,48 +80,6 @@ def read_records(
                 yield from read_file(file, options, expected)
     else:
         yield from read_rows(found, f"the {split} data")
-
-
-def fingerprint(source: Source, options: ReadOptions = _DEFAULTS, *, split: str = "train") -> str:
-    """A key that changes when the records would: from sizes and times, ETags or a revision, not from reading files."""
-    found = resolve(source, options, split)
-    if isinstance(found, HubDataset):
-        stamp = hub_stamp(found, split)
-    elif isinstance(found, Files):
-        stamp = [dataclasses.astuple(options), *(_version(file) for file in found)]
-    else:
-        stamp = rows_stamp(found)
-    return hashlib.sha256(json.dumps(stamp).encode()).hexdigest()[:32]
-
-
-def _version(file: SourceFile) -> Any:
-    stamp = file.stamp()
-    if stamp.marks:
-        return stamp
-    with reading(file.name), file.open() as stream:
-        return [stamp.location, hashlib.file_digest(cast(Any, stream), "sha256").hexdigest()]
-
-
-class Files(list[SourceFile]):
-    """A source's files. It has a type of its own so that it can be told from a list of rows."""
-
-
-def resolve(source: Source, options: ReadOptions, split: str) -> HubDataset | Files | Iterable[Any]:
-    """Tell what kind of source this is, and list its files if it has any."""
-    if isinstance(source, HubDataset):
-        return source
-    # A checkpoint's hyperparameters hold a HubDataset as a plain mapping.
-    if isinstance(source, Mapping) and isinstance(source.get("name"), str):
-        if source.keys() <= {field.name for field in dataclasses.fields(HubDataset)}:
-            return HubDataset(**source)
-        raise MetalmError(f"{source['name']}: a Hub data set takes only name, config, split and revision.")
-    if isinstance(source, str) and is_hub_name(source):
-        return HubDataset(source)
-    if isinstance(source, str | os.PathLike):
-        return Files(find_files([source], options, split))
-    if isinstance(source, list | tuple) and source and all(isinstance(item, str | os.PathLike) for item in source):
-        return Files(find_files(source, options, split))  # type: ignore[arg-type]
-    return checked_rows(source)
 
 
 def read_file(

@@ -1,43 +1,46 @@
 """A source as shards: pieces that are read apart, each known by a digest of its content and not by its place."""
 
-import dataclasses
+import contextlib
 import hashlib
 import json
 import os
 import re
 import shutil
 import tempfile
+import time
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 
 from datamodules.errors import MetalmError
 from datamodules.sources import splitting
 from datamodules.sources.extensions import format_by_extension
-from datamodules.sources.files import SourceFile, reading
-from datamodules.sources.hub import hub_file_count, hub_name, hub_stamp, is_hub_name, pinned, read_hub
-from datamodules.sources.in_memory import read_rows, rows_stamp
+from datamodules.sources.files import SourceFile, Stamp, reading
+from datamodules.sources.hub import hub_file_count, hub_name, hub_stamp, pinned, read_hub
+from datamodules.sources.in_memory import read_stamped, rows_stamp
 from datamodules.sources.options import HubDataset, ReadOptions, Source
-from datamodules.sources.reader import Files, read_file, resolve
+from datamodules.sources.reader import read_file
 from datamodules.sources.records import BadRecord, Part, Record
+from datamodules.sources.resolving import Excluded, Files, as_hub_dataset, file_locations, resolve
 from datamodules.sources.splitting import Division
 
 _FILES_IN_A_GROUP = 256
 _SMALL_FILE_BYTES = 256 << 10
 _REQUESTS_AT_ONCE = 16
 _LINE_NUMBER = re.compile(r"(?<=line )\d+")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shard:
-    """Files, a Hub data set or rows in memory; all of them, or one `part`.
+    """A file, a Hub data set or rows in memory; all of it, or one `part`. Or several such shards, as its `members`.
 
-    As it is listed, its digest covers only names, sizes and times. `divide` gives digests of the content.
+    As it is listed, a local file's digest covers only its place, size and times. `divide` gives digests of the content.
     """
 
     role: str
@@ -46,6 +49,8 @@ class Shard:
     files: tuple[SourceFile, ...] = ()
     hub: HubDataset | None = None
     rows: Iterable[Any] | None = None
+    members: tuple["Shard", ...] = ()
+    stamp: Any = None  # Of the file, the data set or the rows, when they were listed.
     part: Part | None = None
     download: str | None = None  # A local copy of the one file, which lasts while the source is prepared.
 
@@ -60,17 +65,57 @@ class Shard:
     def is_portable(self) -> bool:
         """Whether another process can read it."""
         in_memory = any("memory" in file.fs.protocol for file in self.files if file.fs is not None)
-        return self.rows is None and self.download is None and not in_memory
+        return not in_memory and all(each.rows is None and each.download is None for each in self._leaves())
 
     def records(self, options: ReadOptions, expected: Sequence[str]) -> Iterator[Record | BadRecord]:
         """Their places count lines from the start of the part. `locate` gives those of the file."""
-        if self.hub is not None:
-            yield from read_hub(self.hub, self.role, self.part)
-        elif self.rows is not None:
-            yield from read_rows(self.rows, self.names[0])
-        for file in self.files:
-            if self.download and os.path.exists(self.download):
-                file = SourceFile(file.name, self.download)
+        self._require_unchanged()
+        for shard in self._leaves():
+            if shard.hub is not None:
+                yield from read_hub(shard.hub, shard.role, shard.part)
+            elif shard.rows is not None:
+                yield from read_stamped(shard.rows, shard.names[0], shard.stamp)
+            else:
+                yield from shard._file_records(options, expected)
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Read the shard within this, and commit what was made of it afterwards. It fails if the shard has changed."""
+        _wait_for_the_clock([shard.stamp for shard in self._leaves() if shard._is_local_file])
+        try:
+            yield
+        except MetalmError:
+            self._require_unchanged()  # A file that is half written looks damaged.
+            raise
+        self._require_unchanged()
+
+    def _leaves(self) -> list["Shard"]:
+        return [leaf for member in self.members for leaf in member._leaves()] or [self]
+
+    @property
+    def _is_local_file(self) -> bool:
+        return not self.members and bool(self.files) and self.files[0].fs is None
+
+    def _require_unchanged(self) -> None:
+        def check(shard: Shard) -> None:
+            if shard.hub is not None and hub_stamp(shard.hub, shard.role) != shard.stamp:
+                raise changed_error(shard.names[0])
+            # Rows and downloads are compared by their content, as they are read.
+            if shard.files and not shard.download and shard.files[0].has_changed(shard.stamp):
+                raise changed_error(shard.names[0])
+
+        _for_each(check, self._leaves(), self.files)
+
+    def _file_records(self, options: ReadOptions, expected: Sequence[str]) -> Iterator[Record | BadRecord]:
+        (file,) = self.files
+        with contextlib.ExitStack() as stack:
+            if self.download:
+                copy = self
+                if not os.path.exists(self.download):  # It was another machine's, or the preparation is over.
+                    copy = _downloaded(file, self.role, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+                if copy.digest != self.digest:
+                    raise changed_error(file.name)
+                file = SourceFile(file.name, str(copy.download))
             try:
                 with reading(file.name):
                     yield from read_file(file, options, expected, self.part)
@@ -99,20 +144,22 @@ class Shard:
         return _LINE_NUMBER.sub(lambda number: str(int(number[0]) + lines_before), text)
 
 
-def list_shards(source: Source, options: ReadOptions, role: str, downloads: Path) -> list[Shard]:
-    """The source's files, before any is divided. A file whose server gives no version is fetched into `downloads`."""
-    found = resolve(source, options, role)
+def list_shards(
+    source: Source, options: ReadOptions, role: str, downloads: Path, limit: int | None = None, excluded: Excluded = ()
+) -> list[Shard]:
+    """The source's files, before any is divided. A file whose server gives no version is fetched into `downloads`.
+
+    Rows in memory are read here for their digest, up to `limit`, since a generator may have no end.
+    """
+    found = resolve(source, options, role, excluded)
     if isinstance(found, HubDataset):
-        if os.path.isdir(found.name):
-            found = dataclasses.replace(found, name=os.path.abspath(found.name))
         found = pinned(found)
-        return [Shard(role=role, digest=digest_of(hub_stamp(found, role)), hub=found)]
+        version = hub_stamp(found, role)
+        return [Shard(role=role, digest=digest_of(version), hub=found, stamp=version)]
     if not isinstance(found, Files):
-        return [Shard(role=role, digest=digest_of(rows_stamp(found)), rows=found)]
-    if all(file.fs is None for file in found):
-        return _grouped([_listed(file, role, downloads) for file in found])
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        return _grouped(list(pool.map(lambda file: _listed(file, role, downloads), found)))
+        stamp = rows_stamp(found, limit)
+        return [Shard(role=role, digest=digest_of(stamp.digest), rows=found, stamp=stamp)]
+    return _grouped(_for_each(lambda file: _listed(file, role, downloads), found, found))
 
 
 def divide(shard: Shard, options: ReadOptions, expected: Sequence[str], split_large: bool) -> list[Division]:
@@ -121,34 +168,27 @@ def divide(shard: Shard, options: ReadOptions, expected: Sequence[str], split_la
         count = hub_file_count(shard.hub, shard.role)
         parts = [Division(f"{shard.digest} {n}", splitting.PART_BYTES, Part(n, n + 1)) for n in range(count)]
         return parts if count > 1 else [Division(shard.digest, 0)]
-    is_large = shard.size > splitting.PART_BYTES and len(shard.files) == 1
-    is_aligned_with_rows = shard.rows is not None and len(shard.files) < 2
-    if not shard.files or is_aligned_with_rows or shard.download or (is_large and not split_large):
+    if shard.size <= splitting.PART_BYTES or shard.members or shard.download:
+        return [Division(_content_digest(shard), shard.size)]
+    if not split_large:
         return [Division(shard.digest, shard.size)]
 
-    first = shard.files[0]
-    is_local = all(file.fs is None for file in shard.files)
-    is_parquet = (options.format or format_by_extension(first.name)) == "parquet"
-    with reading(first.name):
-        if is_large and is_local and not is_parquet:
-            parts = splitting.line_parts(first, options, expected)
-            if parts:
-                return parts
-        digest = digest_of([_content_digest(file) for file in shard.files]) if is_local else shard.digest
-        if is_large and is_parquet:
-            parts = splitting.parquet_parts(first, digest)
-            if parts:
-                return parts
-    return [Division(digest, shard.size)]
+    (file,) = shard.files
+    with reading(file.name):
+        if (options.format or format_by_extension(file.name)) == "parquet":
+            digest = _content_digest(shard)
+            return splitting.parquet_parts(file, digest) or [Division(digest, shard.size)]
+        parts = splitting.line_parts(file, options, expected) if file.fs is None else []
+    return parts or [Division(_content_digest(shard), shard.size)]
 
 
 def is_remote(source: Source) -> bool:
     """Whether listing the source asks a server."""
-    if isinstance(source, HubDataset | Mapping):
-        return True
-    locations = source if isinstance(source, list | tuple) else [source]
-    first = locations[0] if locations else None
-    return isinstance(first, str) and ("://" in first or is_hub_name(first))
+    return as_hub_dataset(source) is not None or any("://" in location for location in file_locations(source))
+
+
+def changed_error(name: str) -> MetalmError:
+    return MetalmError(f"{name} changed while it was in use. Start again when nothing is writing to it.")
 
 
 def digest_of(value: Any) -> str:
@@ -157,21 +197,46 @@ def digest_of(value: Any) -> str:
 
 def _listed(file: SourceFile, role: str, downloads: Path) -> Shard:
     stamp = file.stamp()
+    if not stamp.marks:
+        return _downloaded(file, role, downloads)
+    digest = digest_of([file.identity, stamp, format_by_extension(file.name)])
     if file.fs is None:
         file = SourceFile(file.name, os.path.abspath(file.path))
-    if stamp.marks:
-        return Shard(
-            role=role, digest=digest_of([stamp, format_by_extension(file.name)]), size=stamp.size, files=(file,)
-        )
+    return Shard(role=role, digest=digest, size=stamp.size, files=(file,), stamp=stamp)
+
+
+def _downloaded(file: SourceFile, role: str, downloads: Path) -> Shard:
     with reading(file.name), file.open() as stream, tempfile.NamedTemporaryFile(dir=downloads, delete=False) as copy:
         shutil.copyfileobj(stream, copy)
-    digest = digest_of([_content_digest(SourceFile(file.name, copy.name))])
+    digest = _file_digest(file.name, copy.name)
     return Shard(role=role, digest=digest, size=os.path.getsize(copy.name), files=(file,), download=copy.name)
 
 
-def _content_digest(file: SourceFile) -> list[str | None]:
-    with reading(file.name), open(file.path, "rb") as stream:
-        return [hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest(), format_by_extension(file.name)]
+def _content_digest(shard: Shard) -> str:
+    """Anything but a local file is listed with such a digest, or with its server's version."""
+    if shard.members:
+        return digest_of([_content_digest(member) for member in shard.members])
+    return _file_digest(shard.names[0], shard.files[0].path) if shard._is_local_file else shard.digest
+
+
+def _file_digest(name: str, path: str) -> str:
+    with reading(name), open(path, "rb") as stream:
+        return digest_of([hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest(), format_by_extension(name)])
+
+
+def _for_each(function: Callable[[Any], _Result], items: Sequence[Any], files: Sequence[SourceFile]) -> list[_Result]:
+    """In threads, if several of the files that it concerns are on a server."""
+    if sum(file.fs is not None for file in files) < 2:
+        return list(map(function, items))
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(function, items))
+
+
+def _wait_for_the_clock(stamps: Sequence[Stamp]) -> None:
+    """A file's times move in ticks. Only after the tick of its last change does another change give it a new stamp."""
+    changed_at = max((stamp.marks[-1] for stamp in stamps), default=0)
+    tick = 0.01 if changed_at % 10**9 else 2  # Some file systems keep whole seconds, and FAT only even ones.
+    time.sleep(min(max(changed_at / 1e9 + tick - time.time(), 0), tick))
 
 
 def _grouped(shards: list[Shard]) -> list[Shard]:
@@ -199,4 +264,5 @@ def join_shards(shards: Sequence[Shard]) -> Shard:
         digest=digest_of([shard.digest for shard in shards]),
         size=sum(shard.size for shard in shards),
         files=tuple(file for shard in shards for file in shard.files),
+        members=tuple(shards),
     )

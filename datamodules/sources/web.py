@@ -22,10 +22,15 @@ class WebFiles:
         with _request("HEAD", url) as response:
             if response.status_code in RETRIED_STATUSES:
                 raise _refusal(response)
-            if response.ok and "Content-Length" in response.headers:
-                return _info(response)
-        with _get(url) as response:  # A signed URL does not allow HEAD.
-            return _info(response)
+        if not response.ok or "Content-Length" not in response.headers:
+            response = _get(url)  # A signed URL does not allow HEAD.
+            response.close()
+        info = _info(response)
+        # A time alone, in whole seconds, is no version: another file can have the same.
+        return {"size": info["size"]} if info.keys() == {"size", "Last-Modified"} else info
+
+    def invalidate_cache(self) -> None:
+        """Nothing is cached."""
 
     def open(self, url: str, mode: str = "rb") -> IO[bytes]:
         return io.BufferedReader(_Body(url), HEAD_BYTES)

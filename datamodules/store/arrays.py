@@ -2,22 +2,21 @@
 
 import collections
 import contextlib
+import errno
 import json
 import os
 import shutil
-import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow
+import xxhash
 from numpy.typing import ArrayLike, DTypeLike
 
-from datamodules.errors import log
-
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 _ARRAYS = "arrays.bin"
 _ALIGNMENT = 64
@@ -37,7 +36,10 @@ class Store:
         if os.path.getsize(os.path.join(folder, _ARRAYS)) != manifest["bytes"]:
             raise ValueError(f"{_ARRAYS} has the wrong size")
         self.folder = folder
+        self.digest: str = manifest["digest"]  # Of its arrays.
+        self.made_from: list[str] = manifest["made_from"]  # The digests of the stores that its arrays point into.
         self.facts: dict[str, Any] = manifest["facts"]
+        self.lease: object = None  # Whatever keeps it from being removed, which then lives as long as it does.
         self._layout: dict[str, dict[str, Any]] = manifest["arrays"]
         self._arrays: dict[str, np.ndarray] = {}
 
@@ -79,20 +81,28 @@ class StoreWriter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.facts: dict[str, Any] = {}
-        self._spills: dict[str, IO[bytes]] = {}
+        self.made_from: list[str] = []
+        self._buffers: dict[str, bytearray] = {}
         self._layout: dict[str, dict[str, Any]] = {}
 
     def append(self, name: str, values: ArrayLike, dtype: DTypeLike) -> None:
         array = np.ascontiguousarray(values, dtype=dtype).ravel()
-        if name not in self._spills:
-            self._spills[name] = tempfile.SpooledTemporaryFile(_BYTES_KEPT_IN_MEMORY, dir=str(self.folder))  # noqa: SIM115
+        if name not in self._buffers:
+            self._buffers[name] = bytearray()
             self._layout[name] = {"dtype": array.dtype.str, "length": 0}
-        self._spills[name].write(array.data)
         self._layout[name]["length"] += array.size
+        buffer = self._buffers[name]
+        if len(buffer) + array.nbytes <= _BYTES_KEPT_IN_MEMORY:
+            buffer += array.data
+            return
+        # No file stays open, since one pass over a shard may write hundreds of stores.
+        with (self.folder / f"{name}.spill").open("ab") as spill:
+            spill.writelines([buffer, array.data])
+        buffer.clear()
 
     def append_items(self, name: str, items: Sequence[np.ndarray], dtype: DTypeLike) -> None:
         """Append entries of varying length, and their offsets."""
-        if name not in self._spills:
+        if name not in self._buffers:
             self.append(name, [], dtype)
             self.append(f"{name}_offsets", [0], np.int64)
         ends = np.cumsum([item.size for item in items], dtype=np.int64) + self._layout[name]["length"]
@@ -101,21 +111,32 @@ class StoreWriter:
             self.append(name, np.concatenate(items, axis=None, dtype=dtype, casting="unsafe"), dtype)
 
     def finish(self) -> None:
-        with _durable(self.folder / _ARRAYS) as file:
-            for name, spill in self._spills.items():
+        digest = xxhash.xxh3_128()
+        with (self.folder / _ARRAYS).open("wb") as file:
+            for name in self._buffers:
                 self._layout[name]["offset"] = file.tell()
-                spill.seek(0)
-                shutil.copyfileobj(spill, file)
+                for block in self._blocks(name):
+                    file.write(block)
+                    digest.update(block)
                 file.write(bytes(_ALIGNMENT - file.tell() % _ALIGNMENT))
             size = file.tell()
-        manifest = {"format_version": FORMAT_VERSION, "bytes": size, "arrays": self._layout, "facts": self.facts}
-        with _durable(self.folder / MANIFEST) as file:
-            file.write(json.dumps(manifest).encode())
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "bytes": size,
+            "digest": digest.hexdigest(),
+            "made_from": self.made_from,
+            "arrays": self._layout,
+            "facts": self.facts,
+        }
+        (self.folder / MANIFEST).write_text(json.dumps(manifest))
 
-    def close(self) -> None:
-        for spill in self._spills.values():
-            with contextlib.suppress(OSError):  # Closing flushes, and the disk may be full.
-                spill.close()
+    def _blocks(self, name: str) -> Iterator[bytes]:
+        spill = self.folder / f"{name}.spill"
+        if spill.exists():
+            with spill.open("rb") as file:
+                yield from iter(lambda: file.read(_BYTES_KEPT_IN_MEMORY), b"")
+            spill.unlink()
+        yield bytes(self._buffers[name])
 
 
 def find_store(folder: Path) -> Store | None:
@@ -128,25 +149,30 @@ def find_store(folder: Path) -> Store | None:
 
 @contextlib.contextmanager
 def building(folder: Path) -> Iterator[StoreWriter]:
-    """Write a store that `find_store` did not find. The caller holds a lock that covers it."""
+    """Write a store, in place of any that is damaged or out of date. The caller holds a lock that covers it."""
     if folder.exists():
-        log.warning("The store %s is damaged, so it is built again.", folder)
         shutil.rmtree(folder)
     partial = folder.with_name(f"{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)  # What a killed build left.
     partial.mkdir()
     try:
-        with contextlib.closing(StoreWriter(partial)) as writer:
-            yield writer
-            writer.finish()
+        writer = StoreWriter(partial)
+        yield writer
+        writer.finish()
+        # Otherwise a crash could leave the new name over blocks that were never written.
+        for path in [*partial.iterdir(), partial]:
+            _sync(path)
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-@contextlib.contextmanager
-def _durable(path: Path) -> Iterator[IO[bytes]]:
-    with path.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)

@@ -4,6 +4,7 @@ Arrays, for D such documents and K keys:
 
     document             [D]: the index in the text store
     sorted_hash          [D]: the top 32 bits of the texts' hashes, in rising order, for the hold-out
+    hash_order           [D]: the documents of this store in that order, to find the copies of a text
     presence             [D * K]: MISSING, GLOBAL or LOCAL
     values (D * K items) each global value's tokens
     value_texts          (D * K items) the same in UTF-8, for a corpus that asks for it
@@ -11,7 +12,9 @@ Arrays, for D such documents and K keys:
 """
 
 import array
+import contextlib
 import dataclasses
+import functools
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -48,6 +51,39 @@ class _Rendered(NamedTuple):
     values: dict[str, str]
     local_keys: set[str]
     tags: Tags | None
+
+
+class Block:
+    """Some documents of a shard. What is looked up in their records is shared by all the filters that read them."""
+
+    def __init__(self, documents: list[Tokenised]) -> None:
+        self.documents = documents
+        self._groups: dict[str, list[list[Tokenised]]] = {}
+
+    @functools.cached_property
+    def keys(self) -> set[str]:
+        """Some of the keys that the records could supply."""
+        keys: set[str] = set()
+        for each in self.documents:
+            with contextlib.suppress(RecordError):  # It is reported when the record's metadata is read.
+                keys |= available_keys(each.document.record.fields)
+            if len(keys) >= _MAX_LISTED_KEYS:
+                break
+        return keys
+
+    def grouped_by(self, fields: list[str], config: MetadataConfig) -> list[list[Tokenised]]:
+        """Groups of documents that have the same values in the fields, in the order of their first documents."""
+        question = repr([fields, config])
+        if question not in self._groups:
+            groups: defaultdict[str | int, list[Tokenised]] = defaultdict(list)
+            for each in self.documents:
+                try:
+                    values = [find_value(each.document.record.fields, field, config) for field in fields]
+                    groups[repr(values)].append(each)
+                except RecordError:
+                    groups[each.position].append(each)
+            self._groups[question] = list(groups.values())
+        return self._groups[question]
 
 
 def split_label(key: str, config: MetadataConfig) -> tuple[str, str]:
@@ -93,23 +129,29 @@ class MetadataWriter:
         self._ambiguous: dict[str, list[str]] = {}
         self._first_with_spans: list[str] | None = None
 
-    def write(self, block: list[Tokenised]) -> None:
+    def write(self, block: Block) -> None:
+        # The keys are for the message about a configured key or a filter that matches no record.
+        may_need_message = not self._counts["documents"] or len(self._coverage) < len(self._config.keys)
+        if may_need_message and (self._config.keys or self._where) and len(self._keys_found) < _MAX_LISTED_KEYS:
+            self._keys_found |= block.keys
         documents = []
-        for tokenised in block:
-            document = tokenised.document
-            self._note_keys(document.record)
+        for tokenised, filter_error in self._filtered(block):
             try:
-                if self._is_kept(document.record):
-                    documents.append(self._render(tokenised))
+                if filter_error:
+                    raise filter_error
+                documents.append(self._render(tokenised))
             except RecordError as error:
-                self._bad.reject(document.number, document.record, error)
+                self._bad.reject(tokenised.document.number, tokenised.document.record, error)
         self._counts["documents"] += len(documents)
         self._write_texts([document.tokenised for document in documents])
         self._write_values(documents)
         self._write_tags(documents)
 
     def finish(self) -> None:
-        self._writer.append("sorted_hash", np.sort(np.asarray(self._hashes)), np.uint32)
+        hashes = np.asarray(self._hashes)
+        order = np.argsort(hashes, kind="stable")
+        self._writer.append("sorted_hash", hashes[order], np.uint32)
+        self._writer.append("hash_order", order, np.int32)
         self._writer.facts |= {
             "counts": dict(self._counts, bad_records=self._bad.count),
             "first_bad": self._bad.first,
@@ -122,16 +164,18 @@ class MetadataWriter:
             "first_with_spans": self._first_with_spans,
         }
 
-    def _note_keys(self, record: Record) -> None:
-        """Collect the record's keys, for the message about a configured key or a filter that matches no record."""
-        may_need_message = not self._counts["documents"] or len(self._coverage) < len(self._config.keys)
-        if may_need_message and (self._config.keys or self._where) and len(self._keys_found) < _MAX_LISTED_KEYS:
+    def _filtered(self, block: Block) -> list[tuple[Tokenised, RecordError | None]]:
+        """The documents that the filter keeps, and those that it fails on. It is tried once for each distinct value."""
+        left: list[tuple[Tokenised, RecordError | None]] = []
+        for group in block.grouped_by([field for field, _ in self._where], self._config):
             try:
-                self._keys_found |= available_keys(record.fields)
-            except RecordError:
-                return  # The error is reported when the record's metadata is read.
+                if self._is_kept(group[0].document.record, copies=len(group)):
+                    left += [(each, None) for each in group]
+            except RecordError as error:
+                left += [(each, error) for each in group]
+        return sorted(left, key=lambda pair: pair[0].position)
 
-    def _is_kept(self, record: Record) -> bool:
+    def _is_kept(self, record: Record, copies: int) -> bool:
         for field, wanted in self._where:
             value = find_value(record.fields, field, self._config)
             self._note_date_order(field, value)
@@ -141,10 +185,10 @@ class MetadataWriter:
                 self._note_ambiguous(field, value, record)
                 is_kept = False
             except UnreadableDate:
-                self._counts["unreadable_in_filter"] += 1
+                self._counts["unreadable_in_filter"] += copies
                 is_kept = False
             if not is_kept:
-                self._counts["filtered_out"] += 1
+                self._counts["filtered_out"] += copies
                 return False
         return True
 

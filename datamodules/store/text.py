@@ -119,7 +119,7 @@ class StoredText:
             if stored_hash != text_hash(document.texts.first.encode()):
                 raise MetalmError(
                     f"{self._name} gives other texts than when it was tokenised, though it seems unchanged.\n"
-                    f"Remove {store.folder}, and start again."
+                    f"Run `metalm cache --remove --cache_dir {store.folder.parent}`, and start again."
                 )
             tokens = Tokens(store.item("text", index), store.item("ranges", index).reshape(-1, 2))
             label = float(store["label"][index]) if self._paired else 0.0

@@ -186,11 +186,19 @@ def test_a_fast_tokenizer_that_disagrees_is_not_used(monkeypatch, caplog):
     assert "fastokens is not used" in caplog.text
 
 
-def test_stores_of_format_1_are_rebuilt_and_the_run_says_so(caplog):
-    shutil.copytree(Path(__file__).parents[1] / "release/v1/cache", "cache")
+@pytest.mark.parametrize(("release", "version"), [("v1", 1), ("v2", 2)])
+def test_released_stores_are_built_again_and_can_be_listed_and_removed(release, version, caplog, capsys, tokenised):
+    shutil.copytree(Path(__file__).parents[1] / f"release/{release}/cache", "cache")
+    released = list(Path("cache").glob("*/manifest.json"))
     with caplog.at_level(logging.INFO, "lightning.pytorch"):
-        data_module(RECORDS, cache_dir="cache").setup()
-    assert "token stores of format 1" in caplog.text
+        running = data_module(tagged_records(28), cache_dir="cache")
+        running.setup()
+    assert "token stores of an older format" in caplog.text and len(tokenised) == 28
+    main(["cache", "--cache_dir=cache"])
+    assert f"(format {version})" in capsys.readouterr().out
+    main(["cache", "--cache_dir=cache", "--remove"])
+    assert f"Removed {len(released)} stores" in capsys.readouterr().out
+    assert not any(path.exists() for path in released) and list(running.train_dataloader())
 
 
 def stores(folder):

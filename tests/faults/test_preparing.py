@@ -44,8 +44,8 @@ def wait_for(condition):
 
 
 @contextlib.contextmanager
-def started(*arguments):
-    process = subprocess.Popen([sys.executable, *arguments], start_new_session=True)
+def started(*arguments, **options):
+    process = subprocess.Popen([sys.executable, *arguments], start_new_session=True, **options)
     try:
         yield process
     finally:
@@ -75,6 +75,23 @@ def test_a_killed_script_leaves_no_workers_and_its_finished_shards_are_kept(expe
     prepare(gpt2, "--data.cache_dir=cache")
     assert finished().items() >= kept.items()
     assert stores("cache") == expected
+
+
+def test_ctrl_c_among_workers_prints_one_line(expected, gpt2):
+    Path("script.py").write_text(
+        "import loky, sys\n"
+        "from datamodules.preparation import executors\n"
+        "from metalm.cli.main import main\n"
+        "executors.is_worth_workers = lambda sizes: True\n"
+        "loky.cpu_count = lambda: 2\n"
+        "main(sys.argv[1:])\n"
+    )
+    settings = [f"--data.tokenizer={gpt2}", "--data.train=corpus", "--data.cache_dir=cache"]
+    with started("script.py", "prepare", *settings, stderr=subprocess.PIPE, text=True) as script:
+        wait_for(finished)
+        os.killpg(script.pid, signal.SIGINT)
+        _, said = script.communicate(timeout=120)
+    assert (script.returncode, said) == (130, "Interrupted. The shards that were finished are kept.\n")
 
 
 def test_dask_builds_the_same_stores_though_a_worker_is_killed(expected, gpt2, monkeypatch):

@@ -3,7 +3,6 @@
 import io
 import json
 import random
-from pathlib import Path
 
 import fsspec
 import pyarrow as pa
@@ -11,9 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from datamodules.errors import MetalmError
-from datamodules.sources import ReadOptions, fingerprint, web
+from datamodules.sources import ReadOptions, web
 from datamodules.sources.shards import list_shards
 from tests.datamodules.sources.reading import texts
+from tests.datamodules.sources.test_sources import fingerprint
 from tests.faults import runs
 
 pytestmark = pytest.mark.slow
@@ -114,20 +114,13 @@ def test_headers_from_fsspecs_settings_are_sent(site, url, monkeypatch):
 
 
 @pytest.mark.parametrize("has_versions", [True, False])
-def test_cached_data_outlasts_its_server_but_not_its_removal(site, url, caplog, has_versions):
+@pytest.mark.parametrize(("fault", "message"), [(401, "401"), (403, "403"), (404, "missing"), ("hang up", "no answer")])
+def test_a_server_that_refuses_or_fails_is_not_answered_from_the_cache(site, url, has_versions, fault, message):
     site.has_versions = has_versions
     site.files["/a.jsonl"] = lines("a", "b", "c")
-    site.faults = [503] * ALWAYS
-    with pytest.raises(MetalmError, match="503"):
-        examples(url)
-    site.faults = []
     assert examples(url) == 3
-    assert "secret" not in "".join(path.read_text() for path in Path("cache").rglob("*.json"))
-    site.faults = ["hang up"] * ALWAYS
-    assert examples(url) == 3
-    assert "as it was when it was last listed" in caplog.text
-    site.faults = [404] * ALWAYS
-    with pytest.raises(MetalmError, match="missing"):
+    site.faults = [fault] * ALWAYS
+    with pytest.raises(MetalmError, match=message):
         examples(url)
 
 
@@ -144,7 +137,7 @@ def test_the_hub_streams_the_commit_that_was_fingerprinted(hub, tmp_path):
         fingerprint("owner/other")
 
 
-def test_a_cached_hub_data_set_needs_no_hub(hub, monkeypatch):
+def test_only_an_offline_run_takes_a_hub_data_set_at_its_last_known_commit(hub, monkeypatch):
     hub.commit({"train.jsonl": lines("a", "b")})
     hub.faults = [503] * ALWAYS
     with pytest.raises(MetalmError, match="the Hub answered 503"):
@@ -153,7 +146,8 @@ def test_a_cached_hub_data_set_needs_no_hub(hub, monkeypatch):
     assert examples("owner/news") == 2
     for fault in (403, 429, 503, "hang up"):
         hub.faults = [fault] * ALWAYS
-        assert examples("owner/news") == 2
+        with pytest.raises(MetalmError, match="Hub"):
+            examples("owner/news")
     hub.requests.clear()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert examples("owner/news") == 2

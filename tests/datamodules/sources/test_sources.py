@@ -16,8 +16,13 @@ import pytest
 from jsonargparse import ArgumentParser
 
 from datamodules.errors import MetalmError
-from datamodules.sources import BadRecord, HubDataset, ReadOptions, Record, Source, files, fingerprint, read_records
+from datamodules.sources import BadRecord, HubDataset, ReadOptions, Record, Source, files, read_records
+from datamodules.sources.shards import list_shards
 from tests.datamodules.sources.reading import save, texts
+
+
+def fingerprint(source, split="train"):
+    return tuple(shard.digest for shard in list_shards(source, ReadOptions(), split, Path()))
 
 
 def line(text):
@@ -85,20 +90,20 @@ def test_http_is_streamed_and_a_signed_query_stays_out_of_messages(tmp_path):
         try:
             assert list(read_records(f"{url}?signature=x")) == [Record(f"{url}, line 1", {"text": "a"})]
             before = fingerprint(url)
-            os.utime(save("a.jsonl", line("b")), (0, 0))
+            times = os.stat("a.jsonl")
+            os.utime(save("a.jsonl", line("b")), ns=(times.st_atime_ns, times.st_mtime_ns))
             assert fingerprint(url) != before
         finally:
             server.shutdown()
 
 
-def test_the_fingerprint_follows_time_size_and_options_without_opening_the_file(monkeypatch):
+def test_the_fingerprint_follows_time_and_size_without_opening_the_file(monkeypatch):
     monkeypatch.delattr(files.SourceFile, "open")
     seen = set()
     for text, nanoseconds in [("a", 1), ("b", 2), ("bb", 2)]:
         os.utime(save("a.jsonl", line(text)), ns=(0, nanoseconds))
         seen.add(fingerprint("a.jsonl"))
     assert len(seen) == 3 and fingerprint(Path("a.jsonl").resolve(), split="test") in seen
-    assert fingerprint("a.jsonl", ReadOptions(encoding="cp1252")) not in seen
 
 
 def test_a_list_of_dicts_is_mended_without_being_changed():

@@ -1,0 +1,29 @@
+"""Remember the commit that a Hub data set's branch was at, for a run that is told to stay offline."""
+
+import contextlib
+import dataclasses
+import os
+import uuid
+from pathlib import Path
+
+from datamodules.preparation.cache import store_key
+from datamodules.sources.hub import pinned
+from datamodules.sources.options import HubDataset
+
+
+def at_its_commit(source: HubDataset, cache: Path) -> HubDataset:
+    """Only HF_HUB_OFFLINE takes the last known commit. A Hub that refuses or fails cannot say that it still holds."""
+    from huggingface_hub import constants
+
+    path = cache / "revisions" / store_key([constants.ENDPOINT, source.name, source.revision])
+    known = path.read_text() if path.is_file() else None
+    if constants.HF_HUB_OFFLINE and known:
+        return dataclasses.replace(source, revision=known)
+    current = pinned(source)
+    if current.revision and current.revision not in (source.revision, known):
+        partial = path.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
+        with contextlib.suppress(OSError):  # The cache may be read-only.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_text(current.revision)
+            os.replace(partial, path)
+    return current
