@@ -11,6 +11,7 @@ import orjson
 import xxhash
 
 from datamodules.errors import MetalmError
+from datamodules.sources.features import restorer
 from datamodules.sources.files import SourceFile
 from datamodules.sources.records import (
     MAX_RECORD_CHARACTERS,
@@ -44,7 +45,9 @@ def checked_rows(source: Any) -> Iterable[Any]:
 
 
 def read_rows(rows: Iterable[Any], name: str) -> Iterator[Record | BadRecord]:
-    for number, row in enumerate(rows, 1):
+    features = getattr(rows, "features", None) if _is_dataset(rows) else None
+    restore = restorer(features.arrow_schema) if features else None
+    for number, row in enumerate(map(restore, rows) if restore else rows, 1):
         place = f"{name}, row {number}"
         if not isinstance(row, Mapping):
             yield BadRecord(place, f"the record is of type {type(row).__name__}, not a dict", reprlib.repr(row))

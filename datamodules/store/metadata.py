@@ -24,7 +24,7 @@ import numpy as np
 
 from datamodules.errors import RecordError
 from datamodules.metadata.config import MetadataConfig
-from datamodules.metadata.dates import AmbiguousDate, UnreadableDate, date_order
+from datamodules.metadata.dates import AmbiguousDate, NoDate, date_order
 from datamodules.metadata.document import available_keys, find_value, read_document
 from datamodules.metadata.formats import format_of
 from datamodules.metadata.render import Tags, ordered_tags
@@ -181,11 +181,8 @@ class MetadataWriter:
             self._note_date_order(field, value)
             try:
                 is_kept = matches(field, value, wanted, self._date_configs.get(field, self._config))
-            except AmbiguousDate:
-                self._note_ambiguous(field, value, record)
-                is_kept = False
-            except UnreadableDate:
-                self._counts["unreadable_in_filter"] += copies
+            except AmbiguousDate as error:
+                self._note_ambiguous(field, error.value, record)
                 is_kept = False
             if not is_kept:
                 self._counts["filtered_out"] += copies
@@ -201,8 +198,8 @@ class MetadataWriter:
                 self._note_date_order(key, value)
             try:
                 values[key] = format_of(key).value(key, value, self._date_configs.get(key, self._config))
-            except UnreadableDate:
-                self._counts["unreadable_dates"] += 1
+            except NoDate:
+                continue
             except AmbiguousDate:
                 self._note_ambiguous(key, value, record)
         if not document.spans:

@@ -95,12 +95,6 @@ def test_an_ambiguous_date_is_settled_by_its_column_or_a_setting():
         months(["03/04/2021"])
 
 
-def test_an_unreadable_date_is_counted_and_reported():
-    found, data = months(["2021-04-03", "soon"])
-    assert found == ["April", ""]
-    assert data.pipeline.split("train").notes() == ["1 dates could not be read, so their documents have none."]
-
-
 def test_a_lone_surrogate_and_nul_leave_spans_in_place(tmp_path):
     record = {"text": "\ud83d\x00🌊 東京", "metadata": [span("html", 4, 6, "b")]}
     (chunk,) = epoch_chunks(data_module(tiny.write_jsonl(tmp_path / "a.jsonl", [record]), ["html"]))
