@@ -74,16 +74,10 @@ class TaskModule(SavedModule):
         if not any(isinstance(callback, _PrepareFirst) for callback in callbacks):
             callbacks.insert(0, _PrepareFirst())  # Those that this hook returns go last.
         data = self.trainer.datamodule  # type: ignore[attr-defined]
-        self.offer_defaults(data)
+        self.offer_defaults(data, self.trainer.state.fn or "fit")
         if isinstance(data, TakesDefaults):
             show_hparams_to_loggers(data)
         return []
-
-    def offer_defaults(self, data: Any) -> None:
-        """Let a data module that names no tokenizer, or no classes, use the model's."""
-        if isinstance(data, TakesDefaults):
-            needs_tokenizer = getattr(data, "tokenizer", None) is None
-            data.use_defaults(self.default_tokenizer() if needs_tokenizer else None, self.default_labels())
 
     @always_runs
     def setup(self, stage: str) -> None:

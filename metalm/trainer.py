@@ -177,7 +177,7 @@ class Trainer(HookedTrainer):
         if self._forks and isinstance(model, TaskModule) and isinstance(data, DataModule):
             self.strategy.connect(model)
             model.trainer = data.trainer = self
-            model.offer_defaults(data)
+            model.offer_defaults(data, "fit")
             model.prepare(data.describe())
             model.trained_on = model.description
 
@@ -191,6 +191,8 @@ class Trainer(HookedTrainer):
         if start_method(self) == "fork":
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and a rank would wait for them for ever.
         with self._keeper.starting(self, model, ckpt_path and str(ckpt_path)) as start:
+            if isinstance(model, TaskModule):
+                model.starts_from = start
             try:
                 result = run(start)
             except SIGTERMException:  # Lightning's, which has the exit status 0.
