@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -23,6 +24,7 @@ from datamodules.store.corpus import Corpus, LabelSet, Texts
 
 # Pieces of fixed text, each with the field that follows it.
 Template = tuple[tuple[str, str | None], ...]
+_ReadLines = Callable[[], Iterator[Record | BadRecord]]
 
 UNLABELLED = "-1"
 # Fixed text, up to a doubled brace, a field's name in braces, or the end.
@@ -105,12 +107,16 @@ class PairedCorpus(Corpus):
 
     def records(self, shard: Shard, other_fields: Sequence[str] = ()) -> Iterator[Record | BadRecord]:
         if self.aligned is not None:
-            return self._aligned_records(self.aligned)
+            return self._aligned_records(
+                *(functools.partial(side.records, self._by_line, ()) for side in shard.members)
+            )
         return super().records(shard, other_fields)
 
     def all_records(self) -> Iterator[Record | BadRecord]:
         if self.aligned is not None:
-            return self._aligned_records(self.aligned)
+            return self._aligned_records(
+                *(functools.partial(self._lines, side) for side in (self.source, self.aligned))
+            )
         return read_records(self.source, self.options, split=self.role, expected=self.text_fields)
 
     def with_columns(self) -> "PairedCorpus":
@@ -193,16 +199,16 @@ class PairedCorpus(Corpus):
     def _lines(self, source: Source) -> Iterator[Record | BadRecord]:
         return read_records(source, self._by_line, split=self.role)
 
-    def _aligned_records(self, aligned: Source) -> Iterator[Record | BadRecord]:
+    def _aligned_records(self, read_inputs: _ReadLines, read_targets: _ReadLines) -> Iterator[Record | BadRecord]:
         # Counted first: with data.max_documents the ends of the files are never reached.
-        inputs = sum(1 for _ in self._lines(self.source))
-        targets = sum(1 for _ in self._lines(aligned))
+        inputs = sum(1 for _ in read_inputs())
+        targets = sum(1 for _ in read_targets())
         if inputs != targets:
             raise MetalmError(
                 f"data.{self.role} has {inputs:,} lines and data.{self.role}_target has {targets:,}. "
                 "Blank lines at the end do not count. Give files whose lines answer each other, one for one."
             )
-        for first, second in zip(self._lines(self.source), self._lines(aligned), strict=True):
+        for first, second in zip(read_inputs(), read_targets(), strict=True):
             if isinstance(first, Record) and isinstance(second, Record):
                 texts = (first.fields["text"], second.fields["text"])
                 yield Record(first.place, dict(zip(self.fields.headerless, texts, strict=True)))
