@@ -1,10 +1,13 @@
 """The `cncl` process group, over gloo. Like older releases of the real one, it has no AVG and takes no CPU tensor."""
 
+import os
+
 import torch
 import torch.distributed as dist
 
 
 def register():
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # torch's flight recorder needs a backend that is written in C++.
     dist.Backend.register_backend("cncl", ProcessGroupCNCL, devices=["mlu"])
 
 
@@ -15,12 +18,6 @@ class ProcessGroupCNCL(dist.ProcessGroup):
 
     def getBackendName(self):
         return "cncl"
-
-    def setGroupName(self, name):
-        self._name = name
-
-    def getGroupName(self):
-        return self._name
 
     def _get_backend(self, device):
         return self._gloo
