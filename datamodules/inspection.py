@@ -29,7 +29,7 @@ def preview(pipeline: Pipeline, name: str, settings: RunSettings, rows: int) -> 
         loader = pipeline.train_loader(settings, Placement(), Cursor())
         summary |= _run_summary(split, loader.run)
     else:
-        loader = pipeline.evaluation_loader(name, settings.devices, Placement())
+        loader = pipeline.evaluation_loader(name, np.arange(len(split)), settings.devices, Placement())
         if any(split.source_names):
             for source, source_name in enumerate(split.source_names):
                 summary[f"set {source_name}"] = f"{split.table.total('text_tokens', source):,} text tokens"

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import Any
 
+import numpy as np
+
 from datamodules.chat.lookalikes import chat_marker
 from datamodules.description import DataDescription
 from datamodules.errors import MetalmError
@@ -23,7 +25,7 @@ from datamodules.preparation.preparer import Preparer
 from datamodules.specs.base import SPLITS, DataSpec
 from datamodules.specs.documents import CausalSpec
 from datamodules.specs.paired import ClassificationSpec, PairedSpec, TextToTextSpec
-from datamodules.splits import accounts, checks, labels
+from datamodules.splits import accounts, checks, labels, overlap
 from datamodules.splits.opening import Opener
 from datamodules.splits.split import Split
 from datamodules.vocabulary import Vocabulary
@@ -57,6 +59,7 @@ class Pipeline:
         self.opener = Opener(spec, vocabulary, self.preparer)
         self._model_labels = model_labels
         self._splits: dict[str, Split | None] = {}
+        self._scored: dict[str, overlap.Scored] = {}
         self._run: Run | None = None
 
     def split(self, name: str) -> Split | None:
@@ -93,23 +96,27 @@ class Pipeline:
 
     def epoch_loader(self, settings: RunSettings, placement: Placement) -> EpochLoader:
         """Each pass over it is the next epoch."""
-        if len(self.spec.stage_settings()) > 1 and not settings.has_length:
-            warnings.warn(
-                "This loop has no length, so it stays in its first stage. "
-                "Give train_dataloader max_steps, max_epochs or max_tokens.",
-                stacklevel=3,
-            )
+        self.run(settings).require_steps_in_each_stage()
         return EpochLoader(self.run(settings), self._training_objectives, placement, Cursor())
 
-    def evaluation_loader(self, name: str, devices: int, placement: Placement, source: int | None = None) -> Loader:
-        """A split, or one source of it, in its own order and always with the same draws."""
+    def evaluation_loader(self, name: str, indices: np.ndarray, devices: int, placement: Placement) -> Loader:
+        """These examples of a split, in their own order and always with the same draws."""
         split = self.required_split(name)
         objective = self._objective(split, self.spec.written_metadata)
-        indices = range(len(split)) if source is None else split.table.source_range(source)
         order = WholeEpochOrder(self._measures(split, [objective]), indices, seed=None)
-        text_tokens = split.table.total("text_tokens", source)
+        text_tokens = split.table.total("text_tokens")
         run = Run(order, [StageShare(1.0, (1.0,))], RunSettings(devices=devices), self.spec.batch_size, text_tokens)
         return Loader(run, [objective], placement, Cursor())
+
+    def scored(self, name: str) -> overlap.Scored:
+        """The examples of `validation` or `test` that count in a score."""
+        if name not in self._scored:
+            split = self.required_split(name)
+            if self.spec.unscored is not None or self.spec.source("train") is None or self.spec.order < 3:
+                self._scored[name] = overlap.without(split, (self.spec.unscored or {}).get(name, ()))
+            else:
+                self._scored[name] = overlap.without_copies(split, self.required_split("train"))
+        return self._scored[name]
 
     def require_answers(self, name: str) -> None:
         """Refuse to score data that can only be predicted."""
@@ -134,7 +141,7 @@ class Pipeline:
             packed=spec.rows == "packed",
             metadata=spec.written_metadata.to_dict(),
             custom_formats=[key for key in spec.metadata.keys if is_custom(key)],
-            held_out=spec.validation_fraction if spec.holds_out else 0.0,
+            held_out=self.opener.held_out_share(),
             label_names=self.label_names,
             **own,
         )
@@ -228,8 +235,8 @@ class Pipeline:
         if spec.mixture:
             return MixtureOrder(measures, split.source_names, spec.stage_settings()[0].weights, spec.seed)
         if spec.order == 1 or len(split) <= MOST_PLANNED_WHOLE:
-            return WholeEpochOrder(measures, range(len(split)), spec.seed)
-        return SourceOrder(measures, spec.seed)
+            return WholeEpochOrder(measures, np.arange(len(split)), spec.seed)
+        return SourceOrder(measures, spec.seed, spec.order)
 
     def _objective(self, split: Split, config: MetadataConfig, weights: Sequence[float] | None = None) -> Objective:
         assembler = split.assembler(config, weights)

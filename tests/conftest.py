@@ -13,6 +13,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from datamodules import pipeline
+from datamodules.planning import windows
 from tests import tiny
 
 settings.register_profile(
@@ -46,6 +48,20 @@ def tokenizer():
 def gpt2(tmp_path_factory):
     """A folder with a tiny GPT-2 without dropout, and its tokenizer."""
     return tiny.save_causal_lm(tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture
+def large_source(monkeypatch):
+    """Any source is planned as a large one is, a window at a time."""
+    monkeypatch.setattr(pipeline, "MOST_PLANNED_WHOLE", 0)
+    monkeypatch.setattr(windows, "WINDOW", 64)
+
+
+@pytest.fixture(params=["whole epoch", "windows"])
+def both_planners(request, monkeypatch):
+    if request.param == "windows":
+        request.getfixturevalue("large_source")
+        monkeypatch.setattr(windows, "WINDOW", 8)
 
 
 @pytest.fixture(autouse=True)

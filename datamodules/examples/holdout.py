@@ -25,6 +25,10 @@ def usual_edge(fraction: float) -> int:
     return int(fraction * _ALL)
 
 
+def share_below(edge: int) -> float:
+    return edge / _ALL
+
+
 def holdout_edge(shards: Sequence[np.ndarray], fraction: float) -> int:
     """Hashes below this are held out. Each side gets a text if there are two to share.
 

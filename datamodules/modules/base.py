@@ -5,7 +5,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+import numpy as np
+from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules.description import DataDescription
 from datamodules.display.preview import Preview, batch_preview
@@ -39,7 +40,7 @@ SHARED_ARGUMENTS = """
         metadata: Which metadata to use, and how.
         buckets: How many shapes `rows: buckets` may use.
         validation_fraction: The share of documents held out, by a hash of their text, when there is no `validation`.
-        max_held_out: Score at most this many of each source's held-out documents. None scores all.
+        max_held_out: Hold out at most this many documents of each source. None sets no limit.
         max_documents: Read only this many records of each source.
         on_bad_record: Stop with an `error`, or `skip` the record, count it and write it to a file.
         read: How to read the files, where that cannot be told from them.
@@ -158,8 +159,9 @@ class DataModule(SpecModule):
         try:
             self._open(split)
             self.pipeline.required_split(split)
-            if stage == "fit":
-                self._open("validation")
+            scored = "validation" if stage == "fit" else split
+            if self._open(scored) is not None and stage != "predict" and self.validates_on is None:
+                self._scored(scored)
         finally:
             self.pipeline.preparer.share = None
         if stage == "fit" and trainer is not None:
@@ -198,8 +200,9 @@ class DataModule(SpecModule):
             # Only a mixture carries places in its sources from one epoch, or one fit, to the next.
             identity = self.identity() if self.spec.mixture else None
             loader = self._fit.new_loader(trainer, self.pipeline, settings, self._placement(), identity)
-            if not loader.start.steps:
-                self._warn_of_empty_stages()
+            # `fast_dev_run` takes a few steps as a trial, and so does `Tuner`, which removes the callbacks for them.
+            if not loader.start.steps and trainer.callbacks and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+                loader.run.require_steps_in_each_stage()
         return loader
 
     def val_dataloader(self) -> Any:
@@ -210,18 +213,19 @@ class DataModule(SpecModule):
         split = self._open("validation")
         if split is None:
             return []
+        by_source = self._scored("validation")
         if not any(split.source_names):
-            return self._evaluation_loader("validation")
+            return self._evaluation_loader("validation", by_source[0])
         return {
-            name: self._evaluation_loader("validation", source)
-            for source, name in enumerate(split.source_names)
-            if split.table.source_range(source)
+            name: self._evaluation_loader("validation", indices)
+            for name, indices in zip(split.source_names, by_source, strict=True)
+            if len(indices)
         }
 
     def test_dataloader(self) -> Loader:
         self._open("test")
         self.pipeline.require_answers("test")
-        return self._evaluation_loader("test")
+        return self._evaluation_loader("test", self._scored("test")[0])
 
     def prediction_split(self) -> Split:
         """What `predict_dataloader` goes through."""
@@ -310,9 +314,12 @@ class DataModule(SpecModule):
             self._state_for_loop = None
         return self._loop
 
-    def _evaluation_loader(self, split: str, source: int | None = None) -> Loader:
+    def _evaluation_loader(self, split: str, indices: np.ndarray | None = None) -> Loader:
+        """By default all the examples, as prediction needs them."""
+        if indices is None:
+            indices = np.arange(len(self.pipeline.required_split(split)))
         devices = trainer_view.device_count(self.trainer)
-        return self.pipeline.evaluation_loader(split, devices, self._placement(), source)
+        return self.pipeline.evaluation_loader(split, indices, devices, self._placement())
 
     def _placement(self) -> Placement:
         return trainer_view.placement(self.trainer, self.spec.num_workers)
@@ -325,20 +332,18 @@ class DataModule(SpecModule):
     def _open(self, name: str) -> Split | None:
         """Prepare a split, and say once what was skipped or cut."""
         split = self.pipeline.split(name)
-        if split is None:
-            return None
-        for note in split.notes():
-            message = f"{name}: {note}"
+        if split is not None:
+            self._report(name, split.notes())
+        return split
+
+    def _scored(self, name: str) -> list[np.ndarray]:
+        scored = self.pipeline.scored(name)
+        self._report(name, scored.notes)
+        return scored.by_source
+
+    def _report(self, split: str, notes: Sequence[str]) -> None:
+        for note in notes:
+            message = f"{split}: {note}"
             if message not in self._reported:
                 self._reported.add(message)
                 rank_zero_info(printable(message))
-        return split
-
-    def _warn_of_empty_stages(self) -> None:
-        if len(self.spec.stage_settings()) == 1:
-            return
-        total = self.total_steps()
-        starts = [stage.first_step for stage in self.stage_starts()]
-        for number, (first, stop) in enumerate(zip(starts, [*starts[1:], total], strict=True)):
-            if first == stop and self.spec.stages:
-                rank_zero_warn(f"data.stages[{number}] gets none of the run's {total} steps. Raise its share.")

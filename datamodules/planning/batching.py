@@ -1,5 +1,6 @@
 """Gather a feed's rows into steps."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,6 +33,12 @@ class Batcher:
                 return self._step_from(bucket)
         waiting = [bucket for bucket, queue in enumerate(self._queues) if queue]
         return self._step_from(waiting[0]) if waiting else None
+
+    def last_step(self, take: Callable[[], Row | None]) -> StepRows:
+        """All remaining rows, which have one shape. If an epoch's length was underestimated, this step is wider."""
+        self._queues[0] += iter(take, None)
+        self._widths[0] *= math.ceil(len(self._queues[0]) / self._widths[0])
+        return self._step_from(0)
 
     def clear(self) -> None:
         self._queues = [[] for _ in self._shapes]

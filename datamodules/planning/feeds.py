@@ -8,37 +8,41 @@ from datamodules.planning.windows import Row, SourceWindows, Window
 
 
 class PassFeed:
-    """Every example of a source once, in `rows` rows. The rows to spare are spread evenly over the windows."""
+    """Every example of a source once. The epoch's rows to spare are spread over its windows as padding."""
 
-    def __init__(self, source: SourceWindows, epoch: int, rows: int, state: Mapping[str, Any]) -> None:
+    def __init__(self, source: SourceWindows, epoch: int, order: int, state: Mapping[str, Any]) -> None:
         self._source = source
         self._epoch = epoch
-        self._rows = rows
+        self._order = order
         self._window_number, self._row, self._rows_before = state.get("place", (0, 0, 0))
+        self._tokens_before = state.get("tokens_before", 0)
         self._window: Window | None = None
 
-    @property
-    def is_spent(self) -> bool:
-        return self._window_number == self._source.count
-
     def take(self) -> Row | None:
-        if self.is_spent:
+        if self._window_number == self._source.count:
             return None
         if self._window is None:
-            rows_by_its_end = self._rows * (self._window_number + 1) // self._source.count
-            least_rows = rows_by_its_end - self._rows_before
-            self._window = self._source.window(self._epoch, self._window_number, least_rows)
+            self._window = self._source.window(self._epoch, self._window_number, self._quota)
         row = self._window.row(self._row)
         self._row += 1
         if self._row == len(self._window):
             self._rows_before += self._row
+            self._tokens_before += self._window.full_tokens
             self._window_number += 1
             self._row = 0
             self._window = None
         return row
 
     def state(self) -> dict[str, Any]:
-        return {"place": [self._window_number, self._row, self._rows_before]}
+        return {"place": [self._window_number, self._row, self._rows_before], "tokens_before": self._tokens_before}
+
+    def _quota(self, tokens: int) -> int:
+        """The rows left for a window of so many tokens, once those that the later windows may need are set aside."""
+        source = self._source
+        rows = source.rows_for(0, 0)
+        if self._order == 2:
+            return rows * (self._window_number + 1) // source.count - self._rows_before
+        return rows - self._rows_before - source.rows_for(self._window_number + 1, self._tokens_before + tokens)
 
 
 class _EndlessSource:

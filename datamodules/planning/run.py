@@ -114,10 +114,25 @@ class Run:
 
     @property
     def stage_starts(self) -> Sequence[int]:
-        """Each stage's first step. A run without a length stays in its first stage."""
-        if len(self._stages) > 1 and self.settings.has_length:
-            return self._length.stage_starts
-        return [0]
+        """Each stage's first step."""
+        if len(self._stages) == 1:
+            return [0]
+        if not self.settings.has_length:
+            raise MetalmError(
+                "data.stages and data.metadata.cooldown are shares of the run, which has no length. "
+                "Give the Trainer, or train_dataloader, max_steps, max_epochs or max_tokens."
+            )
+        return self._length.stage_starts
+
+    def require_steps_in_each_stage(self) -> None:
+        if len(self._stages) == 1:
+            return
+        for number, (first, stop) in enumerate(itertools.pairwise([*self.stage_starts, self.total_steps])):
+            if first == stop and self._stages[number].share:
+                raise MetalmError(
+                    f"Stage {number + 1} of {len(self._stages)} gets none of the run's {self.total_steps} steps. "
+                    "Make the run longer, or change the shares in data.stages or data.metadata.cooldown."
+                )
 
     def tokens_per_step(self, stage: int) -> float:
         """The mean text tokens of a stage's steps, from a sample."""

@@ -1,6 +1,5 @@
 """The orders that never plan a whole epoch: that of a large source, and that of a mixture."""
 
-import functools
 import itertools
 import math
 import zlib
@@ -20,34 +19,29 @@ class SourceOrder:
 
     is_endless = False
 
-    def __init__(self, measures: Measures, seed: int) -> None:
+    def __init__(self, measures: Measures, seed: int, version: int) -> None:
         self._measures = measures
+        self._version = version
         self._source = SourceWindows(measures, 0, seed)
         self._shapes = stream_shapes(measures, [0])
-
-    @functools.cached_property
-    def _rows(self) -> int:
-        return self._source.rows_for_an_epoch()
 
     def epoch_steps(self, epoch: int, rows_per_step: int) -> int:
         if self._measures.mode == "buckets":
             return bucketed_steps(self._measures, [0], self._shapes, rows_per_step)
-        return math.ceil(self._rows / rows_per_step)
+        return math.ceil(self._source.rows_for(0, 0) / rows_per_step)
 
     def walk(
         self, start: Cursor, rows_per_step: int, weights_at: Callable[[int], Weights]
     ) -> Iterator[tuple[StepRows, Mapping[str, Any]]]:
-        feed = PassFeed(self._source, start.epoch, self._rows, start.streams)
+        feed = PassFeed(self._source, start.epoch, self._version, start.streams)
         batcher = Batcher(self._measures, self._shapes, rows_per_step, start.streams.get("queues", ()))
         steps = self.epoch_steps(start.epoch, rows_per_step)
         for step in range(start.step, steps):
-            rows = batcher.next_step(feed.take)
+            is_last = step == steps - 1 and self._measures.mode == "packed"
+            rows = batcher.last_step(feed.take) if is_last and self._version > 2 else batcher.next_step(feed.take)
             assert rows is not None
-            if step == steps - 1 and not feed.is_spent:
-                left_out = sum(len(row.indices) for row in iter(feed.take, None))
-                log.warning(
-                    "Epoch %d packed worse than its sample did, and leaves out %d examples.", start.epoch, left_out
-                )
+            if is_last and (left_out := sum(len(row.indices) for row in iter(feed.take, None))):
+                log.warning("This run's order of the data leaves %d examples out of epoch %d.", left_out, start.epoch)
             yield rows, feed.state() | batcher.state()
 
 

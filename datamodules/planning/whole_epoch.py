@@ -41,7 +41,7 @@ class WholeEpochOrder:
 
     is_endless = False
 
-    def __init__(self, measures: Measures, indices: range, seed: int | None) -> None:
+    def __init__(self, measures: Measures, indices: np.ndarray, seed: int | None) -> None:
         self._measures = measures
         self._indices = indices
         self._seed = seed
@@ -58,7 +58,7 @@ class WholeEpochOrder:
             examples, sizes = plan.rows(step)
             row_of = np.repeat(np.arange(len(sizes)), sizes)
             rows = StepRows(
-                indices=examples + self._indices.start,
+                indices=self._indices[examples],
                 epochs=np.full(len(examples), start.epoch),
                 sizes=sizes,
                 text_tokens=np.bincount(row_of, self._text_tokens[examples], len(sizes)).astype(np.int64),
@@ -89,7 +89,7 @@ class WholeEpochOrder:
     def _measure_all(self, measure: Callable[[np.ndarray], np.ndarray], epoch: int = 0) -> np.ndarray:
         """Apply `measure` to every example, a block at a time, so that the table is never in memory whole."""
         blocks = (self._indices[first : first + _BLOCK] for first in range(0, len(self._indices), _BLOCK))
-        taken = (self._measures.table.take(np.arange(block.start, block.stop), epoch) for block in blocks)
+        taken = (self._measures.table.take(block, epoch) for block in blocks)
         return np.concatenate([measure(examples) for examples in taken])
 
 

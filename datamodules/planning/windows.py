@@ -1,7 +1,8 @@
 """One source as a stream of rows. A window of its shuffled examples is packed when it is needed."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,8 +55,8 @@ class SourceWindows:
         self._salt = salt
         self.count = math.ceil(len(self._range) / WINDOW)
 
-    def window(self, epoch: int, number: int, least_rows: int = 0) -> Window:
-        """If packing gives fewer rows than `least_rows`, some examples get a row of their own."""
+    def window(self, epoch: int, number: int, quota: Callable[[int], int] | None = None) -> Window:
+        """`quota` gives the least rows for the window's tokens. To reach that, some examples get a row of their own."""
         measures = self._measures
         rng = generator(self._seed, Purpose.WINDOW, self._salt, epoch, number)
         examples = measures.table.take(self._indices(epoch, number), epoch)
@@ -67,6 +68,7 @@ class SourceWindows:
             shuffled = rng.permutation(len(examples))
             row_of[shuffled] = pack(lengths[shuffled, 0], measures.limit[0])
         rows = int(row_of.max()) + 1
+        least_rows = quota(int(examples["full_length"].sum())) if quota else 0
         if rows < least_rows:
             _, first_in_each_row = np.unique(row_of, return_index=True)
             movable = np.delete(np.arange(len(examples)), first_in_each_row)
@@ -75,20 +77,28 @@ class SourceWindows:
             rows = least_rows
         return Window(examples, lengths, rng.permutation(rows)[row_of], rows)
 
-    def rows_for_an_epoch(self) -> int:
-        """Enough rows to hold all examples in any epoch, from the ratio of rows to tokens in a few windows."""
-        examples = len(self._range)
-        if self._measures.mode != "packed":
+    def rows_for(self, first_window: int, tokens_before: int) -> int:
+        """Enough rows, in any epoch, for the windows from `first_window` on. Those before it hold `tokens_before`."""
+        windows = self.count - first_window
+        examples = len(self._range) - first_window * len(self._range) // self.count
+        if self._measures.mode != "packed" or not windows:
             return examples
+        ratios = self._sampled_rows_per_token
+        error = ratios.std(ddof=1) * math.sqrt(1 / _SAMPLED_WINDOWS + 1 / windows)
+        ratio = ratios.mean() + _MARGIN_IN_STANDARD_ERRORS * error
+        # One more for each window, since the sample's whole numbers of rows may all have been rounded down.
+        return min(math.ceil(ratio * (self._full_tokens - tokens_before)) + windows, examples)
+
+    @functools.cached_property
+    def _full_tokens(self) -> int:
+        return self._measures.table.total("full_tokens", self._source)
+
+    @functools.cached_property
+    def _sampled_rows_per_token(self) -> np.ndarray:
         # A source with few windows is sampled over several epochs.
         places = (divmod(index, self.count) for index in range(_SAMPLED_WINDOWS))
         sample = (self.window(epoch, number) for epoch, number in places)
-        ratios = np.array([len(window) / window.full_tokens for window in sample])
-        error = ratios.std(ddof=1) * math.sqrt(1 / _SAMPLED_WINDOWS + 1 / self.count)
-        ratio = ratios.mean() + _MARGIN_IN_STANDARD_ERRORS * error
-        full_tokens = self._measures.table.total("full_tokens", self._source)
-        # One more for each window, since the sample's whole numbers of rows may all have been rounded down.
-        return min(math.ceil(ratio * full_tokens) + self.count, examples)
+        return np.array([len(window) / window.full_tokens for window in sample])
 
     def _indices(self, epoch: int, number: int) -> np.ndarray:
         size = len(self._range)

@@ -67,6 +67,8 @@ class DataSpec(abc.ABC):
     # These are not arguments.
     order: int = ORDER
     controlled_keys: Sequence[str] | None = None  # The keys that `noise` or `shuffled` replaces. The default is all.
+    # By split, the numbers of the documents that are not scored. The default is those that the training data has.
+    unscored: Mapping[str, Sequence[int]] | None = None
 
     task: ClassVar[str]
     paired: ClassVar[bool] = False  # Whether each record is one example, as in classification and text to text.
@@ -167,6 +169,8 @@ class DataSpec(abc.ABC):
     def origins(self, role: str) -> list[Origin]:
         """The sources of a role. Only those of a mixture and named validation sets have names."""
         shared = tuple((self.where or {}).items())
+        scored = [*self.origins("validation"), *self.origins("test")] if role == "train" and self.order > 2 else []
+        excluded = tuple(origin.corpus for origin in scored)
         if role == "train" and self.mixture:
             return [
                 Origin(
@@ -175,13 +179,20 @@ class DataSpec(abc.ABC):
                     corpus=self.corpus(entry.source, role),
                     where=(*shared, *(entry.where or {}).items()),
                     where_setting=f"data.mixture.{name}.where" if entry.where else "data.where",
+                    excluded=excluded,
                 )
                 for name, entry in self.mixture.items()
             ]
         has_named_sets = role == "validation" and self.validation_sets
         sources = self.validation_sets if has_named_sets else {"": self.source(role)}
         return [
-            Origin(name=name, setting=f"data.{role}.{name}".rstrip("."), corpus=self.corpus(source, role), where=shared)
+            Origin(
+                name=name,
+                setting=f"data.{role}.{name}".rstrip("."),
+                corpus=self.corpus(source, role),
+                where=shared,
+                excluded=excluded,
+            )
             for name, source in sources.items()
             if source is not None
         ]

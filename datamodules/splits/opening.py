@@ -45,7 +45,9 @@ class Opener:
             return None
         origins, sources, formats = self.prepared(role)
         if role == "train" and spec.holds_out:
-            ranges = self._held_out_ranges() if is_held_out else [HashRange(low=self._edge)] * len(sources)
+            if is_held_out:
+                self._report_hold_out()
+            ranges = [HashRange(high=edge) for edge in self._scored_edges] if is_held_out else self._trained_ranges()
             sources = self._preparer.recut(sources, spec.policy(self._vocabulary, name), ranges)
         if not is_held_out:
             for origin, shards in zip(origins, sources, strict=True):
@@ -71,6 +73,22 @@ class Opener:
         for role in SPLITS:
             self._preparer.prepare_part(self._origins(role), self._recipe(role), part, parts)
 
+    def held_out_share(self) -> float:
+        """The share of the range of hashes that no source trains on. It is 0 if nothing is held out."""
+        spec = self._spec
+        if not spec.holds_out:
+            return 0.0
+        trained = self._trained_ranges() if "train" in self._prepared else []
+        capped = [holdout.share_below(hashes.low) for hashes in trained if hashes.low < self._edge]
+        return min([spec.validation_fraction, *capped])
+
+    def scored_share(self) -> float:
+        """The share of the range of hashes within which all held-out documents lie."""
+        if not self._spec.holds_out:
+            return 0.0
+        edge = max(self._scored_edges)
+        return holdout.share_below(edge) if edge < self._edge else self._spec.validation_fraction
+
     def _origins(self, role: str) -> list[Origin]:
         return [
             dataclasses.replace(origin, corpus=self._spec.for_vocabulary(origin.corpus, self._vocabulary))
@@ -93,7 +111,7 @@ class Opener:
             formats=_distinct([spec.written_metadata, *in_stages]),
             matched=spec.matched_with,
             policy=spec.policy(self._vocabulary, role),
-            # A guess at `_edge`, which is known only once all shards are read. It is wrong only for few documents.
+            # A guess at `_edge`, which is known only once all shards are read. If it is wrong, they are cut again.
             hashes=HashRange(low=holdout.usual_edge(held_out)),
             max_documents=spec.max_documents,
             stop_at_bad_records=spec.on_bad_record == "error",
@@ -105,40 +123,33 @@ class Opener:
 
     @functools.cached_property
     def _edge(self) -> int:
-        """The hash below which documents are held out.
-
-        All sources share it, so that a text which two of them have is held out of both.
-        """
+        """The hash below which a source's documents are held out, unless that gives more than `max_held_out`."""
         hashes_by_shard = [hashes for of_source in self._hashes for hashes in of_source]
         return holdout.holdout_edge(hashes_by_shard, self._spec.validation_fraction)
 
-    def _held_out_ranges(self) -> list[HashRange]:
-        spec = self._spec
-        ranges = []
+    @functools.cached_property
+    def _scored_edges(self) -> list[int]:
+        """For each source, the hash below which its documents are scored."""
+        cap = self._spec.max_held_out if self._spec.order > 1 else None
+        return [holdout.capped_edge(hashes, self._edge, cap) if cap else self._edge for hashes in self._hashes]
+
+    def _trained_ranges(self) -> list[HashRange]:
+        """All that is not scored. A run of order 2 also keeps out what `max_held_out` leaves unscored."""
+        return [HashRange(low=edge if self._spec.order > 2 else self._edge) for edge in self._scored_edges]
+
+    def _report_hold_out(self) -> None:
+        fraction = self._spec.validation_fraction
         for origin, hashes in zip(self.prepared("train").origins, self._hashes, strict=True):
             held = holdout.count_below(hashes, self._edge)
             documents = sum(map(len, hashes))
-            if holdout.is_far_from_share(held, documents, spec.validation_fraction):
-                log.warning(
+            if not held and origin.name:
+                log.info(f"{origin.setting}: none of its {documents:,} documents is held out, so it is not validated.")
+            elif holdout.is_far_from_share(held, documents, fraction):
+                log.info(
                     f"{origin.setting}: {held:,} of {documents:,} documents are held out, which is far from "
-                    f"data.validation_fraction ({spec.validation_fraction:g}), because all copies of a text go to one "
+                    f"data.validation_fraction ({fraction:g}), because all copies of a text go to one "
                     "side. Remove the copies, or set data.validation."
                 )
-            if not held and origin.name:
-                log.warning(
-                    f"{origin.setting}: none of its {documents:,} documents is held out, so it is not validated."
-                )
-            edge = self._edge
-            if spec.max_held_out is not None and spec.order > 1:
-                edge = holdout.capped_edge(hashes, edge, spec.max_held_out)
-            if edge != self._edge:
-                scored = holdout.count_below(hashes, edge)
-                log.info(
-                    f"{origin.setting}: {scored:,} of the {held:,} held-out documents are scored (data.max_held_out). "
-                    "To train on more of the others, lower data.validation_fraction."
-                )
-            ranges.append(HashRange(high=edge))
-        return ranges
 
 
 def _distinct(configs: Sequence[MetadataConfig]) -> list[MetadataConfig]:

@@ -11,7 +11,6 @@ from metalm.evaluation.losses import Scores
 from metalm.studies import summary
 from metalm.studies.groups import groups_of
 from metalm.studies.outcomes import Outcomes, SplitLosses
-from metalm.studies.overlap import Overlap
 from metalm.studies.passages import passages
 from metalm.studies.run_folder import FINISHED
 from metalm.studies.runs import Run
@@ -22,7 +21,7 @@ _PASSAGES_FOR_EACH_ARM = 2
 _SINCE_CHECKPOINT_REMOVED = "since a run's last checkpoint has been removed"
 
 
-def collect(study: Study, frames: Mapping[str, pd.DataFrame], overlap: Mapping[str, Overlap]) -> Outcomes:
+def collect(study: Study, frames: Mapping[str, pd.DataFrame]) -> Outcomes:
     """`frames` names each split's documents."""
     arms = study.arms
     runs = {arm: [study.runs[arm, seed] for seed in arms.seeds] for arm in arms.names}
@@ -30,9 +29,7 @@ def collect(study: Study, frames: Mapping[str, pd.DataFrame], overlap: Mapping[s
     notes: list[str] = []
     scores = {split: _scores(study, runs, split, notes) for split in study.data.splits}
     splits = {
-        split: _split_losses(study, split, found, frames[split], overlap[split], notes)
-        for split, found in scores.items()
-        if found
+        split: _split_losses(study, split, found, frames[split], notes) for split, found in scores.items() if found
     }
     return Outcomes(
         baseline=arms.baseline,
@@ -76,7 +73,6 @@ def _split_losses(
     split: str,
     scores: Mapping[Any, list[Scores]],
     frame: pd.DataFrame,
-    overlap: Overlap,
     notes: list[str],
 ) -> SplitLosses:
     everything = [one for own in scores.values() for one in own]
@@ -87,13 +83,14 @@ def _split_losses(
         raise MetalmError(
             f"The arms were scored on different {split} text. Give them the same devices and limit on batches."
         )
+    overlap = study.overlap[split]
     kept = ~np.isin(first.documents, overlap.left_out)
     if not kept.any():
         raise MetalmError(f"An arm trains on all the {split} documents that were scored. Raise the limit on batches.")
     if not kept.all():
         notes.append(
-            f"{np.count_nonzero(~kept):,} of {len(kept):,} {split} documents are in an arm's training data too. "
-            "The tables leave them out, and the curves do not."
+            f"{np.count_nonzero(~kept):,} of {len(kept):,} {split} documents are in an arm's training data too, "
+            "so they are left out."
         )
     if overlap.is_training_text:
         notes.append(f"Every {split} document is in the training data too, so its loss says nothing of other text.")

@@ -97,8 +97,9 @@ def compare(
     }
     settings = {"kind": "comparison", "split": split, "exclude_markers": exclude_markers, "metadata": config.to_dict()}
     coloured = passages(data, split, [scores["real"]], [scores["absent"]])
+    notes = [*data.pipeline.scored(split).notes, GIVEAWAY]
     title = "Each token's loss with real metadata, against none"
-    rest = {"setup": setup, "passages": {title: coloured}, "notes": [GIVEAWAY]}
+    rest = {"setup": setup, "passages": {title: coloured}, "notes": notes}
     return Comparison(settings | result | rest, _document_table(frame, scores, has_bytes))
 
 

@@ -13,7 +13,6 @@ from metalm.accelerators.launchers import launched_nodes
 from metalm.studies.arms import Arms, as_arguments, flat_settings
 from metalm.studies.collecting import collect
 from metalm.studies.findings import Findings
-from metalm.studies.overlap import find_overlap
 from metalm.studies.parallel import DaskPool, Job, LocalPool, local_environments, run_jobs
 from metalm.studies.run_folder import FINISHED, digest
 from metalm.studies.runs import Run
@@ -41,15 +40,14 @@ def run_experiment(arguments: Sequence[str]) -> Findings:
     arms = Arms(arguments)
     study = Study(arms)
     study.check()
-    # Before any training, so that a wrong field or a leak costs nothing.
+    # Before any training, so that a wrong field costs nothing.
     frames = study.data.document_frames(arms.settings.by, arms.settings.id_field)
-    overlap = find_overlap(study.data)
     if arms.settings.scheduler or arms.settings.workers > 1:
         _complete_in_parallel(study, [run for run in study.runs.values() if not study.is_complete(run)])
     else:
         for run in study.runs.values():
             study.complete(run)
-    result = Findings(collect(study, frames, overlap), arms.settings.effect)
+    result = Findings(collect(study, frames), arms.settings.effect)
     result.save(arms.root)
     rank_zero_info(f"The report is {arms.root}/report.html")
     return result

@@ -47,7 +47,7 @@ class MatchedData:
     @property
     def scored_share(self) -> float:
         """The part of the training source that is the validation data."""
-        return self.common.validation_fraction if self.common.spec.holds_out else 0.0
+        return self.common.pipeline.opener.scored_share()
 
     def document_frames(self, by: Sequence[str], id_field: str | None) -> dict[str, pd.DataFrame]:
         common = self.common
@@ -156,7 +156,8 @@ def _with_scoring(
     if set(with_metadata.values()) != {"absent"}:
         views = {"with_metadata": with_metadata} | views
 
-    changes: dict[str, Any] = {"seed": 0, "stages": None, "matched_with": list(formats.values())}
+    # Every document's loss is stored. The report leaves out those that are trained on, which depends on the arms.
+    changes: dict[str, Any] = {"seed": 0, "stages": None, "matched_with": list(formats.values()), "unscored": {}}
     changes["seq_len"] = min(data.seq_len for data in own.values())
     cuts = {(data.long_documents, data.min_last_chunk) for data in own.values() if isinstance(data.spec, CausalSpec)}
     if len(cuts) > 1:

@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import pydoc
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,9 @@ _LIMITS = {"validation": "limit_val_batches", "test": "limit_test_batches"}
 class Scoring:
     """Each result is stored under a key of all its inputs, so after a change only the affected ones are redone."""
 
-    def __init__(self, arms: Arms, data: MatchedData) -> None:
+    def __init__(self, arms: Arms, data: MatchedData, trained_on: Sequence[int]) -> None:
+        """`trained_on` has the numbers of the validation documents that an arm trains on."""
+        self._trained_on = trained_on
         self._arms = arms
         self._data = data
         settings = arms.settings
@@ -86,6 +89,9 @@ class Scoring:
             arrays[name] = arrays[name].tolist()
         return Answers(**arrays)
 
+    def curve_data(self, arm: str) -> Any:
+        return self._data.as_intended(arm).replace(unscored={"validation": self._trained_on})
+
     def curve_key(self, arm: str) -> list[Any]:
         """What the points of a curve are measured on."""
         data = self._data.as_intended(arm)
@@ -95,6 +101,7 @@ class Scoring:
             data.pipeline.required_split("validation").digests(),
             data.metadata.condition,
             data.metadata.leave_out,
+            *([digest(self._trained_on)] if self._trained_on else []),
             limit,
         ]
         return json.loads(json.dumps(key))

@@ -11,6 +11,7 @@ from metalm.studies import branching
 from metalm.studies.arms import Arms
 from metalm.studies.identity import model_identity, require_same_run
 from metalm.studies.matching import match_data
+from metalm.studies.overlap import find_overlap
 from metalm.studies.run_folder import BEGUN, FINISHED, RunFolder, earlier_runs
 from metalm.studies.runs import Run, with_trainer_settings
 from metalm.studies.scoring import Scoring
@@ -23,7 +24,8 @@ class Study:
     def __init__(self, arms: Arms) -> None:
         self.arms = arms
         self.data = match_data(arms, earlier_runs(arms.root))
-        self.scoring = Scoring(arms, self.data)
+        self.overlap = find_overlap(self.data)
+        self.scoring = Scoring(arms, self.data, self.overlap["validation"].left_out.tolist())
         self.runs: dict[tuple[str, int], Run] = {}
         digests: dict[Any, str] = {}
         models = {arm: model_identity(config.config, digests) for arm, config in arms.configs.items()}
@@ -73,7 +75,7 @@ class Study:
         record = {
             "identity": run.identity,
             "order": run.data.spec.order,
-            "held_out": run.data.describe().held_out,
+            "held_out": run.data.validation_fraction if run.data.spec.holds_out else 0.0,
             "curve_scoring": self.scoring.curve_key(run.arm),
         }
         relatives = self._relatives(run)
@@ -82,7 +84,7 @@ class Study:
             self._begin(run, record, saved)
         wanted = {steps for other, steps in relatives.items() if not other.folder.has(FINISHED)}
         forks = {step: run.folder.fork(step) for step in wanted if step not in saved}
-        train(run, self.arms.root, self.data.as_intended(run.arm), record, forks)
+        train(run, self.arms.root, self.scoring.curve_data(run.arm), record, forks)
 
     def _begin(self, run: Run, record: dict[str, Any], saved: dict[int, Run]) -> None:
         """Give the run its first checkpoint, if it has one to start from."""

@@ -9,6 +9,7 @@ from metalm import MetadataConfig, MetalmError
 from tests import tiny
 from tests.batches import chunks_of, data_module, documents_of, epoch_batches, epoch_chunks, span, tagged_records
 
+pytestmark = pytest.mark.usefixtures("both_planners")
 KEYS = ["url", "html", "title", "entity"]
 METADATA = (Kind.PREFIX, Kind.TAG, Kind.SUFFIX)
 

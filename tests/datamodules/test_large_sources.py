@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamodules import pipeline
 from datamodules.examples.table import ExampleTable
 from datamodules.planning import windows
 from datamodules.planning.permutation import ROUNDS, permuted
@@ -18,12 +17,7 @@ from tests.batches import data_module, epoch_batches
 
 RECORDS = tiny.records(300)
 MODES = ["packed", "max_length", "buckets", "longest"]
-
-
-@pytest.fixture(autouse=True)
-def _small_windows(monkeypatch):
-    monkeypatch.setattr(pipeline, "MOST_PLANNED_WHOLE", 0)
-    monkeypatch.setattr(windows, "WINDOW", 64)
+pytestmark = pytest.mark.usefixtures("large_source")
 
 
 def module(rows="packed", condition="real", records=RECORDS, **options):
@@ -59,6 +53,24 @@ def test_each_epoch_has_every_example_once_in_a_new_order_and_in_the_batches_pro
         assert len(epoch) == len(loader)
         assert sorted(index for batch in epoch for index in batch) == list(range(len(data.pipeline.split("train"))))
     assert epochs[0] != epochs[1] != epochs[2]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_example_is_left_out_however_the_tokens_fall_into_windows(seed):
+    data = module(records=tiny.records(3000, max_words=40), seed=seed, batch_size=2, seq_len=256)
+    batches = list(data.train_dataloader())
+    assert sorted(index for batch in examples(batches) for index in batch) == list(range(3000))
+    assert {len(batch.input_ids) for batch in batches} == {2}
+
+
+def test_an_epoch_that_was_estimated_too_short_ends_with_a_wider_step(monkeypatch):
+    monkeypatch.setattr(windows, "_MARGIN_IN_STANDARD_ERRORS", -30)
+    data = module()
+    *usual, last = data.train_dataloader()
+    seen = sorted(index for batch in examples([*usual, last]) for index in batch)
+    assert seen == list(range(len(data.pipeline.split("train"))))
+    assert {len(batch.input_ids) for batch in usual} == {4}
+    assert len(last.input_ids) > 4
 
 
 def test_conditions_share_the_order():

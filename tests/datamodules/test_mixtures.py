@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 
 import metalm
 from datamodules.batches import Kind
-from metalm import MetalmError
+from metalm import CausalLM, MetalmError
 from metalm.cli.main import main
 from tests import tiny, tiny_tasks
 from tests.batches import chunks_of, data_module, epoch_chunks
+from tests.training import trainer
 
 SOURCES = {"long": tiny.records(40, 1, 200), "mid": tiny.records(60, 2, 30), "short": tiny.records(9, 3, 4)}
 
@@ -226,21 +227,12 @@ def test_a_text_that_two_sources_share_is_held_out_of_both():
     assert list(data.val_dataloader()) == ["a", "b"]
 
 
-def test_the_hold_out_is_scored_up_to_its_cap_and_the_rest_is_not_trained_on(caplog):
-    records = [{"text": f"letter {number}"} for number in range(400)]
-    whole, capped = (data_module(records, validation_fraction=0.5, max_held_out=cap) for cap in (None, 20))
-    with caplog.at_level(logging.INFO, "lightning.pytorch"):
-        assert capped.preview("validation").summary["documents"] == 20
-    held = whole.preview("validation").summary["documents"]
-    assert f"20 of the {held} held-out documents are scored" in caplog.text
-    assert capped.preview().summary["documents"] == 400 - held
-
-
-def test_a_hold_out_far_from_its_share_is_a_warning(caplog):
+def test_a_hold_out_far_from_its_share_is_reported(caplog):
     texts = (f"yes {number}" for number in itertools.count())
     held_out = next(text for text in texts if hashlib.sha256(text.encode()).digest()[0] < 0.04 * 256)
     records = [{"text": held_out}] * 117 + [{"text": f"letter {number}"} for number in range(83)]
-    data_module(records, validation_fraction=0.05).setup()
+    with caplog.at_level(logging.INFO, "lightning.pytorch"):
+        data_module(records, validation_fraction=0.05).setup()
     assert re.search(r"1\d\d of 200 documents are held out, which is far from", caplog.text)
 
 
@@ -254,3 +246,18 @@ def test_inspect_shows_each_sources_share_and_repeats_before_training(gpt2, caps
     tokens = sum(len(tiny.tokenizer()(record["text"])["input_ids"]) for record in SOURCES["short"])
     found = re.search(rf"source short.* {tokens} text tokens, share 25.0%, repeats ([\d.]+)", shown)
     assert float(found[1]) == pytest.approx(10_000 / tokens, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"metadata": {"cooldown": 0.1}}, {"stages": [{"share": 0.9}, {"share": 0.1, "metadata": {"probability": 0}}]}],
+)
+def test_a_stage_that_would_be_skipped_is_refused(gpt2, settings):
+    data = data_module(tiny.records(), ["title"], **settings)
+    with pytest.raises(MetalmError, match="the run, which has no length"):
+        data.train_dataloader()
+    with pytest.raises(MetalmError, match="Stage 2 of 2 gets none of the run's 3 steps"):
+        data.train_dataloader(max_steps=3)
+    with pytest.raises(MetalmError, match="Stage 2 of 2 gets none of the run's 3 steps"):
+        trainer(max_steps=3).fit(CausalLM(gpt2), data)
+    trainer(fast_dev_run=True).fit(CausalLM(gpt2), data)

@@ -132,7 +132,7 @@ def test_perplexity_is_over_text_tokens_however_they_are_batched(gpt2, rows, bat
 
 
 @pytest.mark.parametrize("rows", ["packed", "buckets"])
-def test_accumulation_gives_the_gradient_of_one_large_batch(gpt2, rows):
+def test_accumulation_gives_the_gradient_of_one_large_batch(gpt2, rows, both_planners):
     runs = []
     for batch_size, accumulation in ((6, 1), (2, 3)):
         settings = {"train_on": ["html"], "probability": 0.5}

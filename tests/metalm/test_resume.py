@@ -73,7 +73,7 @@ def test_a_named_run_carries_on_with_workers_after_each_of_several_crashes(unbro
     ],
     ids=str,
 )
-def test_validation_points_and_epoch_limits_survive_resuming(settings):
+def test_validation_points_and_epoch_limits_survive_resuming(settings, both_planners):
     expected = fit(expected_diary := Diary(), run_name="unbroken", **settings)
     for step in (3, 5, 7):
         crash_at(step, Diary(), seed=step - 3, **settings)

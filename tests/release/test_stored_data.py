@@ -43,7 +43,7 @@ def test_settings_give_the_batches_that_they_gave(name):
     data = cases.data_module(task, **changes)
     if name == "no metadata":
         data.order = 1  # As in a resumed run. A new one writes a `prefix_start` that has no keys.
-    assert cases.digest(data.train_dataloader(), expected["tensors"]) == expected["train"]
+    assert cases.digest(data.train_dataloader(max_steps=10**6), expected["tensors"]) == expected["train"]
     assert cases.digest(data.val_dataloader(), expected["tensors"]) == expected["validation"]
 
 

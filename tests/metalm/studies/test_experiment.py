@@ -150,6 +150,8 @@ def test_no_arm_trains_on_what_it_is_scored_on(tmp_path, gpt2):
     report = experiment(path, SHORT | data | {"data.validation": mixed})
     assert set(report.tables["documents"]["record"]) == {1, 2, 3}
     assert any("2 of 5 validation documents" in note for note in report.data["notes"])
+    arm = report.data["arms"]["a"]
+    assert arm["curves"][0][-1][1] == pytest.approx(arm["loss"][0], rel=1e-5)
 
 
 def test_a_report_shows_an_arms_settings_without_secrets():
