@@ -37,7 +37,8 @@ def tokenizer_for(spec: DataSpec, size: int, root: Path, has_runs: bool) -> Path
     sources = []
     with tempfile.TemporaryDirectory() as downloads:
         for origin in spec.origins("train"):
-            shards = list_shards(origin.corpus.source, spec.read, "train", Path(downloads))
+            source, excluded = origin.corpus.source, origin.excluded_sources
+            shards = list_shards(source, spec.read, "train", Path(downloads), spec.max_documents, excluded)
             shard_digests = [shard.digest for shard in shards]
             sources.append([shard_digests, origin.where])
     corpus = spec.origins("train")[0].corpus
@@ -89,7 +90,7 @@ def _texts(spec: DataSpec) -> Iterator[str]:
 
 def _source_texts(origin: Origin, spec: DataSpec) -> Iterator[str]:
     corpus = origin.corpus
-    records = read_records(corpus.source, corpus.options, split="train", expected=corpus.text_fields)
+    records = read_records(corpus.source, corpus.options, expected=corpus.text_fields, excluded=origin.excluded_sources)
     for record in itertools.islice(records, spec.max_documents):
         # Bad records are reported when the store is built.
         with contextlib.suppress(RecordError, AmbiguousDate):
