@@ -86,6 +86,11 @@ def read_text(record: Mapping[str, Any], field: str) -> str:
         raise RecordError(f"there is no field {field!r}, only {names[:20]}.{suggestion(field, names)}")
     if isinstance(text, list | dict):
         raise RecordError(f"the field {field!r} holds a {type(text).__name__}, not text.")
+    if isinstance(text, bytes):
+        try:
+            return text.decode()
+        except UnicodeDecodeError:
+            raise RecordError(f"the field {field!r} holds bytes that are not UTF-8.") from None
     return "" if _is_missing(text) else as_text(text)
 
 

@@ -38,7 +38,7 @@ def _restorer(arrow_type: Any, feature: Any) -> Restore | None:
     feature = feature if isinstance(feature, dict) else {}
     if types.is_float32(arrow_type):
         return _shortened
-    if types.is_integer(arrow_type) and feature.get("_type") == "ClassLabel":
+    if types.is_integer(arrow_type) and feature.get("_type") == "ClassLabel" and feature.get("names"):
         return functools.partial(_named, tuple(map(str, feature["names"])))
     if types.is_struct(arrow_type):
         found = {field.name: _restorer(field.type, feature.get(field.name)) for field in arrow_type}

@@ -1,6 +1,6 @@
 """Parquet and Arrow, a few rows at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from datamodules.errors import MetalmError
@@ -39,7 +39,7 @@ def read_parquet(
         group_stop += group.num_rows
         if group_stop <= part.start:
             continue
-        rows = _batch_rows(group, f"{name}, from row {batch_stop + 1}")
+        rows = _batch_rows(group, table.in_use, f"{name}, from row {batch_stop + 1}")
         for whole in file.iter_batches(rows, row_groups=[index], columns=list(table.in_use), use_threads=False):
             batch_start = batch_stop
             batch_stop += len(whole)
@@ -110,10 +110,12 @@ def _as_python(scalar: Any) -> Any:
         return scalar.cast(pyarrow.string()).as_py()
 
 
-def _batch_rows(group: Any, place: str) -> int:
+def _batch_rows(group: Any, in_use: Iterable[str], place: str) -> int:
     """Size the batch from the footer, and refuse there what is too large to decompress."""
     rows = max(group.num_rows, 1)
-    columns = [group.column(index) for index in range(group.num_columns)]
+    prefixes = tuple(f"{name}." for name in in_use)
+    leaves = map(group.column, range(group.num_columns))
+    columns = [leaf for leaf in leaves if f"{leaf.path_in_schema}.".startswith(prefixes)]
     size = sum(column.total_uncompressed_size for column in columns)
     values = sum(column.num_values for column in columns)
     if size > rows * MAX_RECORD_CHARACTERS:

@@ -37,6 +37,16 @@ def test_a_column_that_is_not_in_use_is_not_read_but_is_still_suggested():
         written("a.parquet", ["scam"])
 
 
+@pytest.mark.parametrize(
+    ("column", "cause"), [({"body": ["salt"]}, r"no field 'text', only \['body'\]"), ({"text": [b"caf\xe9"]}, "UTF-8")]
+)
+def test_a_file_without_readable_text_is_not_passed_over(column, cause):
+    pq.write_table(pa.table({"text": [b"gulls"]}), "a.parquet")
+    pq.write_table(pa.table(column), "b.parquet")
+    with pytest.raises(MetalmError, match=rf"b\.parquet, row 1: .*{cause}"):
+        written(["a.parquet", "b.parquet"], [])
+
+
 def test_a_date_out_of_range_spoils_only_a_record_that_uses_it():
     nested = pa.StructArray.from_arrays([FAR, pa.array(["Oban"] * 2)], ["until", "port"])
     pq.write_table(pa.table({"text": ["salt", "gulls"], "timestamp": FAR, "meta": nested}), "a.parquet")
