@@ -24,6 +24,7 @@ class DataDescription:
     custom_formats: list[str] = field(default_factory=list)  # Keys whose format is the user's code.
     held_out: float = 0.0  # The share of the training source that was kept for validation.
     label_names: list[str] = field(default_factory=list)  # A batch's labels are indices into these.
+    labels_are_sorted: bool = False  # Neither the user, the model nor the data put them in this order.
     regression: bool = False
     multi_label: bool = False
     metrics: list[str] = field(default_factory=list)  # A classifier's, beside the loss.

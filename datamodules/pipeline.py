@@ -22,7 +22,7 @@ from datamodules.planning.streams import MixtureOrder, SourceOrder
 from datamodules.planning.whole_epoch import WholeEpochOrder
 from datamodules.preparation.cache import cache_folder
 from datamodules.preparation.preparer import Preparer
-from datamodules.specs.base import SPLITS, DataSpec
+from datamodules.specs.base import DataSpec
 from datamodules.specs.documents import CausalSpec
 from datamodules.specs.paired import ClassificationSpec, PairedSpec, TextToTextSpec
 from datamodules.splits import accounts, checks, labels, overlap
@@ -143,6 +143,7 @@ class Pipeline:
             custom_formats=[key for key in spec.metadata.keys if is_custom(key)],
             held_out=self.opener.held_out_share(),
             label_names=self.label_names,
+            labels_are_sorted=self._found_classes.order == "sorted",
             **own,
         )
 
@@ -162,32 +163,19 @@ class Pipeline:
             **{f"the training data's {name}": digest for name, digest in digests.items()},
         }
 
-    @functools.cached_property
+    @property
     def label_names(self) -> list[str]:
-        spec = self.spec
-        if not isinstance(spec, ClassificationSpec):
-            return []
-        if spec.declared_labels or spec.fields().numeric:
-            return spec.declared_labels
-        if spec.source("train") is None and self._model_labels is not None:
-            return list(self._model_labels)
-        role = next((role for role in SPLITS if spec.source(role) is not None), None)
-        found = labels.found_labels(self.opener.prepared(role).sources) if role else []
-        if role == "train" and not found:
-            raise MetalmError("No example in data.train has a label. Check data.label_field.")
-        if role == "train" and len(found) < 2:
-            raise MetalmError(f"Every label in data.train is {found[0]!r}. Check data.label_field and max_documents.")
-        labels.warn_of_unlabelled(found)
-        if getattr(self.spec, "multi_label", False):
-            labels.warn_of_misread_sets(found)
-        return found
+        return self._found_classes.names
+
+    @functools.cached_property
+    def _found_classes(self) -> labels.Classes:
+        return labels.find_classes(self.spec, self.opener, self._model_labels)
 
     def _classes(self, split: Split, strict: bool) -> dict[str, int]:
         spec = self.spec
         if not isinstance(spec, ClassificationSpec) or spec.fields().numeric:
             return {}
-        are_declared = bool(spec.declared_labels) or spec.source("train") is None
-        return labels.classes_of(split.sources, self.label_names, are_declared, strict)
+        return labels.class_indices(split.sources, self._found_classes, strict)
 
     def _warn_of_unknown_characters(self, split: Split) -> None:
         if not isinstance(self.spec, TextToTextSpec) or split.is_held_out:

@@ -5,7 +5,6 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torchmetrics import Metric
 
@@ -170,10 +169,10 @@ class SequenceClassifier(TaskModule):
         if scores_trained_head and new_head and set(names) <= set(label_names(self.model)):
             raise MetalmError("model.new_head would replace this trained head with a random one. Set it to false.")
         if (new_head or not keeps_labels) and (data.regression or len(names) > 1):
-            if scores_trained_head and not new_head and not data.regression and not all(map(str.isdecimal, names)):
-                rank_zero_warn(
-                    f"The model's classes have no names, so they are taken to be {names}, in that order. "
-                    "If they are not, set data.labels in the model's order."
+            if scores_trained_head and not new_head and data.labels_are_sorted and not _are_indices(names):
+                raise MetalmError(
+                    f"The model's classes have no names, so nothing says which of {names!s:.300} each one is. "
+                    "List them in data.labels, in the model's order."
                 )
             set_labels(self.model, names, _problem_type(data), new_head)
         if config.pad_token_id is None:
@@ -186,6 +185,8 @@ class SequenceClassifier(TaskModule):
         own = label_names(self.model)
         exact = {name: index for index, name in enumerate(own)}
         classes = [exact[name] if name in exact else match_label(name, own) for name in data.label_names]
+        if None in classes and _are_indices(own) and len(classes) == len(own) and not data.labels_are_sorted:
+            classes = list(range(len(own)))  # The model was trained on the numbers of these names.
         has_labels = data.regression or data.label_names
         is_other_problem = has_labels and data.regression != self._regresses
         labels_share_a_class = len(set(classes)) < len(classes)
@@ -219,6 +220,10 @@ class SequenceClassifier(TaskModule):
 
     def _hidden_states(self, batch: ClassificationBatch) -> Tensor:
         return self._run.hidden_states(self.model, batch)
+
+
+def _are_indices(names: list[str]) -> bool:
+    return names == [str(index) for index in range(len(names))]
 
 
 def _problem_type(data: DataDescription) -> str:

@@ -113,6 +113,9 @@ def arguments(folder, task, **data):
         splits["test"] = [row | {"text": row["text"] + " <mask>"} for row in splits["test"]]
     files = {split: tiny.write_jsonl(folder / f"{split}.jsonl", rows) for split, rows in splits.items()}
     targets = {"target_template": "{target}"} if task == "text_to_text" else {}
+    if task == "classification" and not data.get("regression"):
+        # The saved head has no names for its classes, so scoring it needs them listed.
+        targets = {"labels": ["bird", "log", "sea"] if data.get("multi_label") else ["no", "yes"]}
     outputs = {"num_labels": 1} if data.get("regression") else {}
     return {
         "task": (module, data_module),

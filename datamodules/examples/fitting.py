@@ -7,7 +7,7 @@ import numpy as np
 
 from datamodules.encoder import Encoder
 from datamodules.examples.building import Block, Tally
-from datamodules.store.pairs import stored_text
+from datamodules.store.pairs import lacks_label, stored_text
 
 LongExamples = Literal["cut", "skip"]
 
@@ -47,7 +47,7 @@ class FitPolicy:
         rows["text_tokens"] = rows["stop"] + rows["second_length"]
         rows["full_length"] = rows["bare_length"] + block.affix_budget
 
-        is_unlabelled = np.isnan(block.text["label"][block.in_text_store]) & self.skip_unlabelled
+        is_unlabelled = lacks_label(block.text, block.in_text_store) & self.skip_unlabelled
         is_empty &= self.skip_empty & ~is_unlabelled
         is_usable = ~is_empty & ~is_unlabelled
         is_long = is_usable & (rows["text_tokens"] < first + second)

@@ -28,9 +28,9 @@ class ClassificationDataModule(DataModule):
         text_field: The field, or dotted path, that holds the text.
         pair_field: The field of a second text.
         label_field: The field of the label.
-        labels: The classes, in order. The default is those of the training data, or without any the model's.
+        labels: The classes, in order. The default is those that the training data names or has, or else the model's.
         regression: Whether the label is a number to predict.
-        multi_label: Whether an example has any number of labels: a list, or text with commas between them.
+        multi_label: Whether an example has any number of labels: a list, joined text, or 0/1 flags.
         long_examples: `cut` an example that does not fit, or `skip` it. Either is reported.
         rows: `packed`, one example padded to `max_length` or to the `longest`, or a few fixed `buckets`.
     """
@@ -47,7 +47,7 @@ class ClassificationDataModule(DataModule):
         text_field: str = "text",
         pair_field: str | None = None,
         label_field: str = "label",
-        labels: list[bool | int | str] | None = None,
+        labels: list[str | bool | int] | None = None,  # With `bool` first, jsonargparse makes a quoted "no" false.
         regression: bool = False,
         multi_label: bool = False,
         long_examples: LongExamples = "cut",

@@ -119,14 +119,17 @@ class ClassificationSpec(PairedSpec):
         return find_task(self.glue_task).on_hub(role)
 
     def fields(self) -> Fields:
+        literal_labels = self.order < 3
         if self.glue_task is not None:
-            return find_task(self.glue_task).fields
+            return dataclasses.replace(find_task(self.glue_task).fields, literal_labels=literal_labels)
         return Fields(
             first=field_template(self.text_field),
             second=field_template(self.pair_field) if self.pair_field else None,
             label=self.label_field,
             numeric=self.regression,
             multi_label=self.multi_label,
+            classes=tuple(sorted(self.declared_labels)),
+            literal_labels=literal_labels,
         )
 
     def corpus(self, source: Source, role: str) -> PairedCorpus:

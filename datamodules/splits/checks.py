@@ -9,7 +9,7 @@ from datamodules.metadata.config import MetadataConfig
 from datamodules.preparation.preparer import Origin, PreparedShard
 from datamodules.splits.accounts import Sources, all_shards, reading_counts
 from datamodules.store.conversations import ChatCorpus
-from datamodules.store.pairs import stored_text
+from datamodules.store.pairs import lacks_label, stored_text
 
 
 def require_documents(origin: Origin, shards: Sequence[PreparedShard]) -> None:
@@ -33,12 +33,9 @@ def require_documents(origin: Origin, shards: Sequence[PreparedShard]) -> None:
 def _empty_filter(origin: Origin, shards: Sequence[PreparedShard], records: int) -> MetalmError:
     found = _keys_found(shards, 0)
     unknown = [field for field, _ in origin.where if field.partition(".")[0] not in found and field not in found]
-    unreadable = reading_counts(shards)["unreadable_in_filter"]
     hint = ""
     if unknown:
         hint += f"No record has {unknown[0]!r}, only {', '.join(found)}.{suggestion(unknown[0], found)}\n"
-    if unreadable:
-        hint += f"{unreadable:,} records have neither a number nor a date where a range is asked for.\n"
     return MetalmError(
         f"{origin.where_setting} keeps none of the {records:,} records of {origin.setting}: "
         f"it asks for {dict(origin.where)}.\n{hint}Widen the filter, or remove it."
@@ -105,7 +102,7 @@ def refuse_spans(sources: Sources) -> None:
 def require_answers(sources: Sources, label_field: str | None) -> None:
     """Refuse to score test data that can only be predicted. Without a label field, the answer is the second text."""
     for shard in all_shards(sources):
-        lacks_answer = np.isnan(shard.text["label"]) if label_field else shard.text["has_second"] == 0
+        lacks_answer = lacks_label(shard.text, slice(None)) if label_field else shard.text["has_second"] == 0
         place = first_place(shard, lacks_answer)
         if place and label_field:
             raise MetalmError(

@@ -5,22 +5,20 @@ import dataclasses
 import functools
 import json
 import math
-import os
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from datamodules.errors import MetalmError, RecordError
 from datamodules.metadata.document import as_text, follow, read_text
 from datamodules.sources import BadRecord, ReadOptions, Record, Source, read_records
-from datamodules.sources.extensions import format_by_extension
-from datamodules.sources.files import find_files
-from datamodules.sources.hub import is_hub_name
-from datamodules.sources.records import loose_name
+from datamodules.sources.features import ClassNumber, Float32
+from datamodules.sources.options import CorpusOptions
 from datamodules.sources.shards import Shard
-from datamodules.store.corpus import Corpus, LabelSet, Texts
+from datamodules.store.corpus import Corpus, LabelSet, MaybeFlags, MaybeUnlabelled, Texts
 
 # Pieces of fixed text, each with the field that follows it.
 Template = tuple[tuple[str, str | None], ...]
@@ -67,6 +65,12 @@ def label_text(label: str) -> str:
     return whole[1] if whole else label.strip()
 
 
+def _class_name(number: str, names: tuple[str, ...]) -> str:
+    if not number.isdecimal() or int(number) >= len(names):
+        raise RecordError(f"the label is {number}, and its column names {len(names)} classes.")
+    return names[int(number)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fields:
     """Where a record has the parts of an example."""
@@ -79,6 +83,9 @@ class Fields:
     second_is_answer: bool = False  # The second text is a target, which test data may lack.
     no_label: tuple[str, ...] = ("",)  # Values that count as a missing label. Only test data may have them.
     unlabelled: tuple[str, ...] = ()  # Labels that say "none" on purpose. Such an example is left out of training.
+    classes: tuple[str, ...] = ()  # Those that the user listed, sorted.
+    # Runs of data orders 1 and 2 resume with their own classes: numbers for names, and only commas between labels.
+    literal_labels: bool = False
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)  # Another name that a field may go by.
     headerless: tuple[str, ...] = ()  # The columns of a TSV file whose first line names no field.
 
@@ -121,7 +128,8 @@ class PairedCorpus(Corpus):
 
     def with_columns(self) -> "PairedCorpus":
         """The same corpus, with names for the columns of a TSV file that has no header."""
-        return self if self.aligned is not None else dataclasses.replace(self, options=self._table_options())
+        options = dataclasses.replace(CorpusOptions.of(self.options), default_columns=self.fields.headerless)
+        return dataclasses.replace(self, options=options)
 
     def texts(self, fields: Mapping[str, Any]) -> Texts:
         layout = self.fields
@@ -129,49 +137,70 @@ class PairedCorpus(Corpus):
         second = None
         if layout.second and not (is_test and layout.second_is_answer and self._lacks(fields, layout.second)):
             second = self._fill(layout.second, fields)
-        label: str | float | None
+        first = self._fill(layout.first, fields)
         if not layout.label or (is_test and self._lacks(fields, field_template(layout.label))):
-            label = None
-        elif layout.multi_label:
-            label = self._label_set(fields, layout.label)
+            return Texts(first, second)
+        given = fields[layout.label] if layout.label in fields else follow(fields, layout.label)
+        number = given[0] if isinstance(given, list) and given else given
+        names = number.names if isinstance(number, ClassNumber) and not layout.literal_labels else ()
+        if layout.multi_label:
+            is_listed = isinstance(given, list)
+            labels = given if is_listed else [given] if names else self._split(self._read(fields, layout.label))
+            return Texts(first, second, self._label_set(labels, names), names)
+        if isinstance(given, list):
+            raise RecordError(
+                f"the field {layout.label!r} holds a list. For several labels, set data.multi_label=true."
+            )
+        if isinstance(given, Float32) and layout.numeric and layout.literal_labels:
+            text = str(float(np.float32(given)))
         else:
-            label = self._label(fields, layout.label, optional=is_test)
-        return Texts(self._fill(layout.first, fields), second, label)
+            text = label_text(self._read(fields, layout.label))
+        return Texts(first, second, self._label(text, names), names)
 
-    def _label_set(self, fields: Mapping[str, Any], name: str) -> LabelSet:
-        """From a list, a list in JSON, or text with commas. An empty one is an example with no label."""
-        given = fields[name] if name in fields else follow(fields, name)
-        if not isinstance(given, list):
-            text = self._read(fields, name).strip()
+    def _split(self, text: str) -> list[Any]:
+        """Several labels, from a list in JSON or from text with `,`, `;` or `|` between them."""
+        if text.lstrip().startswith("["):
             try:
-                given = json.loads(text) if text.startswith("[") else text.split(",")
+                return json.loads(text)
             except (ValueError, RecursionError):
                 raise RecordError(f"the labels {text!r:.60} are not JSON. Write them as a,b.") from None
-        if any(isinstance(label, list | dict | bool) or label is None for label in given):
+        marks = "," if self.fields.literal_labels else ",;|"
+        readings = [text.split(mark) for mark in marks if mark in text]
+        for labels in [[text], *readings]:
+            if all(label_text(label) in self.fields.classes for label in labels):
+                return labels
+        if len(readings) > 1:
+            raise RecordError(f"the labels {text!r:.60} can be separated in two ways. List the classes in data.labels.")
+        return readings[0] if readings else [text]
+
+    def _label_set(self, given: list[Any], names: tuple[str, ...]) -> LabelSet:
+        """An empty list is an example to which no class applies."""
+        if any(isinstance(label, list | dict) or label is None for label in given):
             raise RecordError(f"the labels {given!r:.60} are not all names or numbers.")
-        texts = [label_text(as_text(each)) for each in given]
-        labels = [text for text in texts if text]
+        texts = [label_text(as_text(int(each) if isinstance(each, bool) else each)) for each in given]
+        labels = [_class_name(text, names) if names else text for text in texts if text]
+        if len(labels) > 1 and set(labels) <= {"0", "1"} and not names and not self.fields.literal_labels:
+            return MaybeFlags(json.dumps(labels))
         if len(set(labels)) < len(labels):
-            raise RecordError(f"the labels {given!r:.60} repeat. List the classes that apply, not a 0 or 1 for each.")
+            raise RecordError(f"the labels {given!r:.60} repeat.")
         return LabelSet.of(labels)
 
-    def _label(self, fields: Mapping[str, Any], name: str, optional: bool) -> str | float | None:
-        if isinstance(fields.get(name), list):
-            raise RecordError(f"the field {name!r} holds a list. For several labels, set data.multi_label=true.")
-        text = label_text(self._read(fields, name))
-        if text in self.fields.no_label:
-            if optional:
+    def _label(self, text: str, names: tuple[str, ...]) -> str | float | None:
+        layout = self.fields
+        if text in layout.no_label:
+            if self.role == "test":
                 return None
-            raise RecordError(f"there is no label in the field {self.fields.label!r}.")
-        if text in self.fields.unlabelled:
+            raise RecordError(f"there is no label in the field {layout.label!r}.")
+        if text in layout.unlabelled or (names and text == UNLABELLED):
             return None
-        if not self.fields.numeric:
-            return text
-        with contextlib.suppress(ValueError):
-            number = float(text)
-            if math.isfinite(number):
-                return number
-        raise RecordError(f"the label {text!r:.40} is not a number, and the task is regression.")
+        if layout.numeric:
+            with contextlib.suppress(ValueError):
+                if math.isfinite(number := float(text)):
+                    return number
+            raise RecordError(f"the label {text!r:.40} is not a number, and the task is regression.")
+        if text == UNLABELLED and not layout.classes and not layout.literal_labels:
+            return MaybeUnlabelled(text)
+        return _class_name(text, names) if names else text
 
     def _fill(self, template: Template, fields: Mapping[str, Any]) -> str:
         return "".join(text + (self._read(fields, name) if name else "") for text, name in template)
@@ -214,35 +243,3 @@ class PairedCorpus(Corpus):
                 yield Record(first.place, dict(zip(self.fields.headerless, texts, strict=True)))
             else:
                 yield first if isinstance(first, BadRecord) else second
-
-    def _table_options(self) -> ReadOptions:
-        columns = self.fields.headerless
-        options = self.options
-        if not columns or options.columns or not self._is_tsv():
-            return options
-        lines = (line.fields["text"] for line in self._lines(self.source) if isinstance(line, Record))
-        first_line = next((line for line in lines if line), "")
-        cells = first_line.split(options.delimiter or "\t")
-        named = {loose_name(cell.strip('"')) for cell in cells} & set(map(loose_name, self.fields.names))
-        # One field's name beside a cell of prose is no header, but an answer that happens to be the word "text".
-        has_prose = any(" " in cell.strip() for cell in cells)
-        if len(named) > 1 or (named and not has_prose):
-            return options
-        if named:
-            warnings.warn(
-                f"data.{self.role}: the first line, {cells!r:.80}, is read as an example. "
-                "If it is a header, list its names in data.read.columns.",
-                stacklevel=1,
-            )
-        if self.role == "test":
-            columns = columns[: len(cells)]  # Test data may lack the column of answers.
-        return dataclasses.replace(options, columns=columns)
-
-    def _is_tsv(self) -> bool:
-        paths: list[Any] = self.source if isinstance(self.source, list) else [self.source]
-        if not paths or not all(isinstance(path, str | os.PathLike) and not is_hub_name(str(path)) for path in paths):
-            return False
-        if self.options.format:
-            return self.options.format == "tsv"
-        files = find_files(paths, self.options, self.role)
-        return format_by_extension(files[0].name) == "tsv"

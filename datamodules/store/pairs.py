@@ -7,10 +7,14 @@ Arrays, for D documents:
     place (D items)      where the record is, in UTF-8, for messages
     label                [D]: a number, or an index into the fact `labels`; NaN for none
     has_second           [D]
+
+Beside `labels` are the facts `class_names`, for each `ClassLabel` column that was read; `flags`, how many 0/1 flags
+each record has, if it has them; and `no_label`, the index of a label that means none.
 """
 
 import json
 import math
+import re
 from collections import Counter
 from typing import Any
 
@@ -20,11 +24,12 @@ from datamodules.errors import MetalmError, RecordError
 from datamodules.sources.shards import Shard
 from datamodules.store import tokenising
 from datamodules.store.arrays import Store, StoreWriter
-from datamodules.store.corpus import Document, LabelSet
+from datamodules.store.corpus import Document, LabelSet, MaybeFlags, MaybeUnlabelled
 from datamodules.store.tokenising import TextTokenizer
 
 MAX_CLASSES = 50_000
 _LISTED_CHARACTERS = 20
+_NUMBER = re.compile(r"[-+]?[\d.]+")
 
 
 class PairWriter:
@@ -34,6 +39,8 @@ class PairWriter:
         self._tokenizer = tokenizer if for_targets is None else TextTokenizer(for_targets, allow_fast=False)
         self._shard = shard
         self._labels: dict[str, int] = {}
+        self._class_names: dict[tuple[str, ...], None] = {}
+        self._flag_places: dict[str, str] = {}  # Where each list of 0s and 1s first is.
         self._suspects: Counter[str] = Counter()  # The characters of texts that hold the unknown token.
         self._with_unknown = 0
 
@@ -62,7 +69,7 @@ class PairWriter:
         encoded = zip(suspects, encoder.encode(suspects), strict=True)
         lost = [character for character, ids in encoded if encoder.unknown_id in ids]
         return {
-            "labels": list(self._labels),
+            **self._label_facts(),
             "unknown_characters": lost[:_LISTED_CHARACTERS],
             "with_unknown": self._with_unknown,
         }
@@ -81,6 +88,10 @@ class PairWriter:
         label = document.texts.label
         if not isinstance(label, str):
             return math.nan if label is None else label
+        if document.texts.class_names:
+            self._class_names[document.texts.class_names] = None
+        if isinstance(label, MaybeFlags):
+            self._flag_places.setdefault(label, place)
         index = self._labels.setdefault(label, len(self._labels))
         if index >= MAX_CLASSES and not isinstance(label, LabelSet):
             raise MetalmError(
@@ -88,6 +99,40 @@ class PairWriter:
                 "Check data.label_field, or set data.regression=true."
             )
         return index
+
+    def _label_facts(self) -> dict[str, Any]:
+        """Settle the labels whose meaning depends on the shard's other labels."""
+        labels = list(self._labels)
+        flags = self._flag_count()
+        if flags:
+            lists = map(json.loads, labels)
+            labels = [LabelSet.of([str(index) for index, flag in enumerate(each) if flag == "1"]) for each in lists]
+        numbers = [label for label in labels if _NUMBER.fullmatch(label)]
+        is_among_names = len(numbers) == 1 < len(labels) and isinstance(numbers[0], MaybeUnlabelled)
+        no_label = labels.index(numbers[0]) if is_among_names else None
+        return {"labels": labels, "class_names": list(self._class_names), "flags": flags, "no_label": no_label}
+
+    def _flag_count(self) -> int:
+        """The length of the lists of labels if they are all 0/1 flags, or else 0."""
+        lists = {label: json.loads(label) for label in self._flag_places}
+        lengths = {len(each) for each in lists.values()}
+        are_alike = len(lengths) == 1 and self._labels.keys() - lists.keys() <= {"[]"}
+        repeating = [label for label, each in lists.items() if len(set(each)) < len(each)]
+        if are_alike and (repeating or len(lists) > 1):
+            return lengths.pop()
+        if not are_alike and not repeating:
+            return 0
+        doubtful = (repeating or list(lists))[0]
+        raise MetalmError(
+            f"{self._shard.locate(self._flag_places[doubtful])}: the other records do not show whether the labels "
+            f"{','.join(lists[doubtful]):.60} are classes or flags. In every record, give either the names of the "
+            "classes that apply, or a 0 or 1 for each class of data.labels."
+        )
+
+
+def lacks_label(store: Store, documents: np.ndarray | slice) -> np.ndarray:
+    labels = store["label"][documents]
+    return np.isnan(labels) | (labels == store.facts["no_label"])
 
 
 def labels_in(stored: str, multi_label: bool) -> list[str]:

@@ -15,10 +15,18 @@ def test_a_new_head_is_not_scored_in_place_of_the_trained_one(tmp_path):
         trainer().validate(SequenceClassifier(folder, new_head=True), ClassificationDataModule(validation=ROWS))
 
 
-def test_unnamed_classes_are_not_named_silently(tmp_path):
-    folder = tiny_tasks.save_model(tmp_path / "m", "classification")
-    with pytest.warns(UserWarning, match=r"taken to be \['x', 'y'\]"):
-        trainer().validate(SequenceClassifier(folder), ClassificationDataModule(validation=ROWS), verbose=False)
+@pytest.mark.parametrize("names", [("x", "y"), (1, 2), (-1, 1)])
+def test_unnamed_classes_are_not_matched_to_labels_by_a_guess(tmp_path, names):
+    folder = tiny_tasks.save_model(tmp_path / "m", "classification", initializer_range=1.0)
+
+    def loss(values, **settings):
+        records = [row | {"label": label} for row, label in zip(ROWS, values, strict=True)]
+        data = ClassificationDataModule(validation=records, **settings)
+        return trainer().validate(SequenceClassifier(folder), data, verbose=False)[0]["val/loss"]
+
+    with pytest.raises(MetalmError, match=r"classes have no names.*data\.labels"):
+        loss(names)
+    assert loss(names, labels=names[::-1]) == loss([1, 0]) != loss([0, 1])
     outputs = predict(SequenceClassifier(folder), ClassificationDataModule(test=ROWS), trainer())
     assert list(outputs[0]["probabilities"]) == ["LABEL_0", "LABEL_1"]
 

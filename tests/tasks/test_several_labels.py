@@ -48,7 +48,8 @@ def test_labels_are_a_list_or_json_or_text_with_commas():
 @pytest.mark.parametrize(
     ("label", "settings", "message"),
     [
-        ([0, 1, 0], {}, "row 2: .* not a 0 or 1 for each"),
+        ([0, 1, 0], {}, "row 2: .* classes or flags"),
+        ("log;sea,bird", {}, "row 2: .* two ways.*data.labels"),
         ("['log']", {}, "row 2: .* not JSON"),
         ([["log"]], {}, "row 2: .* not all names"),
         (["log", "see"], {"labels": NAMES}, "row 2: the label 'see' is not one of"),
@@ -129,13 +130,38 @@ def test_an_experiment_scores_classifiers_by_example(tmp_path, folder, labels):
         metalm.experiment("study.yaml", {"data.regression": True, "data.multi_label": False})
 
 
+def targets(data):
+    (batch,) = data.val_dataloader()
+    return data.describe().label_names, batch.labels[batch.scored].tolist()
+
+
+@pytest.mark.parametrize("mark", [";", "; ", "|"])
+def test_labels_may_be_joined_by_semicolons_or_bars(mark):
+    assert targets(from_labels(f"log{mark}sea", "log", "sea")) == (["log", "sea"], [[1, 1], [1, 0], [0, 1]])
+
+
+def test_listed_classes_may_hold_a_separator():
+    data = from_labels("sea, salt;log", "sea, salt", "a|b", labels=["sea, salt", "log", "a|b"])
+    assert targets(data)[1] == [[1, 1, 0], [1, 0, 0], [0, 0, 1]]
+
+
 @pytest.mark.parametrize(
-    ("labels", "message"), [(["log;sea", "log"], "becomes one class"), ([[0, 1], [1, 0]], "a flag")]
+    ("written", "flags"),
+    [
+        ([[1, 0], [0, 1]], [[1, 0], [0, 1]]),
+        (["[1.0, 0.0, 0.0]", "0;1;0", [True, True, False]], [[1, 0, 0], [0, 1, 0], [1, 1, 0]]),
+    ],
 )
-def test_labels_that_may_be_misread_are_pointed_out(labels, message):
-    records = [{"text": "the ferry", "label": label} for label in labels]
-    data = metalm.ClassificationDataModule(
-        records, tokenizer=tiny_tasks.tokenizer("bert"), multi_label=True, validation_fraction=0
-    )
-    with pytest.warns(UserWarning, match=message):
-        data.describe()
+def test_flags_are_a_class_each_even_if_one_is_never_set(written, flags):
+    count = len(flags[0])
+    assert targets(from_labels(*written)) == (["0", "1", "2"][:count], flags)
+    for listed in (["sea", "log", "bird"][:count], ["2", "1", "3"][:count]):
+        assert targets(from_labels(*written, labels=listed)) == (listed, flags)
+    with pytest.raises(MetalmError, match=f"{count} flags.*data.labels"):
+        from_labels(*written, labels=list("abcd")).setup()
+
+
+def test_0_and_1_are_classes_where_the_lists_differ_in_length():
+    assert targets(from_labels([1, 0], [1], [0, 1])) == (["0", "1"], [[1, 1], [0, 1], [1, 1]])
+    with pytest.raises(MetalmError, match=r"row 1: .* classes or flags"):
+        from_labels([0, 1], [0, 1]).setup()

@@ -195,7 +195,7 @@ def test_beams_are_refused_where_shapes_are_fixed(t5, monkeypatch):
 
 @pytest.mark.parametrize("name", ["inputs.tsv", "inputs.txt"])
 def test_inputs_without_targets_are_predicted_but_not_scored(tmp_path, t5, name):
-    data = data_module(test=write(tmp_path, name, "salt\nferry left\n"))
+    data = data_module(test=write(tmp_path, name, "salt.\nferry left\n"))
     assert len(predict(Seq2SeqLM(t5), data, trainer())) == 2
     with pytest.raises(MetalmError, match="line 1: there is no target"):
         trainer().test(Seq2SeqLM(t5), data)

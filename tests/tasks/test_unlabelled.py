@@ -28,9 +28,12 @@ def labels_in(loader):
     return sorted(label for batch in loader for label in batch.labels[batch.scored].tolist())
 
 
-@pytest.mark.parametrize("kind", ["ClassLabel", "listed"])
+@pytest.mark.parametrize("kind", ["ClassLabel", "Parquet", "among names", "listed"])
 def test_such_examples_are_left_out_and_counted_but_can_be_predicted(kind, caplog):
-    data = data_module(class_labelled()) if kind == "ClassLabel" else data_module(rows(), labels=[0, 1, 2])
+    class_labelled().to_parquet("a.parquet")
+    named = rows([-1, "a", "b", "c", -1, "b"])
+    source = {"ClassLabel": class_labelled(), "Parquet": "a.parquet", "among names": named, "listed": rows()}[kind]
+    data = data_module(source, labels=[0, 1, 2] if kind == "listed" else None)
     logger = logging.getLogger("lightning.pytorch")
     logger.addHandler(caplog.handler)
     try:
@@ -38,17 +41,22 @@ def test_such_examples_are_left_out_and_counted_but_can_be_predicted(kind, caplo
     finally:
         logger.removeHandler(caplog.handler)
     assert "2 examples have the label -1, which means none, and were skipped" in caplog.text
-    assert data.describe().label_names == ["0", "1", "2"]
+    assert data.describe().label_names == list("012" if kind == "listed" else "abc")
     assert len(labels_in(data.predict_dataloader())) == 6
+    with pytest.raises(MetalmError, match="row 1: there is no label"):
+        data.test_dataloader()
 
 
-def test_a_file_cannot_say_so_and_gets_a_warning():
-    with pytest.warns(UserWarning, match=r"label -1 becomes a class.*data.labels=\[0,1,2\]"):
-        assert data_module(rows()).describe().label_names == ["-1", "0", "1", "2"]
+def test_among_other_numbers_it_needs_the_classes_listed():
+    with pytest.raises(MetalmError, match=r"label -1 may be a class.*data.labels=\[0,1,2\]"):
+        data_module(rows()).describe()
 
 
-@pytest.mark.parametrize(("labels", "listed"), [([-1, 1], None), ([-1, 0, 1], [-1, 0, 1])])
-def test_it_is_a_class_beside_1_alone_or_where_it_is_listed(labels, listed):
+@pytest.mark.parametrize(
+    ("labels", "listed"),
+    [([-1, 1], None), ([-2, -1, 0, 1], None), ([-1, "a", "b"], [-1, "a", "b"]), ([-1, 0, 1], [-1, 0, 1])],
+)
+def test_it_is_a_class_beside_1_alone_on_a_scale_or_where_it_is_listed(labels, listed):
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert labels_in(data_module(rows(labels), labels=listed).train_dataloader()) == list(range(len(labels)))
 
