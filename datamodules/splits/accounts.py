@@ -21,12 +21,10 @@ _LISTED_CHARACTERS = 20
 _RECORD_NOTES = {
     "bad_records": "{:,} bad records were skipped. They are in {files}.",
     "filtered_out": "{:,} records were left out by `where`, counted for each source that reads them.",
-    "unreadable_in_filter": "{:,} of those have neither a number nor a date where a range is asked for.",
 }
 _DOCUMENT_NOTES = {
     "empty_texts": "{:,} empty texts were skipped.",
     **_RECORD_NOTES,
-    "unreadable_dates": "{:,} dates could not be read, so their documents have none.",
     "dropped_tokens": "{:,} text tokens were dropped by data.long_documents or data.min_last_chunk.",
     "chunks_without_spans": "{:,} chunks were skipped, since they have no span to hide.",
     "capped_prefixes": "{:,} chunks had their metadata capped at half of data.seq_len.",
@@ -37,7 +35,6 @@ _EXAMPLE_NOTES = {
     "empty_examples": "{:,} examples with an empty text were skipped: {places}.",
     "unlabelled_examples": "{:,} examples have the label -1, which means none, and were skipped: {places}.",
     **_RECORD_NOTES,
-    "unreadable_dates": "{:,} dates could not be read, so their examples have none.",
     "capped_prefixes": "{:,} examples had their metadata capped at half of the row.",
 }
 _CONVERSATION_NOTES = {
@@ -47,7 +44,6 @@ _CONVERSATION_NOTES = {
     "shortened_by_template": "In {:,} conversations the chat template leaves out a part of the assistant's turns, such "
     "as reasoning: {places}. To train on it, give another in data.chat_template.",
     **_RECORD_NOTES,
-    "unreadable_dates": "{:,} dates could not be read, so their conversations have none.",
     "capped_prefixes": "{:,} conversations had their metadata capped at half of data.seq_len.",
 }
 
