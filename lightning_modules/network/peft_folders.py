@@ -1,6 +1,9 @@
 """Adapters as peft saves them: write such a folder, and merge one into its base model."""
 
+import contextlib
+import hashlib
 import json
+import os
 import warnings
 from collections import Counter
 from collections.abc import Mapping
@@ -11,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.errors import MetalmError
+from datamodules.preparation.cache import cache_folder
 from lightning_modules.network.embeddings import plain_name, resize, vocabulary_shapes, vocabulary_size
 from lightning_modules.network.lora import Adapters, Lora, peft_config
 from lightning_modules.network.new_weights import state_with_rows
@@ -18,6 +22,7 @@ from lightning_modules.network.optional_imports import import_bitsandbytes
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
+BASE_DIGEST_FILE = "base_model.sha256"
 _PREFIX = "base_model.model."
 _TASK_TYPES = {"causal_lm": "CAUSAL_LM", "text_to_text": "SEQ_2_SEQ_LM", "classification": "SEQ_CLS"}
 
@@ -41,9 +46,40 @@ def write_peft_folder(
         state = state_with_rows(state, adapters.new_tokens[0])
     weights = {_PREFIX + name.replace(".default", ""): state[name].contiguous().clone() for name in sorted(trained)}
     save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
-    options = {"base_model_name_or_path": base, "task_type": _TASK_TYPES.get(task), "inference_mode": True}
+    if os.path.isdir(base):
+        _note_base(folder, Path(base))
+    options = {"base_model_name_or_path": base_name(base), "task_type": _TASK_TYPES.get(task), "inference_mode": True}
     peft_config(model, lora, adapters, **options).save_pretrained(str(folder))
     return grown
+
+
+def base_name(base: str) -> str:
+    """What a folder calls its base model. A local one gets `./`, so that it cannot be taken for a model on the Hub."""
+    if not os.path.isdir(base):
+        return base
+    path = Path(os.path.normpath(base))
+    return f"./{os.path.basename(os.path.abspath(base)) if path.is_absolute() or '..' in path.parts else path}"
+
+
+def _note_base(folder: Path, base: Path) -> None:
+    """An export holds no absolute path. It holds a digest, under which this machine's cache holds the path."""
+    digest = _digest(base)
+    (folder / BASE_DIGEST_FILE).write_text(f"{digest}\n", encoding="ascii")
+    with contextlib.suppress(OSError):  # The export is whole without it.
+        _note(digest).parent.mkdir(parents=True, exist_ok=True)
+        _note(digest).write_bytes(os.fsencode(base.absolute()))
+
+
+def _note(digest: str) -> Path:
+    return cache_folder(None) / "base_models" / Path(digest).name
+
+
+def _digest(model: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted([*model.glob("*.safetensors"), *model.glob("pytorch_model*.bin")]):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
 
 
 def require_unchanged_base(
@@ -82,7 +118,20 @@ def find_base(name: str) -> str | None:
     base = json.loads(path.read_text(encoding="utf-8")).get("base_model_name_or_path")
     if not base:
         raise MetalmError(f"{path} does not name its base model. Set base_model_name_or_path there.")
-    return base
+    digest_file = find_file(name, BASE_DIGEST_FILE)
+    if digest_file is None or not base.startswith("./"):
+        return base
+    digest = digest_file.read_text(encoding="ascii").strip()
+    places = [Path(base), path.absolute().parent.parent / Path(base).name]
+    if _note(digest).is_file():
+        places.insert(0, Path(os.fsdecode(_note(digest).read_bytes())))
+    for place in places:
+        if place.is_dir() and _digest(place) == digest:
+            return str(place)
+    raise MetalmError(
+        f"{name} holds adapters for {base}, and no such folder has the weights that they were trained on. "
+        f"Put that model beside {name}, or set base_model_name_or_path in {path} to its absolute path."
+    )
 
 
 def find_file(name: str, file: str) -> Path | None:

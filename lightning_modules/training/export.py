@@ -1,6 +1,5 @@
 """Write a folder that plain transformers loads, or one of adapters that peft does."""
 
-import copy
 import fnmatch
 import hashlib
 import json
@@ -23,15 +22,22 @@ from lightning_modules.network.loading import quiet_transformers
 from lightning_modules.network.lora import Adapters, Lora
 from lightning_modules.network.merging import merged_state, pruned_state, weights_to_save
 from lightning_modules.network.opening import DESCRIPTION_FILE, EXPORT_VERSION
-from lightning_modules.network.peft_folders import find_base, require_unchanged_base, write_peft_folder
+from lightning_modules.network.peft_folders import (
+    BASE_DIGEST_FILE,
+    base_name,
+    find_base,
+    require_unchanged_base,
+    write_peft_folder,
+)
 from lightning_modules.network.quantized import QUANTIZATIONS
 from lightning_modules.training.model_card import model_card
+from lightning_modules.training.portable import adapt_config, adapt_tokenizer, portable_weights
 from lightning_modules.training.quantized_export import add_restored_layers, plain_state
 
 _CARD = "README.md"
 _CARD_BESIDE_USERS = "USAGE.md"
 # Left from an earlier export, any of these would be loaded in place of the new files, or with them.
-_REPLACED = ("model*.safetensors*", "adapter_config.json", "adapter_model.safetensors", "*config.json", "*.jinja")
+_REPLACED = ("model*.safetensors*", "adapter_model.safetensors", BASE_DIGEST_FILE, "*config.json", "*.jinja")
 _CLASSIFIER_CONFIG = ("id2label", "label2id", "problem_type", "pad_token_id")
 
 
@@ -50,7 +56,7 @@ class Trained:
 
 
 def adapter_base(settings: Mapping[str, Any], destination: str | None) -> str:
-    """The model that an export of adapters to `destination` would name as its base."""
+    """The model that an export of adapters to `destination` is for."""
     name = settings["name_or_path"]
     if settings["lora"] is None:
         raise MetalmError("The model has no adapters to export. Set model.lora, or export the whole model.")
@@ -65,7 +71,7 @@ def adapter_base(settings: Mapping[str, Any], destination: str | None) -> str:
         filesystem, path = fsspec.core.url_to_fs(destination)
         if isinstance(filesystem, LocalFileSystem) and os.path.realpath(path) == os.path.realpath(name):
             raise MetalmError(f"{destination} holds the model that the adapters are for. Choose another folder.")
-    return os.path.abspath(name) if os.path.isdir(name) else name
+    return name
 
 
 def write_export(trained: Trained, destination: str, adapters_alone: bool = False) -> None:
@@ -112,10 +118,11 @@ def _write(trained: Trained, folder: Path, base: str | None, card_name: str) -> 
     if trained.adapters is not None and trained.settings["weights_dtype"] in QUANTIZATIONS:
         description["adapters_trained_on"] = trained.settings["weights_dtype"]
     description["generation"] = dict(trained.chosen_generation)
+    suits_version_4 = True
     try:
         with quiet_transformers():
             if base is None:
-                _write_model(trained, folder)
+                suits_version_4 = _write_model(trained, folder)
             else:
                 description["adapters"] = _write_adapters(trained, folder, base)
             if trained.generation_config is not None:
@@ -123,7 +130,9 @@ def _write(trained: Trained, folder: Path, base: str | None, card_name: str) -> 
     except SafetensorError as error:
         raise OSError(error) from error
     trained.data.write_tokenizer(folder)
-    card = model_card(trained.auto_class, trained.settings, trained.data, description.get("adapters")).encode()
+    adapt_tokenizer(folder, trained.data.load_tokenizer())
+    adapters = description.get("adapters")
+    card = model_card(trained.auto_class, trained.settings, trained.data, adapters, suits_version_4).encode()
     (folder / card_name).write_bytes(card)
     description["card_sha256"] = hashlib.sha256(card).hexdigest()
     text = json.dumps({"format_version": EXPORT_VERSION, **description}, indent=2, ensure_ascii=False)
@@ -134,7 +143,8 @@ def _host_state(trained: Trained) -> dict[str, Tensor]:
     return pruned_state({name: weight.detach().cpu() for name, weight in trained.state.items()})
 
 
-def _write_model(trained: Trained, folder: Path) -> None:
+def _write_model(trained: Trained, folder: Path) -> bool:
+    """Says whether transformers 4 can read it as the same model."""
     model = trained.model
     is_quantized = trained.settings["weights_dtype"] in QUANTIZATIONS
     if is_quantized:
@@ -144,15 +154,15 @@ def _write_model(trained: Trained, folder: Path) -> None:
     else:
         state = _host_state(trained)
     weights, must_untie = weights_to_save(model, state)
+    weights, changes, suits_version_4 = portable_weights(model.config, state, weights)
     if is_quantized:
         model.save_pretrained(folder, state_dict={name: each for name, each in weights.items() if not each.is_meta})
         add_restored_layers(model, folder)
     else:
         model.save_pretrained(folder, state_dict=weights)
     if must_untie:
-        config = copy.deepcopy(model.config)
-        config.tie_word_embeddings = False
-        config.save_pretrained(folder)
+        changes["tie_word_embeddings"] = False
+    return adapt_config(folder, model.config, changes) and suits_version_4
 
 
 def _write_adapters(trained: Trained, folder: Path, base: str) -> dict[str, Any]:
@@ -167,4 +177,4 @@ def _write_adapters(trained: Trained, folder: Path, base: str) -> dict[str, Any]
     if task == "classification":
         changes.pop("num_labels", None)
         changes |= {name: getattr(model.config, name) for name in _CLASSIFIER_CONFIG}
-    return {"base": base, "config": changes, "vocab_size": vocabulary_size(model), "shapes": shapes}
+    return {"base": base_name(base), "config": changes, "vocab_size": vocabulary_size(model), "shapes": shapes}

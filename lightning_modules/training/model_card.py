@@ -1,5 +1,6 @@
 """The README of an export: how it was trained, and how to use it without metalm."""
 
+import importlib.metadata
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import yaml
 
 from datamodules.description import DataDescription
+from datamodules.redaction import shareable
 from lightning_modules.network.quantized import QUANTIZATIONS
 
 _PIPELINES = {"causal_lm": "text-generation", "masked_lm": "fill-mask", "classification": "text-classification"}
@@ -32,10 +34,13 @@ _QUANTIZED = (
     "They compute what the quantised model did, and so differ a little from the base model's. "
     "Quantising them again would round away what the adapters learnt."
 )
+_ALSO_VERSION_4 = "transformers 4.57 reads them too, if it knows the architecture."
+_NOT_VERSION_4 = "**Use transformers 5.** Version 4 has no way to describe this model, and would load another."
 _CHAT_TOKENS = (
     "The model was trained on the assistant's turns of conversations. Its chat template takes `metadata`, a dict with "
-    "a value for any of the keys in the settings below, and gives the tokens of training. Write dates as 2021-04-03. "
-    "In training, text that spelt a control token stayed text, and metadata was cut at half of `seq_len`."
+    "a value for any of the keys in the settings below, and gives the tokens of training. It refuses a value that it "
+    "cannot write as training did, such as one to be hashed. This code writes those too. Write dates as 2021-04-03. "
+    "In training, a turn's text that spelt a control token stayed text."
 )
 _CHAT_INPUT = """messages = [{"role": "user", "content": "When does the ferry leave?"}]
 input_ids = torch.tensor([training_tokens({}, messages, add_generation_prompt=True)])"""
@@ -52,11 +57,15 @@ _USES = {
 
 
 def model_card(
-    auto_class: str, settings: Mapping[str, Any], data: DataDescription, adapters: Mapping[str, Any] | None
+    auto_class: str,
+    settings: Mapping[str, Any],
+    data: DataDescription,
+    adapters: Mapping[str, Any] | None,
+    suits_version_4: bool,
 ) -> str:
     """`adapters` describes the base model, if the export holds adapters alone."""
     base = settings["name_or_path"] if settings["pretrained"] else None
-    is_on_hub = base is not None and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", base) and not Path(base).exists()
+    is_on_hub = base is not None and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base) and not Path(base).exists()
     header: dict[str, Any] = {"library_name": "transformers" if adapters is None else "peft", "tags": ["metalm"]}
     if data.task in _PIPELINES:
         header["pipeline_tag"] = _PIPELINES[data.task]
@@ -74,12 +83,19 @@ def model_card(
         *_limits(data),
         _fenced("python", data.usage_snippet()),
         "## Running it",
+        _versions(suits_version_4, has_adapters=adapters is not None),
         _fenced("python", _running(auto_class, data, adapters)),
         "## Settings",
         settings_files,
         _fenced("yaml", yaml.safe_dump(_shown_settings(settings, data), sort_keys=False, allow_unicode=True)),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _versions(suits_version_4: bool, has_adapters: bool) -> str:
+    libraries = ["transformers", "tokenizers", *["peft"] * has_adapters]
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in libraries)
+    return f"These files were written with {versions}. {_ALSO_VERSION_4 if suits_version_4 else _NOT_VERSION_4}"
 
 
 def _limits(data: DataDescription) -> list[str]:
@@ -111,7 +127,7 @@ def _loading_adapters(auto_class: str, data: DataDescription, adapters: Mapping[
         "from peft import PeftModel",
         f"from transformers import {', '.join(imports)}",
         "",
-        f"base = {adapters['base']!r}",
+        f"base = {adapters['base']!r}  # The base model's name on the Hub, or its folder.",
         f"config = AutoConfig.from_pretrained(base, **{adapters['config']!r})",
         f"model = {auto_class}.from_pretrained(base, config=config, ignore_mismatched_sizes=True)",
     ]
@@ -142,7 +158,7 @@ def _shown_settings(settings: Mapping[str, Any], data: DataDescription) -> dict[
     shown = {name: getattr(data, name) for name in names}
     shown["metadata"] = {name: value for name, value in data.metadata.items() if value not in (None, "", [], {})}
     return {
-        "model": {name: value for name, value in settings.items() if value is not None},
+        "model": {name: value for name, value in shareable(dict(settings)).items() if value is not None},
         "data": {name: value for name, value in shown.items() if value},
     }
 
