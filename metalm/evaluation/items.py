@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.errors import MetalmError, RecordError, require_at_least
 from datamodules.metadata.document import as_text
@@ -60,12 +59,6 @@ def read_task(name: str, source: Source, max_items: int | None = None) -> Task:
             raise MetalmError(f"{record.place}: {error}\nFix or remove this item of the task {name!r}.") from None
     if not items:
         raise MetalmError(f"The task {name!r} has no items. Check its source.")
-    spaced = [item for item in items if item.query.endswith(" ") or any(text[0] == " " for text in item.choices)]
-    if spaced:
-        rank_zero_warn(
-            f"{spaced[0].place}: a query ends with a space, or a choice begins with one, as in {len(spaced):,} items "
-            f"of the task {name!r}. They are joined with one more, which makes every answer less likely. Strip them."
-        )
     if max_items is not None:
         require_at_least("max_items", max_items, 1)
         count = min(max_items, len(items))
@@ -90,6 +83,9 @@ def _item(record: Mapping[str, Any], number: int, place: str) -> Item:
         raise RecordError(f"it has the fields {list(record)[:20]}, and an item needs {_LAYOUTS}.")
     query = "" if record.get("query") is None else _text("query", record["query"])
     texts = tuple(_text("choice", choice) for choice in choices)
+    if query:  # The two are joined by a space, which the file may have on either side.
+        query = query.removesuffix(" ")
+        texts = tuple(text.removeprefix(" ") for text in texts)
     if not all(text.strip() for text in texts):
         raise RecordError("one of its choices is empty.")
     group = next((record[name] for name in _GROUP_FIELDS if record.get(name) is not None), "")

@@ -215,5 +215,10 @@ def test_ids_stay_numbers_and_the_report_says_what_was_run(gpt2):
 def test_other_benchmarks_layouts_are_not_scored_as_something_else():
     with pytest.raises(metalm.MetalmError, match="Name the list `choices`"):
         read_task("quiz", [{"query": "the ferry", "options": ["left", "salt"], "answer": 0}])
-    with pytest.warns(UserWarning, match="joined with one more"):
-        read_task("quiz", [{"query": "the ferry", "choices": [" left", " salt"], "gold": 0}])
+
+
+@pytest.mark.parametrize("query", ["the ferry", "the ferry "])
+@pytest.mark.parametrize("choice", ["left", " left"])
+def test_one_space_joins_a_query_and_a_choice(query, choice):
+    (item,) = read_task("quiz", [{"query": query, "choices": [choice, "salt"], "gold": 0}]).items
+    assert (item.query, item.continuation(0)) == ("the ferry", " left")
