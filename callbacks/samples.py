@@ -6,9 +6,9 @@ import lightning as L
 
 from callbacks.generation import Writer
 from callbacks.tensorboard_text import log_text
-from datamodules.chat.choosing import chat_template
 from datamodules.errors import MetalmError, require_at_least
-from datamodules.modules.chat import ChatDataModule
+from datamodules.metadata.config import trained_format
+from datamodules.specs.chat import ChatSpec
 from lightning_modules.causal_lm import CausalLM
 from lightning_modules.devices import needs_fixed_shapes
 from lightning_modules.training.logging import ends_step
@@ -45,8 +45,9 @@ class Samples(L.Callback):
                 "Samples needs a CausalLM that is neither sharded nor on XLA. Use metalm generate afterwards."
             )
         data = trainer.datamodule  # type: ignore[attr-defined]
-        template = chat_template(data.vocabulary, data.chat_template) if isinstance(data, ChatDataModule) else None
-        self._writer = Writer(pl_module.model, data.vocabulary, data.metadata, data.seq_len, template)
+        template = data.spec.template(data.vocabulary) if isinstance(data.spec, ChatSpec) else None
+        config = trained_format(data.describe().to_dict())
+        self._writer = Writer(pl_module.model, data.vocabulary, config, data.seq_len, template)
         for values in self.metadata:  # A wrong key should stop the run now, not hours in.
             self._writer.tokens(values, self.prompt)
 

@@ -1,5 +1,9 @@
-"""The tokens that open a chunk with given metadata, made by the code that makes them for training."""
+"""The tokens that open a chunk with given metadata, made by the code that makes them for training.
 
+`config` is a model's `trained_format`.
+"""
+
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,10 +16,10 @@ from datamodules.errors import MetalmError, RecordError, suggestion
 from datamodules.examples.affixes import Affixes
 from datamodules.examples.conversations import PREFIX_SLACK
 from datamodules.examples.table import stored_columns
-from datamodules.metadata.config import MetadataConfig, format_settings, has_constant_prefix
+from datamodules.metadata.config import MetadataConfig, has_constant_prefix
 from datamodules.metadata.dates import UnreadableDate
 from datamodules.metadata.document import read_document
-from datamodules.metadata.formats import format_of
+from datamodules.metadata.formats import value_texts
 from datamodules.store.metadata import GLOBAL, LOCAL, MISSING, split_label
 from datamodules.vocabulary import Vocabulary
 
@@ -27,19 +31,20 @@ def opening_tokens(
     _require_keys([*values, *announce], config)
     if announce and not config.announce:
         raise MetalmError("The model was trained without announcements of local metadata. Leave `announce` out.")
-    config = MetadataConfig.from_dict(format_settings(config) | {"paths": {}})
+    if config.condition == "absent":
+        return [vocabulary.bos_id]
     texts = _formatted_values(values, config)
     presence = []
-    value_texts = []
+    spaced = []
     for key in config.keys:
         if key in texts:
             _, spaces_after_label = split_label(key, config)
             presence.append(GLOBAL)
-            value_texts.append(spaces_after_label + texts[key])
+            spaced.append(spaces_after_label + texts[key])
         else:
-            presence.append(LOCAL if key in announce else MISSING)
-            value_texts.append("")
-    value_tokens = vocabulary.encode(value_texts)
+            presence.append(LOCAL if key in announce and key not in config.leave_out else MISSING)
+            spaced.append("")
+    value_tokens = vocabulary.encode(spaced)
 
     example = np.zeros(1, stored_columns(len(config.keys)))
     example["presence"] = presence
@@ -59,14 +64,13 @@ def chat_tokens(
 ) -> list[int]:
     """A conversation with its prefix, up to where the assistant's next turn starts."""
     _require_keys(values, config)
-    config = MetadataConfig.from_dict(format_settings(config) | {"paths": {}})
     try:
         (encoded,) = template.encode([template.render_prompt(checked_messages(messages))])
     except RecordError as error:
         raise MetalmError(f"The messages cannot be used: {error}") from error
     ids = encoded.ids.tolist()
     texts = _formatted_values(values, config)
-    if not texts and not has_constant_prefix(config):
+    if config.condition == "absent" or not (texts or has_constant_prefix(config)):
         return ids
     lead = ids[: encoded.lead_tokens]
     opening = chat_opening(template, config, [texts.get(key) for key in config.keys], lead, encoded.first_word)
@@ -82,10 +86,10 @@ def _require_keys(keys: Iterable[str], config: MetadataConfig) -> None:
 
 
 def _formatted_values(values: Mapping[str, Any], config: MetadataConfig) -> dict[str, str]:
-    entries = [{"key": key, "type": "global", "value": value} for key, value in values.items()]
+    entries = [{"key": key, "type": "global", "value": values[key]} for key in values if key not in config.leave_out]
     try:
-        document = read_document({"metadata": entries}, "x", config)
-        return {key: format_of(key).value(key, value, config) for key, value in document.values.items()}
+        document = read_document({"metadata": entries}, "x", dataclasses.replace(config, paths={}))
+        return value_texts(document.values, config)
     except UnreadableDate as error:
         raise MetalmError(f"A date in {dict(values)} cannot be read. Write it as 2021-04-03.") from error
     except RecordError as error:

@@ -1,15 +1,16 @@
 """Python that rebuilds a model's training tokens with transformers alone, for its model card."""
 
-from collections.abc import Sequence
+import ast
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from datamodules.chat.exported import given_as_written
-from datamodules.metadata.config import MetadataConfig, has_constant_prefix
-from datamodules.metadata.formats import format_of
-from datamodules.metadata.transforms import DATE_PARTS, is_date
+from datamodules.metadata.config import MetadataConfig, closing, has_constant_prefix, trained_format
+from datamodules.metadata.formats import format_of, value_steps
+from datamodules.metadata.transforms import as_expression
 from datamodules.vocabulary import Vocabulary
 
-_TEMPLATE = '''{imports}
+_OPENING = """{imports}
 
 from transformers import AutoTokenizer
 
@@ -17,92 +18,87 @@ folder = "."  # Where this file is, or the model's name on the Hub.
 tokenizer = AutoTokenizer.from_pretrained(folder)
 
 
-def encode(text):
-    return tokenizer(text, add_special_tokens=False, split_special_tokens={split})["input_ids"]
+{functions}# How each key's value is written.
+KEYS = {keys!r}
+{writers}
 
 
-{helpers}# For each key: its tokens as the first entry, its tokens as a later one, and how its value is written.
+def written(metadata, announce=()):
+    for key in [*metadata, *announce]:
+        if key not in KEYS:
+            raise ValueError(f"The model has no metadata key {{key!r}}, only {{KEYS}}.")
+    values = {{key: metadata.get(key) for key in WRITE}}
+    # NaN, which differs from itself, is no value either.
+    return {{key: WRITE[key](value) for key, value in values.items() if value not in (None, "", []) and value == value}}
+
+
+"""
+_DOCUMENT = '''{encode}
+
+
+# For each key: its tokens as the first entry, its tokens as a later one, and the spaces before its value.
 {tables}
 
 
-def entries(keys, metadata, announce):
-    tokens = []
-    for key, (first, later, write) in keys.items():
-        value = metadata.get(key)
-        if value not in (None, "", []) and value == value:  # NaN is no value either.
-            tokens += (later if tokens else first) + encode(write(value)){announcing}
-    return tokens
+def entries(heads, texts, announce):
+    found = []
+    for key, (first, later, spaces) in heads.items():
+        if key in texts:
+            found.append((later if found else first) + encode(spaces + texts[key])){announcing}
+    return found
 
 
 def training_tokens(metadata, text{second}, announce=()):
     """`metadata` has a value for any of the keys. `announce` names the local keys whose tags the text has."""
-    prefix = entries(PREFIX, metadata, announce)
+    texts = written(metadata, announce)
+    before = entries(PREFIX, texts, announce)
     limit = {cap}
     end = {end}[:limit]{if_any}
-    room = limit - len(end)
-    prefix = prefix[:room]
-    suffix = entries(SUFFIX, metadata, announce)[: room - len(prefix)]
-    tokens = {opening} + prefix + end + encode(text) + suffix
+    prefix = sum(before, [])[: limit - len(end)] + end
+    suffix = sum(entries(SUFFIX, texts, announce), [])[: limit - len(prefix)]
+    tokens = {opening} + prefix + encode(text) + suffix
 {ending}
 '''
-_CHAT_TEMPLATE = """{imports}from transformers import AutoTokenizer
-
-folder = "."  # Where this file is, or the model's name on the Hub.
-tokenizer = AutoTokenizer.from_pretrained(folder)
-
-
-{helpers}def training_tokens(metadata, messages, **options):{writing}
-    return tokenizer.apply_chat_template(messages, metadata=metadata, **options)["input_ids"]
+_CHAT = """def training_tokens(metadata, messages, **options):
+    tokens, bare = (
+        tokenizer.apply_chat_template(messages, written_metadata=texts, return_dict=True, **options)["input_ids"]
+        for texts in (written(metadata), {{}})
+    )
+    if len(tokens) - len(bare) > {cap}:
+        raise ValueError("Training cut metadata of over {cap} tokens. Shorten it.")
+    return tokens
 """
-_WRITING = """
-    metadata = metadata | {key: write(metadata[key]) for key, write in WRITTEN.items() if metadata.get(key)}"""
 _ANNOUNCING = """
         elif key in announce:
             first, later = ANNOUNCED[key]
-            tokens += later if tokens else first"""
-_AS_TEXT = """def as_text(value):
-    if isinstance(value, (list, tuple)):
-        return ", ".join(map(as_text, value))
-    if isinstance(value, (bool, dict)):
-        return json.dumps(value, ensure_ascii=False)
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-"""
-_HELPERS = {
-    "domain(": """def domain(url):
-    url = url.strip()
-    if re.match("(mailto|urn|data|doi|about|javascript):", url, re.IGNORECASE):
-        return ""
-    has_host = re.match("([a-z][a-z0-9+.-]*:)?//", url, re.IGNORECASE)
-    host = (urlsplit(url if has_host else "//" + url).hostname or "").rstrip(".")
-    return "" if any(map(str.isspace, host)) else host
-""",
-    "digest(": """def digest(text):
-    return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
-""",
-    "bucket(": """def bucket(value, edges):
-    names = [as_text(edge) for edge in edges]
-    names = ["<" + names[0], *map("-".join, zip(names, names[1:])), names[-1] + "+"]
-    return names[sum(float(value) >= edge for edge in edges)]
-""",
-    "date_parts(": '''def date_parts(date, count):
-    """Of a date that is written as 2021, 2021-04 or 2021-04-03, with or without a time."""
-    found = re.fullmatch(r"(\\d{4})(?:-(\\d\\d)(?:-(\\d\\d)(?:[T ].*)?)?)?", str(date))
+            found.append(later if found else first)"""
+_ENCODE = """def encode(text):
+    return tokenizer(text, add_special_tokens=False, split_special_tokens={split})["input_ids"]"""
+_ENCODE_BY_BACKEND = """# Text that spells a special token stays text, but for these.
+ALLOWED = {allowed!r}
+definition = json.loads(tokenizer.backend_tokenizer.to_str()) | {{"truncation": None, "padding": None}}
+pieces = definition["model"]["vocab"] if definition["model"]["type"] == "Unigram" else []
+for token in definition["added_tokens"]:
+    token["special"] &= token["content"] not in ALLOWED
+    if token["special"] and token["id"] < len(pieces):
+        token["content"] = pieces[token["id"]][0] = f"\\U0010ffff{{token['id']}}"
+plain = type(tokenizer.backend_tokenizer).from_str(json.dumps(definition))
+plain.encode_special_tokens = True
+
+
+def encode(text):
+    return plain.encode(text, add_special_tokens=False).ids"""
+# In place of metalm's own. Its reader of dates is too long for a card.
+_STAND_INS = {
+    "RecordError": "RecordError = ValueError\n",
+    "parse_date": """def parse_date(value, order):
+    time = r"[T ]\\d\\d:[\\d:.,]+ ?(?:Z|[+-][\\d:]+)?"
+    found = re.fullmatch(rf"([12]\\d{{3}})(?:-(\\d\\d)(?:-(\\d\\d)(?:{time})?)?)?", str(value), re.ASCII)
     if not found:
-        raise ValueError(f"Write the date {date!r} as 2021-04-03.")
-    return [int(part) for part in found.groups()[:count] if part]
-''',
-    "in_words(": """def in_words(parts, separator):
-    months = "January February March April May June July August September October November December".split()
-    words = [str(parts[0]), *(f"Month: {months[month - 1]}" for month in parts[1:2])]
-    return separator.join(words + [f"Day: {day}" for day in parts[2:]])
+        raise ValueError(f"Write the date {value!r} as 2021-04-03.")
+    datetime.date(*map(int, found.groups("1")))  # It refuses a day that does not exist.
+    return [part and int(part) for part in found.groups()]
 """,
-}
-_IMPORTS = {
-    "hashlib.": "import hashlib",
-    "json.": "import json",
-    " re.": "import re",
-    "unquote_plus(": "from urllib.parse import unquote_plus",
-    "urlsplit(": "from urllib.parse import urlsplit",
 }
 
 
@@ -123,10 +119,12 @@ class _PairFrame(NamedTuple):
 
 def usage_snippet(data: Any) -> str:
     """Python that defines `training_tokens(metadata, text)`, for a `DataDescription`."""
-    config = MetadataConfig.from_dict(data.metadata)
+    config = trained_format(vars(data))
+    opening = _writing_values(config, data.custom_formats)
     if data.objective == "chat":
-        return _chat_snippet(config, data.custom_formats)
-    vocabulary = Vocabulary(data.load_tokenizer(), [*config.special_tokens, *data.allowed_special])
+        return opening + _CHAT.format(cap=data.seq_len // 2)
+    tokenizer = data.load_tokenizer()
+    vocabulary = Vocabulary(tokenizer, [*config.special_tokens, *data.allowed_special])
     pair = None
     if data.task == "causal_lm":
         frame = _TextFrame([vocabulary.bos_id], [])
@@ -145,7 +143,53 @@ def usage_snippet(data: Any) -> str:
     if pair:
         pair_cap = (data.seq_len - sum(map(len, pair))) // 2
         cap = f"({cap} if second is None else {pair_cap})"
-    return _snippet(config, vocabulary, data.custom_formats, cap, frame, pair, bool(data.allowed_special))
+    encode = _ENCODE.format(split=not data.allowed_special)
+    # `split_special_tokens` spares none, and a Unigram model finds them among its pieces all the same.
+    is_unigram = type(vocabulary.backend.model).__name__ == "Unigram"
+    if hasattr(tokenizer, "backend_tokenizer") and (data.allowed_special or is_unigram):
+        encode = _ENCODE_BY_BACKEND.format(allowed=data.allowed_special)
+    return opening + _document_code(config, vocabulary, encode, cap, frame, pair)
+
+
+def _writing_values(config: MetadataConfig, custom_formats: Sequence[str]) -> str:
+    """The imports, and the functions that wrote the values in training."""
+    imports = {"import json"}
+    functions: dict[str, str] = {}
+    writers = []
+    for key in config.keys:
+        if key in config.leave_out:
+            continue
+        if key in custom_formats:
+            writers.append(f"{key!r}: None,  # A format in the trainer's own code wrote it. Put that here.")
+            continue
+        steps = value_steps(key, config)
+        writers.append(f"{key!r}: lambda value: {as_expression(steps)},")
+        for step in steps:
+            _collect(step.function, functions, imports)
+    if "parse_date" in functions:
+        imports |= {"import datetime", "import re"}
+    return _OPENING.format(
+        imports="\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),
+        functions="".join(f"{source}\n\n" for source in functions.values()),
+        keys=config.keys,
+        writers=_table("WRITE", writers),
+    )
+
+
+def _collect(used: Callable[..., Any], functions: dict[str, str], imports: set[str]) -> None:
+    """Add the source of one of our functions and of all that it uses, or the import of anything else."""
+    name = used.__name__
+    if inspect.ismodule(used):
+        imports.add(f"import {name}")
+    elif not used.__module__.startswith("datamodules."):
+        imports.add(f"from {used.__module__} import {name}")
+    elif name in _STAND_INS:
+        functions[name] = _STAND_INS[name]
+    elif name not in functions:
+        functions[name] = inspect.getsource(used)
+        for node in ast.walk(ast.parse(functions[name])):
+            if isinstance(node, ast.Name) and node.id in used.__globals__:
+                _collect(used.__globals__[node.id], functions, imports)
 
 
 def _special_tokens(encoded: Any) -> list[list[int]]:
@@ -159,64 +203,31 @@ def _special_tokens(encoded: Any) -> list[list[int]]:
     return gaps
 
 
-def _chat_snippet(config: MetadataConfig, custom: Sequence[str]) -> str:
-    """The chat template writes the prefix. It is given only what Jinja cannot compute."""
-    lines = []
-    for key in given_as_written(config, custom):
-        if key in custom:
-            lines.append(f"{key!r}: None,  # A format in the trainer's own code wrote it. Put that here.")
-        else:
-            lines.append(f"{key!r}: lambda value: {_value(key, config)},")
-    table = _table("WRITTEN", lines)
-    helpers = [text for call, text in {"as_text(": _AS_TEXT, **_HELPERS}.items() if call in table]
-    if lines:
-        helpers.append(f"# The chat template takes the values of these keys as they are written.\n{table}\n")
-    code = "".join(f"{helper}\n\n" for helper in helpers)
-    return _CHAT_TEMPLATE.format(
-        imports="".join(f"{line}\n" for use, line in _IMPORTS.items() if use in code),
-        helpers=code,
-        writing=_WRITING if lines else "",
-    )
-
-
-def _snippet(
-    config: MetadataConfig,
-    vocabulary: Vocabulary,
-    custom: Sequence[str],
-    cap: str,
-    frame: _TextFrame,
-    pair: _PairFrame | None,
-    spells_special: bool,
+def _document_code(
+    config: MetadataConfig, vocabulary: Vocabulary, encode: str, cap: str, frame: _TextFrame, pair: _PairFrame | None
 ) -> str:
-    """`cap` is an expression for the most tokens of metadata. With `spells_special`, texts may have special tokens."""
-    is_shown = config.condition != "absent" and config.probability > 0
-    keys = [key for key in config.keys if is_shown and key not in config.leave_out and config.dropout.get(key, 0) < 1]
-    prefix = [key for key in keys if key not in config.suffix_keys]
+    """`cap` is an expression for the most tokens of metadata."""
+    keys = [key for key in config.keys if key not in config.leave_out]
     tables = [
-        _table("PREFIX", [_entry(key, config, vocabulary, key in custom) for key in prefix]),
-        _table("SUFFIX", [_entry(key, config, vocabulary, key in custom) for key in keys if key not in prefix]),
+        _table("PREFIX", [_entry(key, config, vocabulary) for key in keys if key not in config.suffix_keys]),
+        _table("SUFFIX", [_entry(key, config, vocabulary) for key in keys if key in config.suffix_keys]),
     ]
     if config.announce:
-        markers = {key: config.announce_markers.get(key, key) for key in config.keys}
+        markers = {key: config.announce_markers.get(key, key) for key in keys}
         lines = [f"{key!r}: {tuple(_heads(key, text, config, vocabulary))}," for key, text in markers.items()]
         tables.append(_table("ANNOUNCED", lines))
-    code = "\n".join(tables)
-    helpers = [_AS_TEXT, *(text for call, text in _HELPERS.items() if call in code)]
-    start = config.prefix_start if is_shown and has_constant_prefix(config) else ""
-    closing = config.prefix_end + ("" if config.prefix_end[-1:].isspace() else " ")
+    start = config.prefix_start if config.condition != "absent" and has_constant_prefix(config) else ""
     ending = f"    return tokens + {frame.after}" if frame.after else "    return tokens"
     if pair:
         with_second = f"tokens + {pair.between} + encode(second) + {pair.after}"
         ending = f"    if second is not None:\n        return {with_second}\n{ending}"
-    return _TEMPLATE.format(
-        imports="\n".join(line for use, line in _IMPORTS.items() if use in code + "".join(helpers)),
-        helpers="".join(f"{helper}\n\n" for helper in helpers),
-        split=not spells_special,
-        tables=code,
+    return _DOCUMENT.format(
+        encode=encode,
+        tables="\n".join(tables),
         announcing=_ANNOUNCING if config.announce else "",
         second=", second=None" if pair else "",
-        end=[token for part in vocabulary.encode_markup([start, closing]) for token in part],
-        if_any="" if start else " if prefix else []",
+        end=[token for part in vocabulary.encode_markup([start, closing(config)]) for token in part],
+        if_any="" if start else " if before else []",
         cap=cap,
         opening=frame.before,
         ending=ending,
@@ -228,36 +239,15 @@ def _table(name: str, lines: list[str]) -> str:
     return f"{name} = {{\n{body}}}" if lines else f"{name} = {{}}"
 
 
-def _entry(key: str, config: MetadataConfig, vocabulary: Vocabulary, is_custom: bool) -> str:
+def _entry(key: str, config: MetadataConfig, vocabulary: Vocabulary) -> str:
     label = format_of(key).label(key, config)
     name = label.rstrip(" ")
+    spaces = label.removeprefix(name)
     first, later = _heads(key, name, config, vocabulary)
-    if is_custom:
-        return f"{key!r}: ({first}, {later}, None),  # A format in the trainer's own code wrote it. Put that here."
-    # The spaces after a label are tokenised with the value, as in running text.
-    spaces = f"{label[len(name) :]!r} + " if label != name else ""
-    return f"{key!r}: ({first}, {later}, lambda value: {spaces}{_value(key, config)}),  # {name!r}"
+    return f"{key!r}: ({first}, {later}, {spaces!r}),  # {name!r}"
 
 
 def _heads(key: str, name: str, config: MetadataConfig, vocabulary: Vocabulary) -> list[list[int]]:
     """The tokens before a key's value: as the first entry, and as a later one."""
     start = config.suffix_start if key in config.suffix_keys else config.prefix_start
     return vocabulary.encode_markup([start + name, config.separator + name])
-
-
-def _value(key: str, config: MetadataConfig) -> str:
-    """An expression for what `MetadataFormat.value` gives."""
-    transform = config.transforms.get(key)
-    written = "as_text(value)"
-    if is_date(key, config):
-        parts = f"date_parts(value, {DATE_PARTS[str(transform or 'month')]})"
-        if key == "timestamp" and key not in config.labels:
-            return f"in_words({parts}, {config.separator!r})"
-        written = f'"-".join(f"{{part:02}}" for part in {parts})'
-    elif transform == "domain":
-        written = f"domain({written})"
-    elif transform == "hash":
-        written = f"digest(domain({written}))" if key == "url" else f"digest({written})"
-    elif transform is not None:
-        written = f"bucket(value, {[float(edge) for edge in transform]})"
-    return f"unquote_plus({written})" if key == "url" else written

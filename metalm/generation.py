@@ -9,7 +9,7 @@ import torch
 from callbacks.generation import Writer
 from datamodules.chat.choosing import chat_template
 from datamodules.errors import MetalmError
-from datamodules.metadata.config import MetadataConfig
+from datamodules.metadata.config import trained_format
 from datamodules.vocabulary import Vocabulary
 from lightning_modules.causal_lm import CausalLM
 from metalm.models import open_model, stored_description
@@ -55,7 +55,7 @@ def generate(
         raise MetalmError(f"There is no device {device!r} here. Leave it out, or see metalm doctor.") from error
     module = open_model(model, "causal_lm").to(device)
     stored = stored_description(module) or {"metadata": {"keys": list(metadata or ())}, "seq_len": 512}
-    config = MetadataConfig.from_dict(stored["metadata"])
+    config = trained_format(stored)
     vocabulary = Vocabulary(module.default_tokenizer(), config.special_tokens)
     is_chat = bool(messages) or stored.get("objective") == "chat"
     if is_chat and not vocabulary.tokenizer.chat_template:

@@ -1,6 +1,8 @@
 """Which chat template a tokenizer is used with."""
 
+import datetime
 import functools
+import re
 from pathlib import Path
 
 from datamodules.chat.exported import plain_template, without_prefix
@@ -8,13 +10,41 @@ from datamodules.chat.template import ChatTemplate
 from datamodules.errors import MetalmError
 from datamodules.vocabulary import Vocabulary
 
+_FIXED_DATE = "{#- metalm: the date of training #}\n"
+_DATE_DIRECTIVE = re.compile(r"(?<!\{)%-?[aAbBcCdDeFGgHIjmMpSTuUVwWxXyY]")
 
-def chat_template(vocabulary: Vocabulary, given: str | None = None) -> ChatTemplate:
-    """The one that is `given`, as Jinja or as a file; or else the tokenizer's; or else a plain one."""
+
+def chat_template(vocabulary: Vocabulary, given: str | None = None, date: str | None = None) -> ChatTemplate:
+    """The one that is `given`, as Jinja or as a file; or else the tokenizer's; or else a plain one.
+
+    With a `date`, such as 2021-04-03, the template writes that in place of today's.
+    """
     source = _read(given) if given else vocabulary.tokenizer.chat_template
     if isinstance(source, dict):  # A tokenizer may have several, by name.
         source = source.get("default")
-    return _build(vocabulary, without_prefix(source) if source else None)
+    return _build(vocabulary, _on_date(without_prefix(source), date) if source else None)
+
+
+def today() -> str:
+    """By the clock that templates read."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    (text,), _ = render_jinja_template([[]], chat_template="{{ strftime_now('%Y-%m-%d') }}")
+    return text
+
+
+def reads_the_clock(source: str) -> bool:
+    return "strftime_now" in source and not source.startswith(_FIXED_DATE)
+
+
+def _on_date(source: str, date: str | None) -> str:
+    """The date goes into the source, so that it is in the key of every token store, and in the export."""
+    if date is None or not reads_the_clock(source):
+        return source
+    midnight = datetime.datetime.fromisoformat(date)
+    directives = sorted(set(_DATE_DIRECTIVE.findall(source)))
+    filters = "".join(f" | replace({directive!r}, {midnight.strftime(directive)!r})" for directive in directives)
+    return _FIXED_DATE + "{%- macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
 
 
 def _read(given: str) -> str:

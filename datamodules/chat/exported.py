@@ -1,22 +1,25 @@
 """The chat template that is saved with a model: the one that it was trained with, after lines that write the prefix."""
 
-import itertools
-import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from datamodules.chat.prefix import closing
 from datamodules.chat.template import ChatTemplate
-from datamodules.metadata.config import MetadataConfig, has_constant_prefix
-from datamodules.metadata.document import as_text
-from datamodules.metadata.formats import format_of
-from datamodules.metadata.transforms import DATE_PARTS, is_date
+from datamodules.metadata.config import MetadataConfig, closing, has_constant_prefix
+from datamodules.metadata.formats import format_of, value_steps
+from datamodules.metadata.transforms import as_expression, is_date
 
 _START = "{#- metalm: the metadata prefix #}\n"
 _END = "{#- metalm: the model's own template follows #}\n"
 _HEADER = """\
-{%- set metalm = namespace(given=metadata or {}, entries=[]) %}
-{%- for key in metalm.given if key not in KEYS %}
+{%- macro refuse_value(value, remedy) %}
+    {{- raise_exception("This template cannot write " ~ value ~ " as training did. " ~ remedy) }}
+{%- endmacro %}
+{%- macro without_controls(text) %}
+    {%- for control in CONTROLS if control in text %}{{ refuse_value(text, "It spells a control token.") }}{% endfor %}
+    {{- text }}
+{%- endmacro %}
+{%- set metalm = namespace(given=metadata or {}, written=written_metadata or {}, entries=[]) %}
+{%- for key in metalm.given | list + metalm.written | list if key not in KEYS %}
     {{- raise_exception("The model has no metadata key " ~ key ~ ", only " ~ KEYS) }}
 {%- endfor %}
 ENTRIES
@@ -25,28 +28,50 @@ ENTRIES
 {%- endif %}
 """
 _ENTRY = """\
-{%- if metalm.given.get(KEY) not in (none, "", []) %}
-    {%- set value = metalm.given[KEY] %}
-    {%- set metalm.entries = metalm.entries + [LABEL ~ VALUE] %}
-{%- endif %}"""
-_MACROS = {
-    "metalm_text(": """\
-{%- macro metalm_text(value) %}
-    {%- if value is string %}{{ value }}
-    {%- elif value is boolean or value is mapping %}{{ value | tojson }}
-    {%- elif value is number %}{{ value | int if value == value | int else value }}
-    {%- else %}{% for each in value %}{{ metalm_text(each) }}{{ "" if loop.last else ", " }}{% endfor %}
+{%- for value in [metalm.given.get(KEY)] %}
+    {%- if KEY in metalm.written or (value not in (none, "", []) and value == value) %}
+        {%- set text = metalm.written[KEY] if KEY in metalm.written else VALUE %}
+        {%- set metalm.entries = metalm.entries + [LABEL ~ TEXT] %}
     {%- endif %}
-{%- endmacro %}
-""",
-    "metalm_domain(": """\
-{%- macro metalm_domain(url) %}
-    {%- set rest = url.strip().split("//", 1)[-1] if "//" in url.split(".")[0] else url.strip() %}
-    {{- rest.split("/")[0].split("?")[0].split("#")[0].split("@")[-1].split(":")[0].lower().rstrip(".") }}
-{%- endmacro %}
-""",
-    "metalm_unquoted(": """\
-{%- macro metalm_unquoted(url) %}
+{%- endfor %}"""
+_AS_WRITTEN = """refuse_value(value, "Give its text in written_metadata, as the model card's code does.")"""
+# Each does what the function of its name does in training, or else raises. A macro's result is text.
+_MACROS = {
+    "as_text": """(value) %}
+    {#- transformers may have replaced an object with the name of its type. #}
+    {%- if value is string and value[:1] ~ value[-1:] == "<>" and value[1:-1].isidentifier() %}{{ AS_WRITTEN }}
+    {%- elif value is string %}{{ value }}
+    {%- elif value is boolean or value is mapping %}{{ AS_WRITTEN if '"<' in value | tojson else value | tojson }}
+    {%- elif value is float and value.is_integer() %}{{ value | int }}
+    {%- elif value.decode is defined %}{{ value.decode("utf-8", "replace") }}
+    {%- elif value.index is defined %}
+        {%- for each in value %}{{ as_text(each) }}{{ "" if loop.last else ", " }}{% endfor %}
+    {%- else %}{{ value }}
+    {%- endif %}""",
+    "domain": """(value) %}
+    {%- set url = value.strip() %}
+    {%- set scheme, slashes, rest = url.lower().partition("//") %}
+    {%- set has_scheme = scheme[:1].isalpha() and scheme.strip("abcdefghijklmnopqrstuvwxyz0123456789+.-") == ":" %}
+    {%- set has_host = slashes and (not scheme or (has_scheme and scheme.endswith(":"))) %}
+    {%- set authority = (rest if has_host else url.lower()).split("/")[0].split("?")[0].split("#")[0] %}
+    {%- if url.lower().startswith(("mailto:", "urn:", "data:", "doi:", "about:", "javascript:")) %}
+    {%- elif not url.isprintable() or "%" in authority or (scheme.endswith(":") and not scheme.isascii()) %}
+        {{- AS_WRITTEN }}
+    {%- elif "[" in authority or "]" in authority %}
+        {%- set address, _, port = authority[1:].partition("]") %}
+        {%- set groups = address.replace("::", ":", 1).split(":") %}
+        {%- set groups = groups[address.startswith("::") | int : groups | length - address.endswith("::") | int] %}
+        {%- set is_whole = groups | length < 8 if "::" in address else groups | length == 8 %}
+        {%- set is_hex = "" not in groups and not (groups | join).strip("0123456789abcdef") %}
+        {%- set is_short = not groups | map("length") | select("gt", 4) | list %}
+        {%- set is_closed = "]" in authority and port.rstrip("0123456789") in ("", ":") and not port[:1].isdigit() %}
+        {{- address if authority[0] == "[" and is_closed and is_whole and is_hex and is_short else AS_WRITTEN }}
+    {%- else %}
+        {%- for each in authority if not each.isascii() and not each.isalnum() %}{{ AS_WRITTEN }}{% endfor %}
+        {%- set host = authority.split("@")[-1].split(":")[0].rstrip(".") %}
+        {{- "" if " " in host else host }}
+    {%- endif %}""",
+    "unquote_plus": """(url) %}
     {%- set parts = url.replace("+", " ").split("%") %}
     {%- set run = namespace(digits="") %}
     {{- parts[0] }}
@@ -58,24 +83,36 @@ _MACROS = {
             {{- "".encode().fromhex(run.digits).decode("utf-8", "replace") ~ rest }}
             {%- set run.digits = "" %}
         {%- endif %}
-    {%- endfor %}
-{%- endmacro %}
-""",
-    "metalm_date(": """\
-{%- macro metalm_date(value, count, separator=none) %}
-    {%- set parts = (value | string).split("T")[0].split(" ")[0].split("-") %}
-    {%- if parts | map("length") | list not in ([4], [4, 2], [4, 2, 2]) or not (parts | join).isdigit() %}
-        {{- raise_exception("Write the date " ~ value ~ " as 2021-04-03.") }}
-    {%- elif separator is none %}
-        {{- parts[:count] | join("-") }}
-    {%- else %}
-        {%- set months = "January February March April May June July August September October November December" %}
-        {{- parts[0] }}
-        {%- for month in parts[:count][1:2] %}{{ separator }}Month: {{ months.split()[month | int - 1] }}{% endfor %}
-        {%- for day in parts[:count][2:] %}{{ separator }}Day: {{ day | int }}{% endfor %}
-    {%- endif %}
-{%- endmacro %}
-""",
+    {%- endfor %}""",
+    "parse_date": """(value, order) %}
+    {%- set text = value | string %}
+    {%- set shape = namespace(text="") %}
+    {%- for each in text %}{% set shape.text = shape.text ~ ("9" if each in "0123456789" else each) %}{% endfor %}
+    {%- set zone = shape.text[15:].lstrip("9:.,").removeprefix(" ") %}
+    {%- set has_zone = zone[:2] in ("+9", "-9") and not zone[1:].strip("9:") %}
+    {%- set has_time = shape.text[10:15] in ("T99:9", " 99:9") and (has_zone or zone in ("", "Z")) %}
+    {%- set year, month, day = text[:4] | int, (text[5:7] or 1) | int, (text[8:10] or 1) | int %}
+    {%- set is_leap = year % 4 == 0 and (year % 100 > 0 or year % 400 == 0) %}
+    {%- set days = 28 + is_leap | int if month == 2 else 30 if month in (4, 6, 9, 11) else 31 %}
+    {%- set is_iso = shape.text[:10] in ("9999", "9999-99", "9999-99-99") and (has_time or not text[10:]) %}
+    {%- set exists = 1000 <= year < 3000 and 1 <= month <= 12 and 1 <= day <= days %}
+    {{- text[:10] if is_iso and exists else refuse_value(value, "Write the date as 2021-04-03.") }}""",
+    "iso_date": """(date, count) %}
+    {{- date.split("-")[:count] | join("-") }}""",
+    "date_in_words": """(date, count, separator) %}
+    {%- set parts = date.split("-")[:count] %}
+    {%- set months = "January February March April May June July August September October November December" %}
+    {{- parts[0] }}
+    {%- for month in parts[1:2] %}{{ separator }}Month: {{ months.split()[month | int - 1] }}{% endfor %}
+    {%- for day in parts[2:] %}{{ separator }}Day: {{ day | int }}{% endfor %}""",
+    "bucket": """(value, key, edges) %}
+    {%- set number = value | float(none) %}
+    {%- if number is none or number != number %}{{ refuse_value(value, "Buckets need a number.") }}{% endif %}
+    {%- set index = edges | select("le", number) | list | length %}
+    {%- if index == 0 %}<{{ as_text(edges[0]) }}
+    {%- elif index == edges | length %}{{ as_text(edges[-1]) }}+
+    {%- else %}{{ as_text(edges[index - 1]) }}-{{ as_text(edges[index]) }}
+    {%- endif %}""",
 }
 
 
@@ -99,55 +136,51 @@ def without_prefix(source: str) -> str:
 
 
 def with_prefix(template: ChatTemplate, config: MetadataConfig, custom_formats: Sequence[str]) -> str:
-    """It takes `metadata`, a dict of values by key. Those of `given_as_written` are not formatted."""
-    if not config.keys and not has_constant_prefix(config):
+    """It takes values by key in `metadata`, or their texts in `written_metadata`. `config` is a `trained_format`."""
+    is_constant = has_constant_prefix(config) and config.condition != "absent"
+    if not config.keys and not is_constant:
         return template.source
-    as_written = given_as_written(config, custom_formats)
-    entries = [
-        _filled(
-            _ENTRY,
-            KEY=_literal(key),
-            LABEL=_literal(format_of(key).label(key, config)),
-            VALUE="value" if key in as_written else _value(key, config),
-        )
-        for key in config.keys
-    ]
+    entries = [_entry(key, config, key in custom_formats) for key in config.keys if key not in config.leave_out]
     joined = f"metalm.entries | join({_literal(config.separator)})"
     opening = f"{{{{- {_literal(template.bos + config.prefix_start)} ~ {joined} ~ {_literal(closing(config))} }}}}"
     if template.bos:
         opening += '\n    {%- set bos_token = "" %}'
     header = _filled(
         _HEADER,
-        KEYS=f"[{', '.join(map(_literal, config.keys))}]",
+        CONTROLS=repr(_beginnings(template.controls.texts.values())),
+        KEYS=repr(config.keys),
         ENTRIES="\n".join(entries),
-        CONDITION="true" if has_constant_prefix(config) else "metalm.entries",
+        CONDITION="true" if is_constant else "metalm.entries",
         OPENING=opening,
     )
-    macros = "".join(macro for call, macro in _MACROS.items() if call in header)
-    return _START + macros + header + _END + template.source
+    macros = [
+        "{%- macro " + name + _filled(body, AS_WRITTEN=_AS_WRITTEN) + "\n{%- endmacro %}\n"
+        for name, body in _MACROS.items()
+        if name == "as_text" or f"{name}(" in header
+    ]
+    return _START + "".join(macros) + header + _END + template.source
 
 
-def given_as_written(config: MetadataConfig, custom_formats: Sequence[str]) -> list[str]:
-    """The keys whose format Jinja cannot compute."""
-    return [key for key in config.keys if key in custom_formats or config.transforms.get(key) == "hash"]
+def _entry(key: str, config: MetadataConfig, is_custom: bool) -> str:
+    steps = value_steps(key, config)
+    is_computed = not is_custom and all(step.function.__name__ in _MACROS for step in steps)
+    return _filled(
+        _ENTRY,
+        KEY=_literal(key),
+        LABEL=_literal(format_of(key).label(key, config)),
+        VALUE=as_expression(steps) if is_computed else _AS_WRITTEN,
+        # A date in words has separators, which may be control tokens.
+        TEXT="text" if is_date(key, config) and not is_custom else "without_controls(text)",
+    )
 
 
-def _value(key: str, config: MetadataConfig) -> str:
-    """An expression for what `MetadataFormat.value` gives."""
-    transform = config.transforms.get(key)
-    written = "metalm_text(value)"
-    if is_date(key, config):
-        count = DATE_PARTS[str(transform or "month")]
-        in_words = key == "timestamp" and key not in config.labels
-        written = f"metalm_date(value, {count}, {_literal(config.separator) if in_words else 'none'})"
-    elif transform == "domain":
-        written = f"metalm_domain({written})"
-    elif isinstance(transform, list):
-        edges = [float(edge) for edge in transform]
-        texts = [as_text(edge) for edge in edges]
-        names = [f"<{texts[0]}", *map("-".join, itertools.pairwise(texts)), f"{texts[-1]}+"]
-        written = f'{json.dumps(names)}[{edges} | select("le", value | float) | list | length]'
-    return f"metalm_unquoted({written})" if key == "url" else written
+def _beginnings(controls: Iterable[str]) -> list[str]:
+    """Tokenizers reserve hundreds of numbered tokens, and one beginning stands for them all.
+
+    >>> _beginnings(["<|reserved_1|>", "<|reserved_2|>", "<h1>"])
+    ['<h1>', '<|reserved_']
+    """
+    return sorted({re.sub(r"^(\D{6,})\d.*", r"\1", text) for text in controls})
 
 
 def _literal(text: str) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from datamodules.chat.template import ChatTemplate
-from datamodules.metadata.config import MetadataConfig
+from datamodules.metadata.config import MetadataConfig, closing
 from datamodules.metadata.formats import format_of
 
 NO_KEY = -1
@@ -58,7 +58,3 @@ def opening(
         in_value |= (token_stops > value_start) & (token_starts < entry_stop)
     is_after_bos = np.arange(len(ids)) >= bool(template.bos)
     return Opening(ids, is_after_bos & (token_stops <= stop), keys, in_value)
-
-
-def closing(config: MetadataConfig) -> str:
-    return config.prefix_end + ("" if config.prefix_end[-1:].isspace() else " ")

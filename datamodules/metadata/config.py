@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
@@ -15,6 +14,7 @@ CONDITIONS: tuple[Condition, ...] = get_args(Condition)
 
 # These act on stored tokens, so changing them does not tokenise anything again.
 _USAGE_SETTINGS = ("probability", "condition", "dropout", "train_on", "leave_out", "cooldown")
+FORMATS_BY_KEY = ("paths", "labels", "transforms", "announce_markers", "tag_start", "tag_end")
 MAX_KEYS = 255
 
 
@@ -122,14 +122,14 @@ class MetadataConfig:
             unknown = [key for key in getattr(self, name) if key not in self.keys]
             if unknown:
                 raise MetalmError(f"metadata.{name} names {unknown[0]!r}. Add it to metadata.keys, {self.keys}.")
-        # Warn only of likely misspellings, since one set of formats may serve several lists of keys.
-        for name in ("paths", "labels", "transforms", "announce_markers", "tag_start", "tag_end"):
+        # Only likely misspellings are refused, since one set of formats may serve several lists of keys.
+        for name in FORMATS_BY_KEY:
             lacking = [key for key in self.keys if key not in getattr(self, name)]
             unknown = [key for key in getattr(self, name) if key not in self.keys]
             for key in unknown:
                 near = suggestion(key.lower(), lacking)
                 if near:
-                    warnings.warn(f"metadata.{name}.{key} is for no configured key.{near}", stacklevel=3)
+                    raise MetalmError(f"metadata.{name}.{key} is for no configured key.{near} Correct or remove it.")
         shares = {"probability": self.probability, "cooldown": self.cooldown}
         shares |= {f"dropout.{key}": share for key, share in self.dropout.items()}
         for name, share in shares.items():
@@ -164,6 +164,33 @@ class MetadataConfig:
 def has_constant_prefix(config: MetadataConfig) -> bool:
     """Whether every prefix is just `prefix_start` and `prefix_end`, as for learnable tokens."""
     return bool(config.prefix_start) and all(key in config.suffix_keys for key in config.keys)
+
+
+def closing(config: MetadataConfig) -> str:
+    """What ends a prefix."""
+    return config.prefix_end + ("" if config.prefix_end[-1:].isspace() else " ")
+
+
+def trained_format(description: Mapping[str, Any]) -> MetadataConfig:
+    """The settings to prompt a model with, from the `metadata` and the `stage_metadata` of its data's description.
+
+    They have no draws and no controls. The keys that no stage showed are left out.
+    """
+    settings = description["metadata"]
+    keys = settings["keys"]
+    format_alone = {name: value for name, value in settings.items() if name not in _USAGE_SETTINGS}
+    for name in FORMATS_BY_KEY:
+        format_alone[name] = {key: value for key, value in settings.get(name, {}).items() if key in keys}
+    stages = [{**MetadataConfig().to_dict(), **settings, **each} for each in description.get("stage_metadata") or [{}]]
+    showing = [stage for stage in stages if stage["condition"] != "absent" and stage["probability"] > 0]
+    shown = {
+        key
+        for stage in showing
+        for key in stage["keys"]
+        if key not in stage["leave_out"] and stage["dropout"].get(key, 0) < 1
+    }
+    never_shown = [key for key in keys if key not in shown]
+    return MetadataConfig(**format_alone, leave_out=never_shown, condition="real" if showing else "absent")
 
 
 def format_settings(config: MetadataConfig) -> dict[str, Any]:

@@ -1,17 +1,17 @@
 """How each key is written, and the registry for users' own formats."""
 
+import contextlib
 import inspect
 import itertools
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote_plus
 
 from datamodules.metadata.config import MetadataConfig
-from datamodules.metadata.dates import PartialDate
+from datamodules.metadata.dates import NoDate
 from datamodules.metadata.document import Span, Spans
-from datamodules.metadata.transforms import date_parts, is_date, transformed
+from datamodules.metadata.transforms import Step, after_steps, is_date, transform_steps, transformed
 
-# Not `calendar.month_name`, which follows the locale.
-_MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 _LABELS = {
     "title": "Title",
     "website_description": "Website Description",
@@ -55,28 +55,27 @@ class MetadataFormat:
 
 class _Url(MetadataFormat):
     def value(self, key: str, value: Any, config: MetadataConfig) -> str:
-        return unquote_plus(super().value(key, value, config))
+        return after_steps(value, value_steps(key, config))
 
 
 class _Timestamp(MetadataFormat):
     """`Year: 2019 | Month: March`, or an ISO date when the key has a label of its own."""
 
     def label(self, key: str, config: MetadataConfig) -> str:
-        return "Year: " if self._in_words(key, config) else super().label(key, config)
+        return "Year: " if _in_words(key, config) else super().label(key, config)
 
     def value(self, key: str, value: Any, config: MetadataConfig) -> str:
-        if not self._in_words(key, config):
-            return super().value(key, value, config)
-        date = PartialDate(*date_parts(key, value, config))
-        parts = [str(date.year)]
-        if date.month is not None:
-            parts.append(f"Month: {_MONTHS[date.month - 1]}")
-        if date.day is not None:
-            parts.append(f"Day: {date.day}")
-        return config.separator.join(parts)
+        return after_steps(value, value_steps(key, config))
 
-    def _in_words(self, key: str, config: MetadataConfig) -> bool:
-        return key not in config.labels and is_date(key, config)
+
+def _in_words(key: str, config: MetadataConfig) -> bool:
+    return key == "timestamp" and key not in config.labels and is_date(key, config)
+
+
+def value_steps(key: str, config: MetadataConfig) -> list[Step]:
+    """How the key's built-in format writes a global value."""
+    steps = transform_steps(key, config, _in_words(key, config))
+    return [*steps, Step(unquote_plus)] if key == "url" else steps
 
 
 class _Entity(MetadataFormat):
@@ -104,13 +103,14 @@ class _Html(MetadataFormat):
 
 
 _DEFAULT = MetadataFormat()
-_formats: dict[str, MetadataFormat] = {
+_BUILT_IN: dict[str, MetadataFormat] = {
     "url": _Url(),
     "timestamp": _Timestamp(),
     "entity": _Entity(),
     "entity_paragraph": _EntityParagraph(),
     "html": _Html(),
 }
+_formats = dict(_BUILT_IN)
 
 
 def register_format(key: str, metadata_format: MetadataFormat) -> None:
@@ -126,6 +126,15 @@ def register_format(key: str, metadata_format: MetadataFormat) -> None:
 
 def format_of(key: str) -> MetadataFormat:
     return _formats.get(key, _DEFAULT)
+
+
+def value_texts(values: Mapping[str, Any], config: MetadataConfig) -> dict[str, str]:
+    """A document's global values as they are written. A date such as `NA` is no value."""
+    texts = {}
+    for key, value in values.items():
+        with contextlib.suppress(NoDate):
+            texts[key] = format_of(key).value(key, value, config)
+    return texts
 
 
 def tag_texts(key: str, spans: Spans, config: MetadataConfig) -> list[str]:
@@ -153,7 +162,7 @@ def _html_tags(spans: Spans, kept: list[str] | None) -> list[str]:
 
 
 def is_custom(key: str) -> bool:
-    return type(format_of(key)).__module__ != __name__
+    return type(format_of(key)) is not type(_BUILT_IN.get(key, _DEFAULT))
 
 
 def custom_formats(config: MetadataConfig) -> dict[str, str]:

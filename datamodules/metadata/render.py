@@ -7,7 +7,7 @@ import numpy as np
 
 from datamodules.metadata.config import MetadataConfig, has_constant_prefix
 from datamodules.metadata.document import Document, Spans, read_document, read_text
-from datamodules.metadata.formats import format_of, tag_texts
+from datamodules.metadata.formats import format_of, tag_texts, value_texts
 
 # At one offset: spans end, then empty spans and ranked tags stand, then spans begin.
 _ENDS, _MIDDLE, _EMPTY_ENDS, _BEGINS = range(4)
@@ -38,13 +38,13 @@ def render(record: Mapping[str, Any], config: MetadataConfig, text_field: str = 
         ```
     """
     document = read_document(record, read_text(record, text_field), config)
+    values = value_texts(document.values, config)
     before: list[str] = []
     after: list[str] = []
     for key in config.keys:
         entries = after if key in config.suffix_keys else before
-        if key in document.values:
-            key_format = format_of(key)
-            entries.append(key_format.label(key, config) + key_format.value(key, document.values[key], config))
+        if key in values:
+            entries.append(format_of(key).label(key, config) + values[key])
         elif key in document.spans and config.announce:
             entries.append(config.announce_markers.get(key, key))
     pieces = []

@@ -6,7 +6,6 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from datamodules.errors import RecordError
 from datamodules.metadata.dates import PartialDate, parse_date
 
-_HAS_HOST = re.compile(r"([a-z][a-z0-9+.\-]*:)?//", re.IGNORECASE)
 _YEAR = r"((?:19|20)\d\d)"
 _MONTH = r"(0?[1-9]|1[0-2]|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 # The most exact first. A year alone is left out: /2019/ is as often a product or an identifier.
@@ -68,7 +67,8 @@ def _split(url: str) -> SplitResult:
     url = url.strip()
     if url.lower().startswith(("mailto:", "urn:", "data:", "doi:", "about:", "javascript:")):
         return urlsplit("")
+    has_host = re.match(r"([a-z][a-z0-9+.\-]*:)?//", url, re.IGNORECASE)
     try:
-        return urlsplit(url if _HAS_HOST.match(url) else f"//{url}")
+        return urlsplit(url if has_host else f"//{url}")
     except ValueError:
         return urlsplit("")

@@ -5,15 +5,16 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, ClassVar, get_args
 
-from datamodules.chat.choosing import chat_template
+from datamodules.chat.choosing import chat_template, reads_the_clock, today
 from datamodules.chat.exported import with_prefix
+from datamodules.chat.template import ChatTemplate
 from datamodules.errors import MetalmError, require_choice
 from datamodules.examples.affixes import Affixes
 from datamodules.examples.assembly import Assembler
 from datamodules.examples.conversations import ChatAssembler, TurnPolicy
 from datamodules.examples.fitting import LongExamples
 from datamodules.examples.table import ExampleTable
-from datamodules.metadata.config import MetadataConfig
+from datamodules.metadata.config import MetadataConfig, trained_format
 from datamodules.metadata.formats import is_custom
 from datamodules.objectives.causal import CausalObjective
 from datamodules.objectives.objective import Objective
@@ -30,9 +31,12 @@ class ChatSpec(DataSpec):
     chat_template: str | None = None
     long_examples: LongExamples = "cut"
     seq_len: int = 1024
+    # This is not an argument. It is the day on which the run began, which a template writes for today's date.
+    date: str = dataclasses.field(default_factory=today)
 
     task: ClassVar[str] = "causal_lm"
     takes_tags: ClassVar[bool] = False
+    kept_on_resume: ClassVar[tuple[str, ...]] = ("date",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -41,22 +45,25 @@ class ChatSpec(DataSpec):
         if any(stage.metadata.suffix_keys for stage in self.stage_settings()):
             raise MetalmError("A conversation's metadata goes before it. Remove data.metadata.suffix_keys.")
 
+    def template(self, vocabulary: Vocabulary) -> ChatTemplate:
+        """Runs before order 3 recorded no date."""
+        return chat_template(vocabulary, self.chat_template, self.date if self.order >= 3 else None)
+
     def corpus(self, source: Source, role: str) -> ChatCorpus:
         return ChatCorpus(source=source, role=role, options=self.read, messages_field=self.messages_field)
 
     def for_vocabulary(self, corpus: Corpus, vocabulary: Vocabulary) -> Corpus:
         assert isinstance(corpus, ChatCorpus)
-        template = chat_template(vocabulary, self.chat_template)
-        if template.end_of_turn_id is None:
-            warnings.warn(
+        template = self.template(vocabulary)
+        if template.end_of_turn_id is None and self.order >= 3:
+            raise MetalmError(
                 "The chat template ends the assistant's turn with no special token, so generation cannot tell where "
-                "to stop. Give another in data.chat_template, or list its end marker in data.metadata.special_tokens.",
-                stacklevel=1,
+                "to stop. Give another in data.chat_template, or list its end marker in data.metadata.special_tokens."
             )
-        if "strftime_now" in template.source:
+        if reads_the_clock(template.source):
             warnings.warn(
-                "The chat template writes today's date, so conversations that are prepared on another day have other "
-                "tokens. To resume exactly, keep data.cache_dir, or give a data.chat_template with a fixed date.",
+                "The chat template writes today's date, and this run began before metalm recorded its first date. "
+                "To resume with the same tokens, keep data.cache_dir.",
                 stacklevel=1,
             )
         # Only the tokens that the template can write, so that adding a marker tokenises nothing again.
@@ -72,16 +79,18 @@ class ChatSpec(DataSpec):
     def assembler(
         self, table: ExampleTable, affixes: Affixes, vocabulary: Vocabulary, config: MetadataConfig
     ) -> Assembler:
-        template = chat_template(vocabulary, self.chat_template)
+        template = self.template(vocabulary)
         return ChatAssembler(table, affixes, vocabulary, config, self.seed, self.controlled_keys, template)
 
     def objective(self, assembler: Assembler, vocabulary: Vocabulary, classes: dict[str, int]) -> Objective:
         return CausalObjective(assembler, vocabulary.pad_id)
 
     def described(self, vocabulary: Vocabulary) -> dict[str, Any]:
-        template = chat_template(vocabulary, self.chat_template)
+        template = self.template(vocabulary)
         custom_formats = [key for key in self.metadata.keys if is_custom(key)]
-        exported = with_prefix(template, self.written_metadata, custom_formats)
+        stages = [stage.metadata for stage in self.stages or ()]
+        config = trained_format({"metadata": self.written_metadata.to_dict(), "stage_metadata": stages})
+        exported = with_prefix(template, config, custom_formats)
         return {
             "objective": "chat",
             "end_of_turn_id": template.end_of_turn_id,

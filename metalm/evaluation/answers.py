@@ -63,7 +63,9 @@ def answer_with(
     """
     items = task.items
     contexts = few_shot_contexts(task, examples or task, shots, seed)
-    openings = [_opening(scorer, item, metadata) for item in items]
+    openings = [
+        scorer.own_opening(item.record, item.place) if metadata is None else scorer.opening(metadata) for item in items
+    ]
     requests: list[Request] = []
     cut = np.zeros(len(items), bool)
     for number, text, targets in _encoded_choices(scorer, items, contexts):
@@ -95,16 +97,6 @@ def answer_with(
         cut=cut,
         prefixed=np.array([len(opening) > 1 for opening in openings]),
     )
-
-
-def _opening(scorer: Scorer, item: Item, metadata: Mapping[str, Any] | None) -> np.ndarray:
-    if metadata is not None:
-        return scorer.opening(metadata)
-    values = scorer.own_values(item.record, item.place)
-    try:
-        return scorer.opening(values)
-    except MetalmError as error:
-        raise MetalmError(f"{item.place}: {error}") from None
 
 
 def few_shot_contexts(task: Task, examples: Task, shots: int, seed: int = 0) -> list[str]:

@@ -1,5 +1,6 @@
 """A causal model, with the tokenizer and the metadata format that it was trained with."""
 
+import dataclasses
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ import lightning as L
 import numpy as np
 
 from datamodules.errors import MetalmError, RecordError, require_at_least
-from datamodules.metadata.config import MetadataConfig, format_settings
+from datamodules.metadata.config import MetadataConfig, trained_format
 from datamodules.metadata.document import read_document
 from datamodules.modules.causal_lm import MetadataDataModule
 from datamodules.prompts import opening_tokens
@@ -48,9 +49,9 @@ class Scorer:
             stored = {"metadata": {"keys": list(keys)}, "seq_len": self._default_seq_len()}
         self.seq_len: int = stored["seq_len"] if seq_len is None else seq_len
         require_at_least("seq_len", self.seq_len, 4)
-        # Keep only the format. Training's condition and its random dropping of metadata do not apply to scoring.
-        trained_with = MetadataConfig.from_dict(stored["metadata"])
-        self.config = MetadataConfig.from_dict(format_settings(trained_with))
+        self.as_trained = trained_format(stored)
+        # Values that the caller gives are written even if training never showed their keys.
+        self.config = dataclasses.replace(self.as_trained, condition="real", leave_out=[])
         self.vocabulary = Vocabulary(self.module.tokenizer, self.config.special_tokens)
         if self.vocabulary.bos_id is None:
             raise MetalmError("The tokenizer has no BOS or EOS token to open a text with. Set its eos_token.")
@@ -78,16 +79,24 @@ class Scorer:
             raise MetalmError(f"{place}: {error}\nFix the record, or give the metadata to use.") from None
         return {key: value for key, value in values.items() if key not in self.config.suffix_keys}
 
+    def own_opening(self, record: Mapping[str, Any], place: str) -> np.ndarray:
+        """BOS and the prefix that training would give this record."""
+        values = self.own_values(record, place)
+        try:
+            return self._opening(values, self.as_trained)
+        except MetalmError as error:
+            raise MetalmError(f"{place}: {error}") from None
+
     def opening(self, values: Mapping[str, Any]) -> np.ndarray:
         """BOS and the prefix."""
         if not isinstance(values, Mapping):
             raise MetalmError(f"metadata is {values!r}. Give values by key, as in {{url: example.org}}, or {{}}.")
-        name = json.dumps(dict(values), default=str) if values else ""
+        return self._opening(values, self.config) if values else np.array([self.vocabulary.bos_id], np.int32)
+
+    def _opening(self, values: Mapping[str, Any], config: MetadataConfig) -> np.ndarray:
+        name = json.dumps([dict(values), config is self.config], default=str)
         if name not in self._openings:
-            tokens = [self.vocabulary.bos_id]
-            if values:
-                tokens = opening_tokens(values, (), self.vocabulary, self.config, self.seq_len)
-            self._openings[name] = np.array(tokens, np.int32)
+            self._openings[name] = np.array(opening_tokens(values, (), self.vocabulary, config, self.seq_len), np.int32)
         return self._openings[name]
 
     def request(self, opening: np.ndarray, text: np.ndarray, targets: int) -> Request:

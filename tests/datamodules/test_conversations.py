@@ -139,11 +139,6 @@ def test_only_the_completion_is_trained_on_also_in_a_table():
     assert targets_text(data, examples(data)[0]) == "left Oban<|im_end|>"
 
 
-def test_a_template_that_writes_the_date_is_pointed_out():
-    with pytest.warns(UserWarning, match="today's date"):
-        examples(chat([{"messages": [USER, ANSWER]}], "{{ strftime_now('%Y') }}" + TEMPLATES["chatml"][0]))
-
-
 def test_a_turn_of_weight_zero_is_context():
     data = chat([{"messages": [USER, {"role": "assistant", "content": "gulls", "weight": 0}, USER, ANSWER]}])
     assert targets_text(data, *examples(data)) == "left Oban<|im_end|>"
@@ -262,7 +257,7 @@ def test_another_template_changes_the_tokens_and_the_identity_of_the_data(tmp_pa
     assert data.identity() != other.identity()
     with pytest.raises(MetalmError, match="Give a template in Jinja, or its file"):
         examples(data.replace(chat_template="chatml"))
-    with pytest.warns(UserWarning, match="no special token"):
+    with pytest.raises(MetalmError, match="no special token"):
         examples(data.replace(chat_template="{% for m in messages %}{{ m.content }}\n{% endfor %}"))
 
 

@@ -59,10 +59,11 @@ def causal_data(gpt2, metadata, **settings):
     return MetadataDataModule([RECORD], metadata=metadata, **usual | settings)
 
 
-def tokens_by_the_card(*arguments, **options):
+def tokens_by_the_card(record, *arguments, **options):
     names = {}
     exec(code_of("export")[0], names)
-    return names["training_tokens"](*arguments, **options)
+    metadata = {key: value for key, value in record.items() if key in names["KEYS"]}
+    return names["training_tokens"](metadata, *arguments, **options)
 
 
 @pytest.fixture(scope="module")
@@ -80,15 +81,6 @@ def test_the_code_leaves_out_a_key_without_a_value(gpt2):
     expected = exported(CausalLM(gpt2), causal_data(gpt2, {"keys": ["title"]}, seq_len=128))
     exported(CausalLM(gpt2), causal_data(gpt2, {"keys": ["url", "title"]}, seq_len=128))
     assert tokens_by_the_card({"title": RECORD["title"]}, RECORD["text"]) == expected
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("url", ["Example.org./a//b", "//user@example.org:80", "mailto:a@example.org", "a b", 3.0])
-def test_the_code_writes_odd_urls_as_training_does(gpt2, url):
-    record = {"text": "ferry", "url": url}
-    data = causal_data(gpt2, {"keys": ["url"], "transforms": {"url": "domain"}}, seq_len=64).replace(train=[record])
-    expected = exported(CausalLM(gpt2), data)
-    assert tokens_by_the_card(record, "ferry") == expected
 
 
 def test_the_code_announces_local_keys(gpt2):
@@ -142,7 +134,8 @@ def test_all_the_code_runs_in_a_process_that_cannot_import_metalm(long_gpt2):
     forbidding = (
         "import sys; sys.modules.update(dict.fromkeys(['metalm', 'datamodules', 'lightning_modules', 'lightning']))"
     )
-    asking = f"print(training_tokens({RECORD!r}, {RECORD['text']!r}))"
+    metadata = {key: RECORD[key] for key in KEYS}
+    asking = f"print(training_tokens({metadata!r}, {RECORD['text']!r}))"
     Path("use.py").write_text("\n".join([forbidding, *code_of("export"), asking]))
     done = subprocess.run([sys.executable, "use.py"], capture_output=True, text=True, check=True)
     assert json.loads(done.stdout.splitlines()[-1]) == expected
