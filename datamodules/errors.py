@@ -15,7 +15,8 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
-def _made_printable(record: logging.LogRecord) -> bool:
+def made_safe(record: logging.LogRecord) -> bool:
+    """A logging filter. A message may reach a terminal, or a job's log file."""
     record.msg = printable(without_secrets(record.getMessage()))
     record.args = None
     return True
@@ -23,7 +24,7 @@ def _made_printable(record: logging.LogRecord) -> bool:
 
 # A child of Lightning's logger, so that it shares that logger's handlers and level.
 log = logging.getLogger("lightning.pytorch.metalm")
-log.addFilter(_made_printable)
+log.addFilter(made_safe)
 
 
 class MetalmError(ValueError):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 # A password may hold `@` or `/`. A colon before a port, a drive's slash or fsspec's `::` begins none.
-_USER = re.compile(r"(\w+)://(?:[^/\s:@\[]*:(?![:/]|\d+[/?])[^\s@]*@)?(?:[^/\s?]*@)?")
+_USER = re.compile(r"\b(\w+)://(?:[^/\s:@\[]*:(?![:/]|\d+[/?])[^\s@]*@)?(?:[^/\s?]*@)?")
 # In these, what stands before the `@` is a container or a repository.
 _WITHOUT_USERS = {"abfs", "abfss", "az", "wasb", "wasbs", "oci", "hf", "github"}
 # Outside HTTP, a question mark alone is a wildcard.

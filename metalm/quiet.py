@@ -3,6 +3,8 @@
 import logging
 import warnings
 
+from datamodules.errors import made_safe
+
 _HARMLESS = (
     # The last step of a run is always logged.
     r"The number of training batches \(\d+\) is smaller than the logging interval",
@@ -22,4 +24,6 @@ def _is_not_noise(record: logging.LogRecord) -> bool:
 def quieten() -> None:
     for message in _HARMLESS:
         warnings.filterwarnings("ignore", message)
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_not_noise)
+    notices = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    notices.addFilter(_is_not_noise)
+    notices.addFilter(made_safe)  # Lightning names a checkpoint by its whole URL.

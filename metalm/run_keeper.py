@@ -11,7 +11,6 @@ from callbacks.checkpointing.checkpoints import Checkpoints
 from callbacks.checkpointing.folder import CheckpointFolder
 from callbacks.export import Export
 from datamodules.errors import MetalmError
-from datamodules.redaction import without_secrets
 from metalm.locks import InUse
 from metalm.resuming import Start, find_start
 from metalm.run_logs import carry_on_logs, keep_csv_rows
@@ -79,8 +78,9 @@ class RunKeeper:
             for step, damage in self._start.damaged.items():
                 folder.set_aside(step, damage)
         if self._start.finished:
-            name = without_secrets(trainer.log_dir)
-            rank_zero_info(f"The run {name} has already finished, at step {trainer.global_step}. It is left as it is.")
+            rank_zero_info(
+                f"The run {trainer.log_dir} has already finished, at step {trainer.global_step}. It is left as it is."
+            )
             return None
         self._interrupted = (trainer.lightning_module, folder)
         loop()

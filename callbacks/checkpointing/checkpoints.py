@@ -296,5 +296,5 @@ class Checkpoints(Checkpoint):
 
     def _leave(self, trainer: L.Trainer) -> None:
         self._shards.wait()
-        rank_zero_info(f"\nStopped at step {trainer.global_step}, and saved {without_secrets(self.last_model_path)}")
+        rank_zero_info(f"\nStopped at step {trainer.global_step}, and saved {self.last_model_path}")
         leave(trainer, self._stopping)

@@ -46,7 +46,7 @@ def score(arguments: Sequence[str]) -> None:
         return
     is_csv = output.endswith(".csv")
     _write(output, csv_text(frame) if is_csv else frame.to_json(orient="records", lines=True, force_ascii=False))
-    print(f"The losses of {len(frame):,} records are in {output}")
+    print(f"The losses of {len(frame):,} records are in {without_secrets(output)}")
 
 
 def evaluate(arguments: Sequence[str]) -> None:
@@ -105,7 +105,7 @@ def harness(arguments: Sequence[str]) -> None:
         results |= {name: shareable(results[name]) for name in ("config", "configs")}
         path = f"{own['output'] or new_folder('runs/harness')}/results.json"
         _write(path, json.dumps(results, indent=1, default=str))
-        print(f"The results are in {path}")
+        print(f"The results are in {without_secrets(path)}")
 
 
 def _parser(command: str, function: Callable[..., Any], own: set[str]) -> ArgumentParser:
@@ -154,7 +154,7 @@ def _named_sources(arguments: Sequence[str]) -> dict[str, str]:
 def _publish(report: Any, folder: str) -> None:
     Console().print(report)
     report.save(folder)
-    print(f"The report is {folder}/report.html, and each item's result is in report_tables/items.csv.")
+    print(f"The report is {without_secrets(folder)}/report.html, and each item's result is in report_tables/items.csv.")
 
 
 def _write(path: str, text: str) -> None:
