@@ -88,6 +88,9 @@ def run_all(executor: Executor, jobs: Sequence[Callable[[], None]], activity: st
 def _end_with_parent(parent: int) -> None:
     """A killed parent cannot end its workers, which would go on holding their locks."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the workers too, but only the parent handles it.
+    tqdm.set_lock(
+        threading.RLock()
+    )  # Its own lock is a semaphore, which Python reports as leaked if a worker is killed.
 
     def watch() -> None:
         while os.getppid() == parent:

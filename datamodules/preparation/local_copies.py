@@ -47,7 +47,7 @@ def _files(url: str) -> list[SourceFile]:
         raise MetalmError(f"{without_secrets(url)}: a folder cannot be listed over HTTP. Give a Hub name, or fetch it.")
     filesystem.invalidate_cache()
     with reading(without_secrets(url)):
-        files = listed_files(filesystem, {entry["name"]: entry for entry in filesystem.ls(path, detail=True)})
+        files = listed_files(url, filesystem, {entry["name"]: entry for entry in filesystem.ls(path, detail=True)})
     if not any(posixpath.basename(file.path) in _CONFIG_FILES for file in files):
         raise MetalmError(f"{without_secrets(url)} holds no model or tokenizer. Give an export or a .ckpt file.")
     return files

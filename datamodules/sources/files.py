@@ -36,6 +36,7 @@ class SourceFile:
     fs: Any = None
     info: Mapping[str, Any] | None = field(default=None, compare=False)  # What its server said when it was found.
     is_from_listing: bool = False  # Whether `info` came with those of the other files in its folder.
+    host: str = ""  # The server or the archive that `path` is within.
 
     def open(self) -> IO[bytes]:
         return open(self.path, "rb") if self.fs is None else self.fs.open(self.path, "rb")
@@ -46,7 +47,7 @@ class SourceFile:
         if self.fs is None:
             return local_identity(self.path)
         is_web = isinstance(self.fs, WebFiles)
-        return f"{self.name}?{self.path.partition('?')[2]}" if is_web else self.fs.unstrip_protocol(self.path)
+        return f"{self.name}?{self.path.partition('?')[2]}" if is_web else f"{self.fs.protocol} {self.host} {self.path}"
 
     def stamp(self) -> "Stamp":
         with reading(self.name):
@@ -97,12 +98,8 @@ def reading(name: str) -> Iterator[None]:
         response = getattr(error.__cause__, "response", None)
         if isinstance(response, dict) and "ResponseMetadata" in response:
             cause += f" (status {response['ResponseMetadata'].get('HTTPStatusCode')})"
-        remedy = (
-            "the network, your access to it, and that it is whole"
-            if "://" in name
-            else "that it is whole and that you may read it"
-        )
-        raise MetalmError(f"{name}: cannot be read: {cause}. Check {remedy}.") from error
+        access = "the network, your access to it," if "://" in name else "that you may read it,"
+        raise MetalmError(f"{name}: cannot be read: {cause}. Check {access} and that it is whole.") from error
 
 
 def find_files(
@@ -188,6 +185,12 @@ def filesystem_of(url: str) -> tuple[Any, str]:
         raise MetalmError(f"{without_secrets(url)}: fsspec cannot open this kind of URL: {error}") from error
 
 
+def host_of(location: str) -> str:
+    """A URL's server or bucket, or the archive that it names after `::`. A local path has none."""
+    inner, _, archive = without_secrets(location).partition("::")
+    return archive or inner.partition("://")[2].partition("/")[0]
+
+
 def _remote(url: str, choose: _Choose) -> list[SourceFile]:
     name = without_secrets(url)
     fs, path = filesystem_of(url)
@@ -197,7 +200,9 @@ def _remote(url: str, choose: _Choose) -> list[SourceFile]:
         return [SourceFile(name, path, fs)]
 
     def in_folder(folder: str) -> dict[str, SourceFile]:
-        found = {file.path[len(folder) :].lstrip("/"): file for file in listed_files(fs, fs.find(folder, detail=True))}
+        found = {
+            file.path[len(folder) :].lstrip("/"): file for file in listed_files(url, fs, fs.find(folder, detail=True))
+        }
         return {below: file for below, file in found.items() if "/." not in f"/{below}"}
 
     fs.invalidate_cache()
@@ -210,22 +215,23 @@ def _remote(url: str, choose: _Choose) -> list[SourceFile]:
             raise
         info = {"type": None}
     if info["type"] == "file":
-        return [SourceFile(name, path, fs, info)]
+        return [SourceFile(name, path, fs, info, host=host_of(url))]
     if info["type"] == "directory":
         return _required(name, choose(name, in_folder(path)))
     matches = fs.glob(path, detail=True)
     if not matches:
         raise MetalmError(f"{name}: no such file or folder. Check the URL, and your access to it.")
-    files = listed_files(fs, matches)
+    files = listed_files(url, fs, matches)
     for folder in _innermost((each for each, info in matches.items() if info["type"] == "directory"), matches):
         files += choose(without_secrets(fs.unstrip_protocol(folder)), in_folder(folder))
     return _required(name, files)
 
 
-def listed_files(fs: Any, listing: Mapping[str, Any]) -> list[SourceFile]:
-    """The files among the entries, by path, that a file system listed."""
+def listed_files(url: str, fs: Any, listing: Mapping[str, Any]) -> list[SourceFile]:
+    """The files among the entries, by path, that the file system of a URL listed."""
+    host = host_of(url)
     return [
-        SourceFile(without_secrets(fs.unstrip_protocol(path)), path, fs, info, is_from_listing=True)
+        SourceFile(without_secrets(fs.unstrip_protocol(path)), path, fs, info, is_from_listing=True, host=host)
         for path, info in sorted(listing.items())
         if info["type"] != "directory"
     ]

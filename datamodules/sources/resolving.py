@@ -8,7 +8,7 @@ from typing import Any
 
 from datamodules.errors import MetalmError
 from datamodules.redaction import without_secrets
-from datamodules.sources.files import SourceFile, find_files
+from datamodules.sources.files import SourceFile, find_files, host_of
 from datamodules.sources.hub import is_hub_name
 from datamodules.sources.in_memory import checked_rows
 from datamodules.sources.options import HubDataset, ReadOptions, Source
@@ -28,7 +28,7 @@ def resolve(
     locations = file_locations(source)
     if not locations:
         return as_hub_dataset(source) or checked_rows(source)
-    hosts = {"", *map(_host, locations)}
+    hosts = {"", *map(host_of, locations)}
     others = [(role, _identities(other, options, role, hosts)) for other, role in excluded]
     files = find_files(locations, options, split, settled=set().union(*(named for _, named in others)))
     own = {file.identity for file in files}
@@ -65,13 +65,8 @@ def _identities(source: Source, options: ReadOptions, split: str, hosts: set[str
     """Those of its files that are on one of the hosts. No other is asked."""
     files = []
     for location in file_locations(source):
-        if _host(location) in hosts:
+        if host_of(location) in hosts:
             # What is wrong with it is said when it is read. Test data need not be there while a model trains.
             with contextlib.suppress(MetalmError):
                 files += find_files([location], options, split)
     return {file.identity for file in files}
-
-
-def _host(location: str) -> str:
-    """A URL's server or bucket. A local path has none."""
-    return without_secrets(location).partition("://")[2].partition("/")[0]

@@ -6,12 +6,14 @@ import glob
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 # A store's name begins with the key of its shard, or of its tokenizer. Those of format 1 had no key in common.
 STORE_NAME = re.compile(
     r"(?:(?P<key>(?:v\d+-)?[0-9a-f]{24})-(?:text|metadata|examples|index|tokenizer|model)(?:-[0-9a-f]{24})?"
     r"|(?:tokens|chunks|examples)-[0-9a-f]{24})(?:\.partial|\.lock)?"
 )
+_HIDDEN = re.compile(r"\.|lost\+found$")
 _OF_A_CACHE = re.compile(
     rf"(?:^|/)(?:{STORE_NAME.pattern}|(?:locks|in-use|listings|revisions)/(?:v\d+-)?[0-9a-f]{{24,32}}(?:\.\w+)*)$"
 )
@@ -27,7 +29,7 @@ def matches_of(pattern: str) -> list[str]:
     """What `glob.glob` gives with `recursive`."""
     parts = pattern.split("/")
     if "**" not in parts:
-        matches = [path for path in glob.glob(pattern) if not _is_of_a_cache(path)]
+        matches = [path for path in glob.glob(pattern) if not _is_of_a_cache(path) and not _leads_back(path)]
         return sorted(matches, key=lambda path: (os.path.islink(path), path))
     index = parts.index("**")
     above, below = "/".join([*parts[:index], ""]), "/".join(parts[index + 1 :])
@@ -46,13 +48,12 @@ def local_identity(path: str) -> str:
 
 def _walk(top: str) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
     """Each folder with its entries. A link to a folder is followed once, and last, unless it leads back up."""
-    real_top = os.path.realpath(top)
     waiting = collections.deque([top])
     followed = set()
     while waiting:
         folder = waiting.popleft()
         with os.scandir(folder or ".") as scan:
-            entries = [entry for entry in scan if not entry.name.startswith(".") and not _is_of_a_cache(entry.path)]
+            entries = [entry for entry in scan if not _HIDDEN.match(entry.name) and not _is_of_a_cache(entry.path)]
         entries.sort(key=lambda entry: entry.name)
         yield folder, entries
         for entry in entries:
@@ -63,10 +64,18 @@ def _walk(top: str) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
                 waiting.appendleft(path)
                 continue
             link = os.path.join(os.path.realpath(folder), entry.name)
-            target = os.path.join(os.path.realpath(path), "")
-            if link not in followed and not link.startswith(target) and not f"{real_top}/".startswith(target):
+            if link not in followed and not _leads_back(path) and not _holds(path, top):
                 followed.add(link)
                 waiting.append(path)
+
+
+def _leads_back(path: str) -> bool:
+    """Whether it is a link to a folder that it is in."""
+    return os.path.islink(path) and _holds(path, os.path.dirname(path))
+
+
+def _holds(folder: str, other: str) -> bool:
+    return Path(os.path.realpath(other)).is_relative_to(os.path.realpath(folder))
 
 
 def _is_of_a_cache(path: str) -> bool:

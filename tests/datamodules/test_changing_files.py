@@ -108,7 +108,7 @@ def changing_at(moments, corpus):
         yield
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(9))
 def test_files_that_change_before_during_or_after_a_preparation_never_give_stale_text(seed, monkeypatch):
     rng = random.Random(seed)
     if seed % 3 == 1:

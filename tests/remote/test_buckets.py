@@ -67,7 +67,7 @@ def test_a_run_in_s3_asks_a_few_times_for_a_checkpoint_and_never_for_a_step(s3):
     assert logged_steps("s3://bucket/c") == list(range(1, 25))
 
 
-def test_a_warm_start_lists_a_folder_once_and_outlasts_a_refusal(s3):
+def test_a_warm_start_lists_a_folder_once_and_stops_at_a_refusal(s3):
     s3.files.pipe({f"bucket/news/{number}.jsonl": lines(str(number)) for number in range(20)})
     s3.refusal = "403 Forbidden"
     with pytest.raises(metalm.MetalmError, match="status 403"):
@@ -78,7 +78,8 @@ def test_a_warm_start_lists_a_folder_once_and_outlasts_a_refusal(s3):
     assert examples("s3://bucket/news") == 20
     assert len(s3.requests) <= 3, s3.requests
     s3.refusal = "403 Forbidden"
-    assert examples("s3://bucket/news") == 20
+    with pytest.raises(metalm.MetalmError, match="status 403"):
+        examples("s3://bucket/news")
     s3.refusal = None
     assert examples("s3://bucket/news/1*.jsonl") == 11
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import fsspec
@@ -77,7 +78,7 @@ def test_a_link_leads_out_of_the_folder_but_not_above_it():
     save("beside.txt", "not linked")
     os.symlink("../elsewhere", "corpus/more")
     os.symlink("..", "corpus/above")
-    assert texts("corpus") == ["a.jsonl", "linked"]
+    assert texts("corpus") == texts("corpus/*") == texts("corpus/**") == ["a.jsonl", "linked"]
 
 
 def test_a_link_that_is_named_for_a_split_takes_its_file_out_of_training():
@@ -106,6 +107,16 @@ def test_a_remote_file_that_is_named_for_validation_is_left_out(tmp_path):
     root = f"memory://{tmp_path.name}"
     fsspec.filesystem("memory").put(corpus("0.jsonl 1.jsonl"), root, recursive=True)
     assert texts(root, excluded=[(f"{root}/1.jsonl", "validation")]) == ["0.jsonl"]
+
+
+def test_files_of_one_name_in_two_archives_are_not_the_same_file():
+    corpus("0.jsonl 1.jsonl")
+    for name in ("train", "validation"):
+        shutil.make_archive(name, "zip", ".", "corpus")
+    excluded = [("zip://corpus/1.jsonl::validation.zip", "validation")]
+    assert texts("zip://corpus/*::train.zip", excluded=excluded) == ["0.jsonl", "1.jsonl"]
+    assert texts("zip://corpus/*::validation.zip", excluded=excluded) == ["0.jsonl"]
+    assert len(data_module("zip://corpus/*::train.zip").pipeline.split("train")) == 2
 
 
 def test_the_very_same_source_is_kept_and_one_that_would_be_emptied_is_refused():
