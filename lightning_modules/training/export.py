@@ -31,7 +31,7 @@ from lightning_modules.network.peft_folders import (
 )
 from lightning_modules.network.quantized import QUANTIZATIONS
 from lightning_modules.training.model_card import model_card
-from lightning_modules.training.portable import adapt_config, adapt_tokenizer, portable_weights
+from lightning_modules.training.portable import adapt_config, adapt_tokenizer, portable_weights, without_paths
 from lightning_modules.training.quantized_export import add_restored_layers, plain_state
 
 _CARD = "README.md"
@@ -173,7 +173,7 @@ def _write_adapters(trained: Trained, folder: Path, base: str) -> dict[str, Any]
     state = _host_state(trained)
     require_unchanged_base(base, trained.auto_class, trained.settings, state, trained.adapters)
     shapes = write_peft_folder(folder, model, state, Lora(**trained.settings["lora"]), trained.adapters, base, task)
-    changes = dict(trained.settings["config"] or {})
+    changes = without_paths(trained.settings["config"] or {})
     if task == "classification":
         changes.pop("num_labels", None)
         changes |= {name: getattr(model.config, name) for name in _CLASSIFIER_CONFIG}

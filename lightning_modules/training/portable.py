@@ -4,6 +4,7 @@ Version 4 ignores the settings that version 5 renamed, and takes its defaults fo
 reads the old names, so the files get both.
 """
 
+import copy
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -47,17 +48,20 @@ def portable_weights(
 def adapt_config(folder: Path, config: Any, changes: Mapping[str, Any]) -> bool:
     """Rewrite the saved config.json with these changes. Says whether version 4's names can describe the model."""
     path = folder / "config.json"
-    settings = _without_paths(json.loads(path.read_text(encoding="utf-8"))) | dict(changes)
+    settings = _read(path) | dict(changes)
     with_both = _with_old_names(settings)
-    # Version 5 prefers some old names, so they are written only if it still reads the same positions from them.
-    are_alike = _positions(type(config), with_both) == _positions(type(config), settings)
+    try:
+        # Version 5 prefers some old names, so they are written only if it still reads the same positions from them.
+        are_alike = with_both == settings or _positions(config, with_both) == _positions(config, settings)
+    except Exception:  # A config's class may refuse names that it never had, in any way.
+        are_alike = False
     _write(path, with_both if are_alike else settings)
     return are_alike
 
 
-def _positions(config_class: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
-    config = config_class.from_dict(json.loads(json.dumps(settings)))
-    parameters = getattr(config.get_text_config(), "rope_parameters", None) or {}
+def _positions(config: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    read = type(config).from_dict(copy.deepcopy(settings))
+    parameters = getattr(read.get_text_config(), "rope_parameters", None) or {}
     return {name: value for name, value in parameters.items() if name != "type"}
 
 
@@ -70,6 +74,8 @@ def _with_old_names(config: Mapping[str, Any]) -> dict[str, Any]:
     model_type = config.get("model_type", "")
     if model_type == "qwen3_moe" and "num_local_experts" in config:
         old["num_experts"] = config["num_local_experts"]
+    if model_type == "granitemoehybrid" and config.get("layer_types"):
+        old["layer_types"] = ["attention" if layer == _FULL else "mamba" for layer in config["layer_types"]]
     if model_type.startswith("modernbert"):
         layers = config["layer_types"]
         old["global_attn_every_n_layers"] = [*layers, _FULL].index(_FULL, 1)
@@ -96,7 +102,7 @@ def _old_rope_settings(model_type: str, parameters: Mapping[str, Any]) -> dict[s
 def adapt_tokenizer(folder: Path, tokenizer: Any) -> None:
     """Rewrite the tokenizer_config.json that `tokenizer` was saved with."""
     path = folder / "tokenizer_config.json"
-    settings = _without_paths(json.loads(path.read_text(encoding="utf-8")))
+    settings = _read(path)
     if isinstance(settings.get("extra_special_tokens"), list):  # To version 4 that name means a dict.
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     if (folder / "tokenizer.json").exists() and not hasattr(tokenizer, "src_lang"):
@@ -111,16 +117,17 @@ def adapt_tokenizer(folder: Path, tokenizer: Any) -> None:
     _write(path, settings)
 
 
-def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """By the names of the entries, since a label or a token may look like a path, and must stay as it is."""
-    return {
-        name: _without_paths(value)
-        if isinstance(value, dict)
-        else shareable(value)
-        if name.endswith(_PATH_ENDINGS)
-        else value
-        for name, value in settings.items()
-    }
+def without_paths(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Paths are found by the names of their entries, since a label or a token may look like one."""
+    return {name: shareable(value) if name.endswith(_PATH_ENDINGS) else value for name, value in entries.items()}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    def converted(entries: dict[str, Any]) -> Any:
+        # Version 5 writes infinity as {"__float__": "Infinity"}.
+        return float(entries["__float__"]) if "__float__" in entries else without_paths(entries)
+
+    return json.loads(path.read_text(encoding="utf-8"), object_hook=converted)
 
 
 def _write(path: Path, settings: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ import pandas as pd
 from scipy import stats
 
 from datamodules.errors import MetalmError
+from datamodules.redaction import shareable
 from datamodules.sources import Source
 from lightning_modules.causal_lm import CausalLM
 from metalm.evaluation.answers import Answers, answer_with
@@ -71,10 +72,10 @@ def evaluate(
         )
         for task in loaded
     }
-    origins = [f"{task.name}: {len(task.items):,} items from {task.items[0].place} on" for task in loaded]
+    origins = [f"{task.name}: {len(task.items):,} items from {shareable(task.items[0].place)} on" for task in loaded]
     settings = {
         "kind": "evaluation",
-        "model": str(model) if isinstance(model, str | Path) else None,
+        "model": shareable(model) if isinstance(model, str | Path) else None,
         "setup": {
             "model": provenance.model_text(scorer.module, model),
             "tasks": "; ".join(origins),

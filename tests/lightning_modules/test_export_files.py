@@ -78,6 +78,14 @@ def test_a_config_has_the_old_names_too(model_type, config, old_names):
     assert f"transformers {transformers.__version__}" in card and "4.57 reads them too" in card
 
 
+def test_an_infinite_setting_is_a_plain_number():
+    config = {"hidden_size": 16, "num_heads": 4, "head_dim": 8, "n_groups": 1, "state_size": 4, "num_hidden_layers": 1}
+    module = metalm.CausalLM(tiny.save_causal_lm("base", "mamba2", chunk_size=8, **config))
+    export(module, "base")
+    assert read("config.json")["time_step_limit"] == [0, float("inf")]
+    assert_same_logits(module)
+
+
 def test_the_card_says_so_where_the_old_names_cannot_describe_the_model():
     rope = {"rope_type": "longrope", "attention_factor": 3.0, **LONGROPE}
     config = {"rope_parameters": rope, "original_max_position_embeddings": 64, "initializer_range": 0.2}
