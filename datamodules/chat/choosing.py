@@ -4,12 +4,15 @@ import datetime
 import functools
 import re
 from pathlib import Path
+from typing import Any
 
-from datamodules.chat.exported import plain_template, without_prefix
+from datamodules.chat.exported import plain_template, with_prefix, without_prefix
 from datamodules.chat.template import ChatTemplate
 from datamodules.errors import MetalmError
+from datamodules.metadata.config import trained_format
 from datamodules.vocabulary import Vocabulary
 
+TEMPLATE_FILE = "chat_template.jinja"
 _FIXED_DATE = "{#- metalm: the date of training #}\n"
 _DATE_DIRECTIVE = re.compile(r"(?<!\{)%-?[aAbBcCdDeFGgHIjmMpSTuUVwWxXyY]")
 
@@ -23,6 +26,17 @@ def chat_template(vocabulary: Vocabulary, given: str | None = None, date: str | 
     if isinstance(source, dict):  # A tokenizer may have several, by name.
         source = source.get("default")
     return _build(vocabulary, _on_date(without_prefix(source), date) if source else None)
+
+
+def files_to_export(data: Any) -> dict[str, str]:
+    """The tokenizer's files, from a `DataDescription`. An older checkpoint's template gets its prefix written anew."""
+    source = data.tokenizer_files.get(TEMPLATE_FILE, "")
+    if data.objective != "chat" or "written_metadata" in source:
+        return data.tokenizer_files
+    template = chat_template(Vocabulary(data.load_tokenizer()))
+    return data.tokenizer_files | {
+        TEMPLATE_FILE: with_prefix(template, trained_format(vars(data)), data.custom_formats)
+    }
 
 
 def today() -> str:

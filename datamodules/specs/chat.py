@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, ClassVar, get_args
 
-from datamodules.chat.choosing import chat_template, reads_the_clock, today
+from datamodules.chat.choosing import TEMPLATE_FILE, chat_template, reads_the_clock, today
 from datamodules.chat.exported import with_prefix
 from datamodules.chat.template import ChatTemplate
 from datamodules.errors import MetalmError, require_choice
@@ -94,7 +94,7 @@ class ChatSpec(DataSpec):
         return {
             "objective": "chat",
             "end_of_turn_id": template.end_of_turn_id,
-            "tokenizer_files": vocabulary.files | {"chat_template.jinja": exported},
+            "tokenizer_files": vocabulary.files | {TEMPLATE_FILE: exported},
         }
 
     def fixed_settings(self) -> dict[str, Any]:

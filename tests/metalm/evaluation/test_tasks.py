@@ -208,7 +208,7 @@ def test_ids_stay_numbers_and_the_report_says_what_was_run(gpt2):
     report = metalm.evaluate(gpt2, {"quiz": items})
     assert report.items["id"].tolist() == [7, 3]
     assert report.data["answer"].startswith("The accuracy is")
-    assert gpt2 in report.data["setup"]["model"]
+    assert report.data["setup"]["model"].startswith(f".../{gpt2.rpartition('/')[2]}: gpt2")
     assert f"metalm {metalm.__version__}" in report._repr_html_()
 
 
