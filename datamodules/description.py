@@ -1,11 +1,12 @@
 """All that a Lightning module knows about its data. It is kept in checkpoints and exports."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+from datamodules.additions import decode_layout
 from datamodules.tokenizer_files import tokenizer_from, write_files
 
 
@@ -35,6 +36,9 @@ class DataDescription:
     end_of_turn_id: int | None = None
     allowed_special: list[str] = field(default_factory=list)  # The special tokens that inputs and outputs may have.
     adds_characters: bool = False  # The tokenizer's model may then have more pieces than the network has rows.
+    new_characters: list[int] = field(default_factory=list)  # The first and the stop id of those that this data added.
+    settings: dict[str, Any] = field(default_factory=dict)  # The data's other settings that later use must repeat.
+    stage_metadata: list[dict[str, Any]] = field(default_factory=list)  # What each stage changed in `metadata`.
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -51,6 +55,26 @@ class DataDescription:
     def load_tokenizer(self) -> Any:
         return tokenizer_from(self.tokenizer_files)
 
+    def load_decoder(self) -> Any:
+        """The tokenizer, for turning outputs into text. One with language codes cannot save how it decodes layout."""
+        tokenizer = self.load_tokenizer()
+        if self.adds_characters:
+            decode_layout(tokenizer)
+        return tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelDefaults:
+    """What a model offers to a data module, before a run sets either of them up."""
+
+    stage: str = "fit"
+    tokenizer: Any = None  # A tokenizer or its name.
+    has_added_characters: bool = False  # Then no other tokenizer gives the ids that the model has learnt.
+    labels: Sequence[str] = ()
+    trained_on: Mapping[str, Any] | None = None  # A `DataDescription`, as a checkpoint or an export stores it.
+    from_checkpoint: bool = False  # Whether the run is about to load one.
+    data_state: Mapping[str, Any] | None = None  # The data module's part of that checkpoint.
+
 
 @runtime_checkable
 class DescribedData(Protocol):
@@ -64,10 +88,10 @@ class DescribedData(Protocol):
 
 @runtime_checkable
 class TakesDefaults(Protocol):
-    """A data module that may leave its tokenizer and its classes to the model."""
+    """A data module that may leave its tokenizer, its classes and its settings to the model."""
 
-    def use_defaults(self, tokenizer: Any, labels: Sequence[str] = ()) -> None:
-        """Take the model's tokenizer and classes, for the case that the settings give none."""
+    def use_defaults(self, defaults: ModelDefaults) -> None:
+        """Take what the model offers, wherever the user has set nothing."""
 
 
 def match_label(label: str, names: list[str]) -> int | None:

@@ -32,6 +32,13 @@ def set_languages(tokenizer: Any, source: str | None, target: str | None) -> Non
         tokenizer.init_kwargs[name] = code
 
 
+def unset_languages(tokenizer: Any, source: str | None, target: str | None) -> list[str]:
+    """The settings that nobody has chosen. Without a target language, a tokenizer's source is its class's default."""
+    if not has_language_codes(tokenizer) or tokenizer.tgt_lang is not None:
+        return []
+    return [f"data.{name}_language" for name, code in (("source", source), ("target", target)) if code is None]
+
+
 def _codes(tokenizer: Any) -> list[str]:
     added = (str(token) for token in tokenizer.added_tokens_decoder.values())
     return [token for token in added if token.replace("_", "").isalpha()]

@@ -24,8 +24,8 @@ from datamodules.preparation.cache import cache_folder
 from datamodules.preparation.preparer import Preparer
 from datamodules.specs.base import DataSpec
 from datamodules.specs.documents import CausalSpec
-from datamodules.specs.paired import ClassificationSpec, PairedSpec, TextToTextSpec
-from datamodules.splits import accounts, checks, labels, overlap
+from datamodules.specs.paired import ClassificationSpec, PairedSpec
+from datamodules.splits import checks, labels, overlap
 from datamodules.splits.opening import Opener
 from datamodules.splits.split import Split
 from datamodules.vocabulary import Vocabulary
@@ -68,7 +68,6 @@ class Pipeline:
             split = self.opener.open(name)
             if split is not None:
                 self._classes(split, strict=name != "test")
-                self._warn_of_unknown_characters(split)
                 self._warn_of_templated_chat(split)
             self._splits[name] = split
         return self._splits[name]
@@ -130,6 +129,7 @@ class Pipeline:
         spec = self.spec
         vocabulary = self.vocabulary
         own: dict[str, Any] = {"tokenizer_files": vocabulary.files, **spec.described(vocabulary)}
+        added = vocabulary.added_characters
         return DataDescription(
             task=spec.task,
             vocab_size=vocabulary.size,
@@ -144,6 +144,10 @@ class Pipeline:
             held_out=self.opener.held_out_share(),
             label_names=self.label_names,
             labels_are_sorted=self._found_classes.order == "sorted",
+            adds_characters=added is not None,
+            new_characters=[added.start, added.stop] if added else [],
+            settings={name: getattr(spec, name) for name in spec.passed_on},
+            stage_metadata=[dict(stage.metadata) for stage in spec.stages or ()],
             **own,
         )
 
@@ -176,20 +180,6 @@ class Pipeline:
         if not isinstance(spec, ClassificationSpec) or spec.fields().numeric:
             return {}
         return labels.class_indices(split.sources, self._found_classes, strict)
-
-    def _warn_of_unknown_characters(self, split: Split) -> None:
-        if not isinstance(self.spec, TextToTextSpec) or split.is_held_out:
-            return
-        shards = [shard for source in split.sources for shard in source]
-        characters = accounts.unknown_characters(shards)
-        if characters:
-            examples = sum(shard.text.facts["with_unknown"] for shard in shards)
-            warnings.warn(
-                f"data.{split.name}: {examples:,} examples have characters that the tokenizer cannot represent: "
-                f"{' '.join(map(repr, characters))}. The model can neither read nor write them. "
-                "For those of the training data, set data.add_characters=true.",
-                stacklevel=1,
-            )
 
     def _warn_of_templated_chat(self, split: Split) -> None:
         if type(self.spec) is not CausalSpec or split.is_held_out:

@@ -8,7 +8,7 @@ from typing import Any
 
 from datamodules.encoder import Encoder
 from datamodules.errors import MetalmError
-from datamodules.languages import set_languages
+from datamodules.languages import set_languages, unset_languages
 from datamodules.marian import marian_backends
 from datamodules.tokenizer_files import files_of
 
@@ -23,6 +23,7 @@ class Vocabulary(Encoder):
         tokenizer = _load(str(tokenizer)) if isinstance(tokenizer, str | Path) else copy.deepcopy(tokenizer)
         if markers:
             tokenizer.add_tokens(list(markers), special_tokens=True)
+        self.unset_languages = unset_languages(tokenizer, *languages)
         set_languages(tokenizer, *languages)
         # Read now, since a tokenizer without a target language sets it to the source's when it first encodes a target.
         self.target_language: str | None = getattr(tokenizer, "tgt_lang", None)
@@ -38,6 +39,8 @@ class Vocabulary(Encoder):
         ids = {marker: tokenizer.convert_tokens_to_ids(marker) for marker in markers}
         super().__init__(backend.to_str(), ids, len(tokenizer), tokenizer.unk_token_id, target_definition)
         self.backend = backend
+        # The ids of the characters that were added for this data. It is empty if they were added in earlier training.
+        self.added_characters: range | None = None
         self.special_ids = sorted(i for i, token in backend.get_added_tokens_decoder().items() if token.special)
 
     @functools.cached_property

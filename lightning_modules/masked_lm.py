@@ -99,7 +99,9 @@ class MaskedLM(TaskModule):
 
     @always_runs
     def on_predict_start(self) -> None:
-        self._tokenizer = self.default_tokenizer()
+        super().on_predict_start()
+        assert self.description is not None
+        self._tokenizer = self.description.load_tokenizer()
 
     def _logits(self, batch: MaskedBatch, columns: Tensor) -> Tensor:
         if self._head_is_per_token:

@@ -7,15 +7,20 @@ from typing import Any, ClassVar
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from datamodules.description import DataDescription, TakesDefaults
+from datamodules.description import DataDescription, ModelDefaults, TakesDefaults
 from datamodules.errors import MetalmError
 from lightning_modules import devices
-from lightning_modules.network.embeddings import first_new_token, fit_vocabulary, vocabulary_size
+from lightning_modules.lightning_internals import attached_trainer
+from lightning_modules.network.embeddings import first_new_token, fit_vocabulary, start_characters, vocabulary_size
 from lightning_modules.network.generation import edited_settings, start_generation_config
+from lightning_modules.network.loading import listed_weights
 from lightning_modules.network.lora import Adapters, Lora, add_adapters, extend_new_tokens, plan_adapters
+from lightning_modules.network.opening import read_description
 from lightning_modules.network.packed import first_position
 from lightning_modules.training import frozen_weights, rebuilding
 from lightning_modules.training.arguments import KeepsArguments
+from lightning_modules.training.checkpoint import own_part, read_index
+from lightning_modules.training.hooks import always_runs
 from lightning_modules.training.loop import SummedLossModule
 from lightning_modules.training.settings import task_settings
 
@@ -42,6 +47,9 @@ class PreparedModule(SummedLossModule, KeepsArguments, abc.ABC):
         self.trained_on: DataDescription | None = None  # Scoring other data does not change this one.
         self.adapters: Adapters | None = None  # What trains under LoRA, once the model has met its data.
         self.starts_from: str | None = None  # The checkpoint that metalm.Trainer is about to load.
+        self._read_ahead = False  # Whether the data was set up for this run's checkpoint.
+        self._has_random_weights = bool(self._opened.new_weights or arguments.get("new_head"))
+        self.register_load_state_dict_post_hook(_note_loaded)
         self._generation: dict[str, Any] = {}  # The settings of generation that the user chose.
         if self.generates:
             self._generation = start_generation_config(self._opened, settings, saved)
@@ -71,11 +79,70 @@ class PreparedModule(SummedLossModule, KeepsArguments, abc.ABC):
         """What a data module without training data takes as its classes."""
         return []
 
+    def training_description(self) -> dict[str, Any] | None:
+        """The data that this module was trained on, or that the export which it came from was."""
+        if self.trained_on:
+            return self.trained_on.to_dict()
+        name = self.settings["name_or_path"]
+        return read_description(name) if name and not self._opened.is_new else None
+
     def offer_defaults(self, data: Any, stage: str = "validate") -> None:
-        """Let a data module that names no tokenizer, or no classes, use the model's."""
-        if isinstance(data, TakesDefaults):
-            needs_tokenizer = getattr(data, "tokenizer", None) is None
-            data.use_defaults(self.default_tokenizer() if needs_tokenizer else None, self.default_labels())
+        """Let a data module use this model's tokenizer, classes and settings, or those of the run's checkpoint."""
+        path, self.starts_from = self.starts_from, None
+        self._read_ahead = path is not None
+        if not isinstance(data, TakesDefaults):
+            return
+        checkpoint = read_index(path) if path else {}
+        trained_on = own_part(checkpoint)["description"] if path else self.training_description()
+        latest = trained_on or (vars(self.description) if self.description else {})
+        has_added_characters = latest.get("adds_characters", False)
+        if path and trained_on and has_added_characters:
+            tokenizer = DataDescription(**trained_on).load_tokenizer()
+        elif has_added_characters or getattr(data, "tokenizer", None) is None:
+            tokenizer = self.default_tokenizer()
+        else:
+            tokenizer = None
+        defaults = ModelDefaults(
+            stage=stage,
+            tokenizer=tokenizer,
+            has_added_characters=has_added_characters,
+            labels=self.default_labels(),
+            trained_on=trained_on,
+            from_checkpoint=path is not None,
+            data_state=checkpoint.get(type(data).__qualname__),
+        )
+        data.use_defaults(defaults)
+
+    @always_runs
+    def on_validation_start(self) -> None:
+        # Validating a new model shows where its training will start from.
+        if not self._opened.is_new:
+            self._require_trained()
+
+    @always_runs
+    def on_test_start(self) -> None:
+        self._require_trained()
+
+    @always_runs
+    def on_predict_start(self) -> None:
+        self._require_trained()
+
+    def _require_trained(self) -> None:
+        """By now the run's checkpoint has been loaded, if it has one."""
+        path = self.trainer.ckpt_path
+        if path is None and self._has_random_weights:
+            names = listed_weights(self._opened.new_weights or self._head_weights())
+            raise MetalmError(
+                f"These weights start at random, and have never been trained: {names}.\n"
+                "Fit the model first, or give a trained one: its export as model.name_or_path, or its ckpt_path."
+            )
+        if path is not None and not self._read_ahead and self.trainer.state.fn != "fit" and self.description:
+            saved = own_part(read_index(str(path)))["description"]
+            if saved.get("adds_characters") and saved["vocab_size"] > self.description.vocab_size:
+                raise MetalmError(
+                    "The checkpoint's tokenizer has added characters, which this run lacks. "
+                    "Use load_from_checkpoint, or metalm.Trainer, which reads the checkpoint first."
+                )
 
     def _adapt(self, data: DataDescription) -> None:
         """Once, on the host and before any adapters: fit the model to the data."""
@@ -104,16 +171,22 @@ class PreparedModule(SummedLossModule, KeepsArguments, abc.ABC):
             raise MetalmError(
                 f"The model is for the task {self.task} and the data for {data.task}. Change one of them."
             )
+        trainer = attached_trainer(self)
+        if trainer is None or trainer.state.fn == "fit":
+            self._has_random_weights = False  # Without a Trainer, the user's own loop trains them.
         size = vocabulary_size(self.model)
         if not self._prepared:
             with self.deferred.standing_in(), devices.exact_products(self.model.device):
                 self._adapt(data)
+                if not self._opened.is_new:
+                    start_characters(self.model, data, 0)
                 if self.hparams["lora"]:
                     self._add_adapters(self.adapters or self._plan_adapters(data, size))
             self._prepared = True
         elif self.description and data.vocab_size > self.description.vocab_size:
             size = min(size, self.description.vocab_size)
             fit_vocabulary(self.model, data, exactly=False)
+            start_characters(self.model, data, self.description.vocab_size)
             new_tokens = range(size, min(data.vocab_size, vocabulary_size(self.model)))
             if self.adapters and new_tokens:
                 self.adapters = extend_new_tokens(self.model, self.adapters, new_tokens)
@@ -139,3 +212,7 @@ class PreparedModule(SummedLossModule, KeepsArguments, abc.ABC):
     def _add_adapters(self, adapters: Adapters) -> None:
         add_adapters(self.model, Lora(**self.hparams["lora"]), adapters)
         self.adapters = adapters
+
+
+def _note_loaded(module: PreparedModule, keys: Any) -> None:
+    module._has_random_weights = False

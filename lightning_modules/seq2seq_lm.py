@@ -1,5 +1,6 @@
 """Text to text, with an encoder and a decoder."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +8,6 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torchmetrics import Metric
 
@@ -19,9 +19,8 @@ from lightning_modules.base import TaskModule
 from lightning_modules.lightning_internals import attached_trainer
 from lightning_modules.network.bypass import VocabularyLoss, trial_ids
 from lightning_modules.network.decoding import causal_mask, greedy, require_plain_greedy
-from lightning_modules.network.generation import target_settings, with_data_settings
+from lightning_modules.network.generation import stop_tokens, target_settings, with_data_settings
 from lightning_modules.network.lora import Lora
-from lightning_modules.network.opening import read_description
 from lightning_modules.network.packed import additive_mask
 from lightning_modules.training.hooks import always_runs
 from lightning_modules.training.optimization import OptimizerName, ScheduleName
@@ -95,9 +94,20 @@ class Seq2SeqLM(TaskModule):
         batch = self._trimmed(batch)
         if generate:
             outputs = [output for part in self._parts(batch) for output in self._generate(part).cpu().tolist()]
-            return self._decoded(outputs[: len(batch.references)])
+            outputs = outputs[: len(batch.references)]
+            self._are_truncated = list(map(self._is_truncated, outputs))
+            return self._decoded(outputs)
         inputs = self._inputs(batch)
         return self._loss(self.model, lambda: self.model(**inputs).logits, batch.labels, self._smoothing, excluded)
+
+    def _is_truncated(self, output: list[int]) -> bool:
+        """Whether the output was stopped by its length. A model may then be forced to end it with EOS."""
+        config = self.model.generation_config
+        written = output[1:]
+        limit = config.max_new_tokens or config.max_length - 1
+        if config.forced_eos_token_id is not None:
+            written = written[: limit - 1]
+        return set(written).isdisjoint(stop_tokens(self.model, None))
 
     def _decoded(self, outputs: list[list[int]]) -> list[str]:
         """Without special tokens, but for those that the data allows."""
@@ -128,9 +138,11 @@ class Seq2SeqLM(TaskModule):
         return self.model(**self._inputs(batch), output_hidden_states=True).decoder_hidden_states[-1]
 
     def predict_step(self, batch: Seq2SeqBatch, batch_idx: int) -> dict[int, dict[str, Any]]:
-        """By example: the generated `text`."""
-        texts = self(batch, generate=True)
-        return {example: {"text": text} for example, text in zip(batch.info.examples.tolist(), texts, strict=True)}
+        """By example: the generated `text`, and `truncated` if it reached the longest length without ending."""
+        outputs: list[dict[str, Any]] = [{"text": text} for text in self(batch, generate=True)]
+        for output in itertools.compress(outputs, self._are_truncated):
+            output["truncated"] = True
+        return dict(zip(batch.info.examples.tolist(), outputs, strict=True))
 
     @always_runs
     def setup(self, stage: str) -> None:
@@ -245,32 +257,12 @@ class Seq2SeqLM(TaskModule):
             model, lambda: model(input_ids=ids, decoder_input_ids=ids, use_cache=False).logits, self.hparams["compile"]
         )
 
-    def _special_in_training(self) -> Sequence[str]:
-        """The `allowed_special` that the model was trained with.
-
-        Those of span corruption do not count, since fine-tuning on plain text is the usual next step.
-        """
-        name = self.hparams["name_or_path"]
-        if self.trained_on is not None:
-            stored = vars(self.trained_on)
-        elif name and Path(name).is_dir():
-            stored = read_description(name) or {}
-        else:
-            stored = {}
-        return () if stored.get("objective") else stored.get("allowed_special", ())
-
     def _check(self, data: DataDescription) -> None:
         super()._check(data)
-        forgotten = sorted(set(self._special_in_training()) - set(data.allowed_special))
-        if forgotten:
-            rank_zero_warn(
-                f"The model was trained with {forgotten[0]!r} as one token, and this data splits it. "
-                "Give the data.allowed_special of training."
-            )
         positions = getattr(self.model.config, "max_position_embeddings", None)
         if positions and data.target_len and data.target_len > positions:
             raise MetalmError(
                 f"data.target_len is {data.target_len}, and the model has {positions} positions. Lower it."
             )
         if data != self.description:
-            self._tokenizer = data.load_tokenizer()
+            self._tokenizer = data.load_decoder()

@@ -7,6 +7,7 @@ import metalm
 from datamodules.errors import MetalmError
 from datamodules.metadata.formats import is_custom
 from datamodules.preparation.local_copies import local_folder
+from datamodules.redaction import without_secrets
 from lightning_modules.base import TaskModule
 from lightning_modules.network.opening import read_description
 from lightning_modules.training.checkpoint import own_part, read_index
@@ -18,6 +19,15 @@ MODULES = {
     "masked_lm": "MaskedLM",
     "text_to_text": "Seq2SeqLM",
     "classification": "SequenceClassifier",
+}
+# By a description's objective, or else its task.
+DATA_MODULES = {
+    "causal_lm": "MetadataDataModule",
+    "chat": "ChatDataModule",
+    "masked_lm": "MaskedLMDataModule",
+    "span_corruption": "SpanCorruptionDataModule",
+    "text_to_text": "TextToTextDataModule",
+    "classification": "ClassificationDataModule",
 }
 
 
@@ -52,12 +62,7 @@ def _is_file(name: str) -> bool:
 
 def stored_description(module: TaskModule) -> dict[str, Any] | None:
     """The data that a module was trained on, or that the export which it came from was."""
-    name = module.settings["name_or_path"]
-    stored = None
-    if module.trained_on:
-        stored = module.trained_on.to_dict()
-    elif name:
-        stored = read_description(name)
+    stored = module.training_description()
     if not stored and module.description:
         stored = module.description.to_dict()
     if not stored:
@@ -80,4 +85,4 @@ def export_checkpoint(checkpoint: str, folder: str, trust_remote_code: bool = Fa
         adapters: Write what LoRA trained as a peft folder, instead of merging it into the model.
     """
     load_checkpoint(checkpoint, trust_remote_code=trust_remote_code).export(folder, adapters)
-    print(f"Exported the model to {folder}")
+    print(f"Exported the model to {without_secrets(folder)}")

@@ -1,35 +1,53 @@
 """One output for each input, in input order, however the inputs were batched and shared out."""
 
+from pathlib import Path
 from typing import Any
 
 import lightning as L
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info
 
+import metalm
 from datamodules.errors import MetalmError
 from datamodules.modules.base import DataModule
+from datamodules.sources import Source
 from lightning_modules.base import TaskModule
 from lightning_modules.causal_lm import CausalLM
-from metalm.models import stored_description
+from metalm.models import DATA_MODULES, open_model, stored_description
 from metalm.trainer import scoring_trainer
 
 NO_PREDICTIONS = "A causal language model continues a prompt, and predicts no answer. Use metalm generate."
 
 
-def predict(model: TaskModule, data: DataModule, trainer: L.Trainer | None = None) -> list[dict[str, Any]]:
-    """The model's output for each record of `data`'s test source. Every rank gets the whole list.
+def predict(
+    model: TaskModule | str | Path, data: DataModule | Source | list[str], trainer: L.Trainer | None = None
+) -> list[dict[str, Any]]:
+    """The model's output for each input. Every rank gets the whole list.
 
+    Templates, fields, lengths and metadata are those that the model was trained with, unless a data module sets them.
     A record that was skipped, as bad, too long or empty, has `{"skipped": True}`.
 
     Example:
         ```python
         model = metalm.Seq2SeqLM("google-t5/t5-small")
-        outputs = metalm.predict(model, metalm.TextToTextDataModule(test="pairs.tsv", target_len=8))
+        outputs = metalm.predict(model, ["translate English to German: A dog runs."])
         print(outputs[0]["text"])
         ```
+
+    Args:
+        model: A module, a checkpoint or an export.
+        data: A list of texts or of records; a file or another source; or a data module, whose `test` source is used.
+        trainer: Chooses the device and the precision. By default, as the model last ran.
     """
+    model = open_model(model)
     if isinstance(model, CausalLM):
         raise MetalmError(NO_PREDICTIONS)
-    _warn_of_other_keys(model, data)
+    stored_description(model)  # Refuses a model whose custom formats are not registered.
+    if isinstance(data, list | tuple):
+        if not data:
+            return []
+        data = [{"text": each} if isinstance(each, str) else each for each in data]
+    if not isinstance(data, DataModule):
+        data = getattr(metalm, DATA_MODULES[model.task])(test=data)
     trainer = trainer or scoring_trainer(model)
     batches: Any = trainer.predict(model, datamodule=data, return_predictions=True)
     own = {example: output for batch in batches for example, output in batch.items()}
@@ -51,16 +69,7 @@ def predict(model: TaskModule, data: DataModule, trainer: L.Trainer | None = Non
         earlier = by_record.get(record)
         output = outputs[example]
         by_record[record] = output if earlier is None else {name: earlier[name] + output[name] for name in output}
+    truncated = sum("truncated" in output for output in by_record.values())
+    if truncated:
+        rank_zero_info(f"{truncated:,} outputs are marked as truncated. For longer ones, raise data.target_len.")
     return [by_record.get(record) or {"skipped": True} for record in range(split.record_count)]
-
-
-def _warn_of_other_keys(model: TaskModule, data: DataModule) -> None:
-    """Leaving metadata out is a fair thing to try, and an easy thing to do by mistake."""
-    stored = stored_description(model)
-    if not stored:
-        return
-    keys = stored["metadata"]["keys"]
-    if keys != data.metadata.keys:
-        rank_zero_warn(
-            f"The model was trained with the metadata {keys}, and data.metadata.keys is {data.metadata.keys}."
-        )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from datamodules.encoder import Encoder
-from datamodules.metadata.config import MetadataConfig, has_constant_prefix
+from datamodules.metadata.config import MetadataConfig, closing, has_constant_prefix
 from datamodules.store.metadata import GLOBAL, LOCAL, split_label
 
 
@@ -51,8 +51,7 @@ class Affixes:
         self._head_lengths = np.array(lengths, np.int64).reshape(self.width, 3, 2)
         self._is_constant = has_constant_prefix(config)
         start = config.prefix_start if self._is_constant else ""
-        end = config.prefix_end + ("" if config.prefix_end[-1:].isspace() else " ")
-        self.end = np.concatenate(encoder.encode_markup([start, end]), dtype=np.int64, casting="unsafe")
+        self.end = np.concatenate(encoder.encode_markup([start, closing(config)]), dtype=np.int64, casting="unsafe")
         self.slack = self._slack()
 
     def lengths(self, examples: np.ndarray, shown: Shown = EVERYTHING) -> AffixLengths:

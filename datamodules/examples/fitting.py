@@ -20,6 +20,8 @@ class FitPolicy:
     special_tokens: int  # Those that the tokenizer puts around an input.
     target_len: int | None = None  # Where the second text has a row of its own.
     target_special_tokens: int = 0
+    # The closing tokens that a truncated target goes without. They would teach the model to stop in mid-sentence.
+    dropped_after_truncation: int = 0
     long_examples: LongExamples
     skip_empty: bool
     skip_unlabelled: bool = False
@@ -42,7 +44,8 @@ class FitPolicy:
             rows["stop"] = np.minimum(first, budget)
             rows["second_length"] = np.minimum(second, self.target_len - self.target_special_tokens)
             rows["bare_length"] = self.special_tokens + rows["stop"]
-            rows["target_length"] = self.target_special_tokens + rows["second_length"]
+            dropped = self.dropped_after_truncation * (rows["second_length"] < second)
+            rows["target_length"] = self.target_special_tokens + rows["second_length"] - dropped
             is_empty = (first == 0) | (second == 0)
         rows["text_tokens"] = rows["stop"] + rows["second_length"]
         rows["full_length"] = rows["bare_length"] + block.affix_budget

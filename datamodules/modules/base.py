@@ -2,19 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Executor
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_info
 
-from datamodules.description import DataDescription
+from datamodules.additions import lacking_characters, with_additions
+from datamodules.description import DataDescription, ModelDefaults
 from datamodules.display.preview import Preview, batch_preview
 from datamodules.errors import MetalmError, printable, require_at_least, require_choice
 from datamodules.inspection import preview
 from datamodules.loader import EpochLoader, Loader, Placement
 from datamodules.metadata.config import MetadataConfig
-from datamodules.modules import resuming, trainer_view
+from datamodules.modules import inheriting, resuming, trainer_view
 from datamodules.modules.position import FitProgress
 from datamodules.modules.settings import SpecModule
 from datamodules.pipeline import Pipeline
@@ -22,6 +24,7 @@ from datamodules.planning.run import RunSettings
 from datamodules.planning.steps import Cursor
 from datamodules.preparation.local_copies import local_folder
 from datamodules.specs.base import SPLITS
+from datamodules.splits.characters import characters_to_add
 from datamodules.splits.split import Split
 from datamodules.vocabulary import Vocabulary
 
@@ -38,6 +41,8 @@ SHARED_ARGUMENTS = """
         seq_len: The longest row, in tokens.
         batch_size: Rows per device. Buckets shorter than `seq_len` get a multiple of it.
         metadata: Which metadata to use, and how.
+        add_characters: Add the training data's characters that the tokenizer lacks, such as T5's `{` and line break.
+            By default that is done in training, for all but a classifier's inputs. True adds those too.
         buckets: How many shapes `rows: buckets` may use.
         validation_fraction: The share of documents held out, by a hash of their text, when there is no `validation`.
         max_held_out: Hold out at most this many documents of each source. None sets no limit.
@@ -67,8 +72,20 @@ class _LoadedVocabulary(NamedTuple):
     vocabulary: Vocabulary
 
 
+class _ExtendedVocabulary(NamedTuple):
+    made_from: tuple[Vocabulary, list[str], list[str], bool]
+    vocabulary: Vocabulary
+
+
 class DataModule(SpecModule):
     """What the data modules of all tasks do."""
+
+    _given: frozenset[str]  # The settings that the user has named, even with their default values.
+
+    def __new__(cls, *arguments: Any, **settings: Any) -> Self:
+        data = super().__new__(cls)
+        data._given = inheriting.named_settings(settings)
+        return data
 
     def __init_subclass__(cls) -> None:
         """Append the shared arguments to a task's docstring, which ends with its own, so that `help` shows them all."""
@@ -77,11 +94,14 @@ class DataModule(SpecModule):
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.validates_on: DataModule | None = None  # An experiment's common evaluation.
-        self._model_tokenizer: Any = None
-        self._model_labels: Sequence[str] = ()
+        self._model: ModelDefaults | None = None
         self._loaded: _LoadedVocabulary | None = None
+        self._extended: _ExtendedVocabulary | None = None
         self._reported: set[str] = set()
-        self._order_before_resuming: int | None = None
+        self._open_to_model: frozenset[str] = frozenset()
+        # The user's values of the settings that a trained model, or a resumed run, has replaced.
+        self._before_inheriting: dict[str, Any] = {}
+        self._before_resuming: dict[str, Any] = {}
         self._pipeline: Pipeline | None = None
         self._fit = FitProgress()
         self._loop: EpochLoader | None = None  # The loader of a user's own loop, which has no Trainer.
@@ -95,7 +115,18 @@ class DataModule(SpecModule):
     def replace(self, **changes: Any) -> Self:
         other = super().replace(**changes)
         other._fit = FitProgress()
+        other._note_given(changes)
         return other
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if not name.startswith("_") and name in vars(self).get("_argument_names", ()):
+            self._note_given([name])
+
+    def _note_given(self, names: Collection[str]) -> None:
+        self._given = self._given.union(names)
+        self._open_to_model = self._open_to_model.difference(names)
+        self._before_inheriting = {name: value for name, value in self._before_inheriting.items() if name not in names}
 
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"_pipeline": None}
@@ -103,32 +134,84 @@ class DataModule(SpecModule):
             state["trainer"] = None
         return state
 
-    def use_defaults(self, tokenizer: Any, labels: Sequence[str] = ()) -> None:
-        """Take a model's tokenizer and classes, for the case that the settings give none."""
-        self._model_tokenizer = tokenizer
-        self._model_labels = labels
-        self._pipeline = None
+    def leave_to_model(self, names: Collection[str]) -> None:
+        """Treat these settings as not set. A command line gives every setting a value, whether the user did or not."""
+        self._open_to_model = frozenset(names)
+
+    def use_defaults(self, defaults: ModelDefaults) -> None:
+        """Take a model's tokenizer, classes and settings, wherever the user has set none."""
+        self._model = defaults
+        spec = dataclasses.replace(self.spec, **self._before_inheriting, inherited=())
+        unset = inheriting.unset_settings(spec, self._given) | self._open_to_model
+        settings = inheriting.inherited_settings(spec, unset, defaults)
+        self._before_inheriting = {name: getattr(spec, name) for name in settings}
+        self.spec = dataclasses.replace(spec, **settings, inherited=tuple(settings))
 
     @property
     def vocabulary(self) -> Vocabulary:
+        """The tokenizer, with the markers, the allowed special tokens and the characters that it lacked."""
+        return self.pipeline.vocabulary
+
+    @property
+    def pipeline(self) -> Pipeline:
+        if self._pipeline is None:
+            self._pipeline = self.new_pipeline()
+        return self._pipeline
+
+    def new_pipeline(self, executor: Executor | None = None) -> Pipeline:
+        """`executor` runs the preparation of shards. The default is all local cores."""
+        model = self._model or ModelDefaults()
+        # The inputs of a prediction may have a label column, and it says nothing about the model.
+        labels = model.labels if model.labels or model.stage == "predict" else None
+        return Pipeline(self.spec, self._with_additions(self.lacking_characters(executor)), labels, executor)
+
+    def lacking_characters(self, executor: Executor | None = None) -> list[str]:
+        """The characters that are added. A model that will not learn them, or resumes without them, gets none."""
+        spec = self.spec
+        model = self._model or ModelDefaults()
+        vocabulary = self._given_vocabulary()
+        if spec.characters is not None:
+            return lacking_characters(vocabulary, spec.characters)
+        learns = model.stage == "fit" or (spec.add_characters and model.trained_on is None)
+        if not learns or model.from_checkpoint or spec.source("train") is None:
+            return []
+        return characters_to_add(spec, vocabulary, executor)
+
+    def _given_vocabulary(self) -> Vocabulary:
         """Loading a tokenizer takes a second, so it outlives changes to other settings."""
-        tokenizer = self._model_tokenizer if self.spec.tokenizer is None else self.spec.tokenizer
+        spec = self.spec
+        model = self._model or ModelDefaults()
+        tokenizer = model.tokenizer if spec.tokenizer is None or model.has_added_characters else spec.tokenizer
         if tokenizer is None:
             raise MetalmError("There is no tokenizer. Set data.tokenizer to a Hub name or a folder.")
-        arguments = _VocabularyArguments(tokenizer, self.spec.metadata.special_tokens, self.spec.languages)
+        arguments = _VocabularyArguments(tokenizer, spec.metadata.special_tokens, spec.languages)
         if self._loaded is None or self._loaded.arguments != arguments:
             vocabulary = Vocabulary(local_folder(tokenizer), arguments.markers, arguments.languages)
             self._loaded = _LoadedVocabulary(arguments, vocabulary)
         return self._loaded.vocabulary
 
-    @property
-    def pipeline(self) -> Pipeline:
-        if self._pipeline is None:
-            # The inputs of a prediction may have a label column, and it says nothing about the model.
-            predicts = self.trainer is not None and self.trainer.state.fn == "predict"
-            labels = self._model_labels if self._model_labels or predicts else None
-            self._pipeline = Pipeline(self.spec, self.vocabulary, labels)
-        return self._pipeline
+    def _with_additions(self, characters: list[str]) -> Vocabulary:
+        spec = self.spec
+        given = self._given_vocabulary()
+        tokens = spec.whole_tokens(given)
+        had_characters = self._model is not None and self._model.has_added_characters
+        if not characters and not had_characters and set(tokens) <= given.tokenizer.get_added_vocab().keys():
+            return given
+        made_from = (given, tokens, characters, had_characters)
+        if self._extended is None or self._extended.made_from != made_from:
+            if given.target_definition is not None:
+                lacking = " ".join(map(repr, characters or tokens))
+                raise MetalmError(
+                    f"Marian's tokenizer lacks {lacking:.200}, and nothing can be added to it. "
+                    "Remove data.allowed_special, and set data.add_characters=false to train on <unk> instead."
+                )
+            tokenizer = with_additions(given.tokenizer, tokens, characters)
+            vocabulary = Vocabulary(tokenizer, spec.metadata.special_tokens, spec.languages)
+            vocabulary.unset_languages = given.unset_languages
+            if characters or had_characters:
+                vocabulary.added_characters = range(given.size, vocabulary.size if characters else given.size)
+            self._extended = _ExtendedVocabulary(made_from, vocabulary)
+        return self._extended.vocabulary
 
     def describe(self) -> DataDescription:
         """What a Lightning module keeps of this data."""
@@ -149,9 +232,9 @@ class DataModule(SpecModule):
         trainer = self.trainer
         if self.spec.rows == "longest" and trainer is not None and trainer.strategy.root_device.type == "xla":
             raise MetalmError("data.rows=longest would recompile for each new length on XLA. Use packed or buckets.")
-        if stage == "fit" and self._order_before_resuming is not None:
-            self.spec = dataclasses.replace(self.spec, order=self._order_before_resuming)
-            self._order_before_resuming = None
+        state = self._model.data_state if self._model else None
+        if stage == "fit" or state:
+            self._follow_run(state)
         self.forget()
         split = {"fit": "train", "validate": "validation"}.get(stage, "test")
         if trainer is not None and trainer.world_size > 1:
@@ -272,7 +355,7 @@ class DataModule(SpecModule):
             return dict(self._state_for_loop or {})
         if self.trainer is not None and self.trainer.state.fn != "fit" and not self.pipeline.has_opened("train"):
             return {}
-        return resuming.saved_state(self.cursor, self.spec.order, self.identity())
+        return resuming.saved_state(self.cursor, self.spec, self.identity())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not state_dict:
@@ -292,11 +375,23 @@ class DataModule(SpecModule):
         data._state_for_loop = None
         return data
 
+    def _follow_run(self, state: Mapping[str, Any] | None) -> None:
+        """Take the order of the run that saved `state`, and what else it settled. With None, go back to the user's."""
+        settled = resuming.settled_settings(state) if state else {}
+        own = {name: getattr(self.spec, name) for name in settled} | self._before_resuming
+        self._before_resuming = {name: value for name, value in own.items() if settled.get(name, value) != value}
+        changes = {name: value for name, value in (own | settled).items() if getattr(self.spec, name) != value}
+        if changes:
+            self.spec = dataclasses.replace(self.spec, **changes)
+
     def _checked_cursor(self, state: Mapping[str, Any], settings: RunSettings) -> Cursor:
-        order = resuming.saved_order(state)
-        if order != self.spec.order:
-            self._order_before_resuming = self.spec.order
-            self.spec = dataclasses.replace(self.spec, order=order)
+        prepared_for = self.vocabulary.digest if self.trainer is not None else None
+        self._follow_run(state)
+        if prepared_for not in (None, self.vocabulary.digest):
+            raise MetalmError(
+                "Cannot resume: the saved run added no characters to its tokenizer, and this one has. "
+                "Set data.add_characters=false, or use metalm.Trainer, which reads the checkpoint first."
+            )
         identity = self._identity(settings)
         if not any(state["position"]):
             # BatchSizeFinder restores a checkpoint of step 0 after it has changed the batch size.

@@ -53,6 +53,7 @@ class ChatDataModule(MetadataDataModule):
         seq_len: int = 1024,
         batch_size: int = 8,
         metadata: MetadataConfig | None = None,
+        add_characters: bool | None = None,
         rows: RowMode = "packed",
         buckets: int = 4,
         validation_fraction: float = 0.05,

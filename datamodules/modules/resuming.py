@@ -6,26 +6,29 @@ from typing import Any
 from datamodules.errors import MetalmError
 from datamodules.planning.run import Run
 from datamodules.planning.steps import Cursor
-from datamodules.specs.base import ORDER
+from datamodules.specs.base import ORDER, DataSpec
 
 # Checkpoints of format 1 are from runs without these.
 _NOT_IN_FORMAT_1 = {"data.mixture": None, "data.stages": None}
 
 
-def saved_state(cursor: Cursor, order: int, identity: Mapping[str, Any]) -> dict[str, Any]:
+def saved_state(cursor: Cursor, spec: DataSpec, identity: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {name: getattr(spec, name) for name in spec.kept_on_resume}
     return {
         "position": [cursor.epoch, cursor.step],
         "cursor": {"steps": cursor.steps, "text_tokens": cursor.text_tokens, "streams": dict(cursor.streams)},
-        "order": order,
+        "order": spec.order,
+        **({"kept": kept} if kept else {}),
         "identity": dict(identity),
     }
 
 
-def saved_order(state: Mapping[str, Any]) -> int:
+def settled_settings(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The spec's fields that the saved run settled when it began."""
     order = state.get("order", 1)
     if order > ORDER:
         raise MetalmError(f"Cannot resume: the checkpoint follows data order {order}. Upgrade metalm to resume it.")
-    return order
+    return {"order": order, **state.get("kept", {})}
 
 
 def saved_cursor(state: Mapping[str, Any], run: Run) -> Cursor:

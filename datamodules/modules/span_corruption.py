@@ -57,6 +57,7 @@ class SpanCorruptionDataModule(MetadataDataModule):
         seq_len: int = 512,
         batch_size: int = 8,
         metadata: MetadataConfig | None = None,
+        add_characters: bool | None = None,
         rows: Literal["buckets", "max_length", "longest"] = "buckets",
         buckets: int = 4,
         validation_fraction: float = 0.05,

@@ -1,7 +1,7 @@
 """The data module for inputs with a text as their answer."""
 
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from datamodules.examples.fitting import LongExamples
 from datamodules.loader import Loader
@@ -9,12 +9,6 @@ from datamodules.metadata.config import MetadataConfig
 from datamodules.modules.base import DataModule
 from datamodules.sources.options import ReadOptions, Source, ValidationSource
 from datamodules.specs.paired import TextToTextSpec
-from datamodules.vocabulary import Vocabulary
-
-
-class _ExtendedVocabulary(NamedTuple):
-    made_from: tuple[Vocabulary, TextToTextSpec]
-    vocabulary: Vocabulary
 
 
 class TextToTextDataModule(DataModule):
@@ -42,14 +36,12 @@ class TextToTextDataModule(DataModule):
         target_language: The targets' code. Generation starts with it too.
         allowed_special: Special tokens that a text may spell, and that outputs keep. `sentinels` stands for all of
             T5's, and a token that the vocabulary lacks is added.
-        add_characters: Add the characters of the training data that the tokenizer lacks, such as T5's `{`.
         long_examples: `cut` an example that does not fit, or `skip` it. Either is reported.
         rows: A few fixed `buckets`, whose batches hold up to `batch_size x (seq_len + target_len)` tokens; or
             `batch_size` examples padded to `max_length` or to the `longest`.
     """
 
     spec_class = TextToTextSpec
-    _extended: _ExtendedVocabulary | None = None
 
     def __init__(
         self,
@@ -66,7 +58,6 @@ class TextToTextDataModule(DataModule):
         source_language: str | None = None,
         target_language: str | None = None,
         allowed_special: list[str] | None = None,
-        add_characters: bool = False,
         long_examples: LongExamples = "cut",
         mixture: dict[str, Any] | None = None,
         stages: list[dict[str, Any]] | None = None,
@@ -75,6 +66,7 @@ class TextToTextDataModule(DataModule):
         seq_len: int = 512,
         batch_size: int = 8,
         metadata: MetadataConfig | None = None,
+        add_characters: bool | None = None,
         rows: Literal["buckets", "max_length", "longest"] = "buckets",
         buckets: int = 4,
         validation_fraction: float = 0.05,
@@ -87,18 +79,6 @@ class TextToTextDataModule(DataModule):
         seed: int = 0,
     ) -> None:
         super().__init__(locals())
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        spec = self.spec
-        original = super().vocabulary
-        assert isinstance(spec, TextToTextSpec)
-        if not spec.allowed_special and not spec.add_characters:
-            return original
-        made_from = (original, spec)
-        if self._extended is None or self._extended.made_from != made_from:
-            self._extended = _ExtendedVocabulary(made_from, spec.extended(original))
-        return self._extended.vocabulary
 
     def predict_dataloader(self) -> Loader:
         return self._evaluation_loader("test")

@@ -17,6 +17,12 @@ class Framed(NamedTuple):
     types: np.ndarray
     lengths: np.ndarray  # [examples]
 
+    def shortened(self, lengths: np.ndarray) -> "Framed":
+        """The first `lengths` tokens of each example."""
+        starts = np.repeat(self.lengths.cumsum() - self.lengths, self.lengths)
+        kept = np.arange(len(self.tokens)) - starts < np.repeat(lengths, self.lengths)
+        return Framed(self.tokens[kept], self.kinds[kept], self.types[kept], lengths)
+
 
 class Frame:
     """Such as `[CLS] first [SEP] second [SEP]`. It is read off a trial encoding, so it suits any tokenizer.
@@ -46,6 +52,7 @@ class Frame:
         self._gaps = [np.array(gap, np.int64).reshape(-1, 2).T for gap in gaps]
         self.texts = texts
         self.size = sum(len(gap) for gap in gaps)
+        self.closing_size = len(gaps[-1])
 
     def around(self, texts: Sequence["Framed"]) -> Framed:
         """Frame each example. `texts` has the examples' first texts, and their second ones if it is for pairs."""

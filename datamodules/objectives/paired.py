@@ -98,6 +98,7 @@ class TextToTextObjective:
     def collate(self, rows: Rows, shape: Shape, step_targets: int) -> Seq2SeqBatch:
         inputs = self._frame.around([first_texts(self.assembler, rows.examples)])
         targets = self._target_frame.around([second_texts(self.assembler, rows.examples)])
+        targets = targets.shortened(rows.examples["target_length"].astype(np.int64))  # A truncated one has no EOS.
         documents = self.assembler.table.documents(rows.examples)
         references = tuple(stored_text(store, "reference", document) for store, document in documents)
         return seq2seq_batch(rows, shape, step_targets, inputs, targets, references, self._pad_id)

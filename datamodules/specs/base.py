@@ -22,6 +22,7 @@ from datamodules.preparation.cache import cache_folder
 from datamodules.preparation.preparer import Origin
 from datamodules.sources import ReadOptions, Source
 from datamodules.specs.mixtures import checked_mixture, checked_stages, require_name, require_source
+from datamodules.store.character_corpus import TextUse
 from datamodules.store.corpus import Corpus
 from datamodules.vocabulary import Vocabulary
 
@@ -53,6 +54,7 @@ class DataSpec(abc.ABC):
     seq_len: int = 512
     batch_size: int = 8
     metadata: MetadataConfig = dataclasses.field(default_factory=MetadataConfig)
+    add_characters: bool | None = None
     rows: RowMode = "packed"
     buckets: int = 4
     validation_fraction: float = 0.05
@@ -69,10 +71,15 @@ class DataSpec(abc.ABC):
     controlled_keys: Sequence[str] | None = None  # The keys that `noise` or `shuffled` replaces. The default is all.
     # By split, the numbers of the documents that are not scored. The default is those that the training data has.
     unscored: Mapping[str, Sequence[int]] | None = None
+    characters: Sequence[str] | None = None  # Those to add in place of the data's own. An experiment's arms share them.
+    inherited: Sequence[str] = ()  # The settings that were taken from a trained model.
 
     task: ClassVar[str]
     paired: ClassVar[bool] = False  # Whether each record is one example, as in classification and text to text.
     takes_tags: ClassVar[bool] = True  # Whether the task accepts local metadata, which marks spans of the text.
+    # What a trained model passes on to other data of its kind, beside the fields of its description.
+    passed_on: ClassVar[tuple[str, ...]] = ()
+    kept_on_resume: ClassVar[tuple[str, ...]] = ()  # The fields that a run settles when it begins, beside the order.
 
     def __post_init__(self) -> None:
         for name, least in _MINIMUMS.items():
@@ -132,6 +139,19 @@ class DataSpec(abc.ABC):
 
     def encoder(self, vocabulary: Vocabulary) -> Encoder:
         return vocabulary
+
+    @property
+    def text_uses(self) -> tuple[TextUse, TextUse]:
+        """What a record's first and second text are to the model, which decides whether characters are added."""
+        return ("conversation", "ignored")
+
+    def whole_tokens(self, vocabulary: Vocabulary) -> list[str]:
+        """The special tokens that texts or metadata may spell."""
+        return list(self.metadata.special_tokens)
+
+    def inheritable(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a trained model's settings that go with this spec's own."""
+        return dict(settings)
 
     @property
     def limit(self) -> Shape:

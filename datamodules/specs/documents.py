@@ -1,5 +1,6 @@
 """The specs of the tasks that cut documents into chunks."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, get_args
 
@@ -12,8 +13,25 @@ from datamodules.objectives.masked import MaskedObjective, Masking, reading_mask
 from datamodules.objectives.objective import Objective
 from datamodules.sources import Source
 from datamodules.specs.base import DataSpec
-from datamodules.store.corpus import Corpus
+from datamodules.store.character_corpus import TextUse
+from datamodules.store.corpus import Corpus, Texts
 from datamodules.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, kw_only=True)
+class _InheritedFieldCorpus(Corpus):
+    """`text_field` is that of a model's training data. Other data may have the usual `text` in its place."""
+
+    @property
+    def text_fields(self) -> list[str]:
+        return [self.text_field, "text"]
+
+    def settings(self) -> list[Any]:
+        return [*super().settings(), "text"]
+
+    def texts(self, fields: Mapping[str, Any]) -> Texts:
+        has_only_text = "text" in fields and self.text_field.partition(".")[0] not in fields
+        return super().texts({self.text_field: fields["text"]} if has_only_text else fields)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -24,6 +42,7 @@ class CausalSpec(DataSpec):
 
     task: ClassVar[str] = "causal_lm"
     ends_every_chunk: ClassVar[bool] = False
+    passed_on: ClassVar[tuple[str, ...]] = ("text_field",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -31,7 +50,12 @@ class CausalSpec(DataSpec):
         require_at_least("data.min_last_chunk", self.min_last_chunk, 0)
 
     def corpus(self, source: Source, role: str) -> Corpus:
-        return Corpus(source=source, role=role, options=self.read, text_field=self.text_field)
+        kind = _InheritedFieldCorpus if "text_field" in self.inherited else Corpus
+        return kind(source=source, role=role, options=self.read, text_field=self.text_field)
+
+    @property
+    def text_uses(self) -> tuple[TextUse, TextUse]:
+        return ("target", "ignored")
 
     def policy(self, vocabulary: Vocabulary, split: str) -> CutPolicy:
         if vocabulary.eos_id is None:
@@ -54,6 +78,7 @@ class MaskedSpec(CausalSpec):
 
     task: ClassVar[str] = "masked_lm"
     ends_every_chunk: ClassVar[bool] = True
+    passed_on: ClassVar[tuple[str, ...]] = ("text_field", "mask_probability", "whole_words")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,28 +1,24 @@
 """The specs of the tasks in which each record is one example: classification, and text to text."""
 
 import abc
-import contextlib
 import dataclasses
-import itertools
-import re
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, get_args
 
-from datamodules.additions import lacking_characters, named_tokens, reading_as_tokens, with_additions
+from datamodules.additions import named_tokens, reading_as_tokens
 from datamodules.encoder import Encoder
-from datamodules.errors import MetalmError, RecordError, require_at_least, require_choice
+from datamodules.errors import MetalmError, require_at_least, require_choice
 from datamodules.examples.assembly import Assembler
 from datamodules.examples.fitting import FitPolicy, LongExamples
-from datamodules.languages import has_language_codes
 from datamodules.objectives.framing import Frame
 from datamodules.objectives.objective import Objective
 from datamodules.objectives.paired import ClassificationObjective, TextToTextObjective
 from datamodules.planning.steps import RowMode, Shape
-from datamodules.sources import Record, Source
+from datamodules.sources import Source
 from datamodules.specs.base import SPLITS, DataSpec
 from datamodules.specs.glue import find_task
+from datamodules.store.character_corpus import TextUse
 from datamodules.store.paired_corpus import UNLABELLED, Fields, PairedCorpus, field_template, label_text, parse_template
 from datamodules.vocabulary import Vocabulary
 
@@ -48,6 +44,16 @@ class PairedSpec(DataSpec):
     @abc.abstractmethod
     def frame(self, vocabulary: Vocabulary) -> Frame:
         """The special tokens of an input row."""
+
+    def _with_usual_names(self, fields: Fields) -> Fields:
+        """Where the fields are those of a model's training data, other data may have `text` and `label` instead."""
+        if not self.inherited:
+            return fields
+        inputs = [name for _, name in fields.first if name]
+        answers = [name for _, name in fields.second or () if name] if fields.second_is_answer else [fields.label]
+        usual = {names[0]: alias for names, alias in ((inputs, "text"), (answers, "label")) if len(set(names)) == 1}
+        aliases = {name: alias for name, alias in usual.items() if name and name != alias}
+        return dataclasses.replace(fields, aliases=aliases | fields.aliases)
 
     def aligned(self, role: str) -> Source | None:
         """The file of targets, a line for each line of the role's source, if there is one."""
@@ -87,6 +93,7 @@ class ClassificationSpec(PairedSpec):
     seq_len: int = 128
 
     task: ClassVar[str] = "classification"
+    passed_on: ClassVar[tuple[str, ...]] = ("glue_task", "text_field", "pair_field", "label_field")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -121,8 +128,9 @@ class ClassificationSpec(PairedSpec):
     def fields(self) -> Fields:
         literal_labels = self.order < 3
         if self.glue_task is not None:
-            return dataclasses.replace(find_task(self.glue_task).fields, literal_labels=literal_labels)
-        return Fields(
+            fields = dataclasses.replace(find_task(self.glue_task).fields, literal_labels=literal_labels)
+            return self._with_usual_names(fields)
+        fields = Fields(
             first=field_template(self.text_field),
             second=field_template(self.pair_field) if self.pair_field else None,
             label=self.label_field,
@@ -131,6 +139,7 @@ class ClassificationSpec(PairedSpec):
             classes=tuple(sorted(self.declared_labels)),
             literal_labels=literal_labels,
         )
+        return self._with_usual_names(fields)
 
     def corpus(self, source: Source, role: str) -> PairedCorpus:
         """-1 is no label in a `datasets.ClassLabel` column, or where the classes are listed without it."""
@@ -145,6 +154,19 @@ class ClassificationSpec(PairedSpec):
 
     def policy(self, vocabulary: Vocabulary, split: str) -> FitPolicy:
         return dataclasses.replace(super().policy(vocabulary, split), skip_unlabelled=split != "test")
+
+    @property
+    def text_uses(self) -> tuple[TextUse, TextUse]:
+        """A classifier writes no text, so it keeps its pretrained tokenizer for inputs unless more is asked for."""
+        return ("input", "input") if self.add_characters else ("ignored", "ignored")
+
+    def inheritable(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """A GLUE task stands for the fields and the labels, so it never goes with them."""
+        of_task = ("text_field", "pair_field", "label_field", "labels", "regression", "multi_label")
+        usual = ClassificationSpec()
+        has_own = any(getattr(self, name) != getattr(usual, name) for name in of_task)
+        is_glue = self.glue_task or (settings.get("glue_task") and not has_own)
+        return {name: value for name, value in settings.items() if name not in (of_task if is_glue else ["glue_task"])}
 
     def frame(self, vocabulary: Vocabulary) -> Frame:
         texts = ["a", "a"] if self.fields().second else ["a"]
@@ -179,10 +201,10 @@ class TextToTextSpec(PairedSpec):
     source_language: str | None = None
     target_language: str | None = None
     allowed_special: Sequence[str] = ()
-    add_characters: bool = False
     rows: RowMode = "buckets"
 
     task: ClassVar[str] = "text_to_text"
+    passed_on: ClassVar[tuple[str, ...]] = ("target_template", "source_language")
 
     def __post_init__(self) -> None:
         require_choice("data.rows", self.rows, ("buckets", "max_length", "longest"))
@@ -209,43 +231,20 @@ class TextToTextSpec(PairedSpec):
         return (self.source_language, self.target_language)
 
     def encoder(self, vocabulary: Vocabulary) -> Encoder:
-        if has_language_codes(vocabulary.tokenizer) and vocabulary.target_language is None:
-            code = vocabulary.tokenizer.src_lang
-            warnings.warn(
-                f"The tokenizer has no target language, so targets get the inputs' code, {code}. "
-                "Set data.source_language and data.target_language.",
-                stacklevel=1,
+        if vocabulary.unset_languages and self.order >= 3:
+            raise MetalmError(
+                f"The tokenizer marks each text with its language, and would take {vocabulary.tokenizer.src_lang} for "
+                f"granted. Set {' and '.join(vocabulary.unset_languages)} to such a code."
             )
         allowed = named_tokens(vocabulary.tokenizer, self.allowed_special)
         return reading_as_tokens(vocabulary, allowed) if allowed else vocabulary
 
-    def extended(self, vocabulary: Vocabulary) -> Vocabulary:
-        """With the tokens of `allowed_special`, and the training data's characters if they are asked for."""
-        tokens = named_tokens(vocabulary.tokenizer, self.allowed_special)
-        characters = lacking_characters(vocabulary, self._training_characters(tokens)) if self.add_characters else []
-        if not characters and set(tokens) <= vocabulary.tokenizer.get_added_vocab().keys():
-            return vocabulary
-        if vocabulary.target_definition is not None:
-            raise MetalmError("Nothing can be added to Marian's tokenizer. Remove allowed_special and add_characters.")
-        tokenizer = with_additions(vocabulary.tokenizer, tokens, characters)
-        return Vocabulary(tokenizer, self.metadata.special_tokens, self.languages)
+    @property
+    def text_uses(self) -> tuple[TextUse, TextUse]:
+        return ("input", "target")
 
-    def _training_characters(self, tokens: Sequence[str]) -> set[str]:
-        """The characters of the training inputs and targets, apart from those within `tokens`."""
-        any_token = re.compile("|".join(map(re.escape, tokens)))
-        characters: set[str] = set()
-        for origin in self.origins("train"):
-            corpus = origin.corpus
-            assert isinstance(corpus, PairedCorpus)
-            for record in itertools.islice(corpus.all_records(), self.max_documents):
-                # Bad records are reported when the store is built.
-                if not isinstance(record, Record):
-                    continue
-                with contextlib.suppress(RecordError):
-                    texts = corpus.texts(record.fields)
-                    for text in (texts.first, texts.second or ""):
-                        characters.update(any_token.sub("", text) if tokens else text)
-        return characters
+    def whole_tokens(self, vocabulary: Vocabulary) -> list[str]:
+        return [*super().whole_tokens(vocabulary), *named_tokens(vocabulary.tokenizer, self.allowed_special)]
 
     def aligned(self, role: str) -> Source | None:
         return getattr(self, f"{role}_target")
@@ -261,7 +260,7 @@ class TextToTextSpec(PairedSpec):
         templates = self.input_template + self.target_template
         aliases = {name: f"{name}:" for name in fields.names if f"{{{name}:}}" in templates}
         aliases |= {"text": "input", "label": "target"}
-        return dataclasses.replace(fields, headerless=headerless, aliases=aliases)
+        return self._with_usual_names(dataclasses.replace(fields, headerless=headerless, aliases=aliases))
 
     def frame(self, vocabulary: Vocabulary) -> Frame:
         return Frame(vocabulary.tokenizer("a"), texts=1, end=vocabulary.eos_id)
@@ -271,8 +270,13 @@ class TextToTextSpec(PairedSpec):
 
     def policy(self, vocabulary: Vocabulary, split: str) -> FitPolicy:
         policy = super().policy(vocabulary, split)
-        target_special_tokens = self.target_frame(vocabulary).size
-        return dataclasses.replace(policy, target_len=self.target_len, target_special_tokens=target_special_tokens)
+        frame = self.target_frame(vocabulary)
+        return dataclasses.replace(
+            policy,
+            target_len=self.target_len,
+            target_special_tokens=frame.size,
+            dropped_after_truncation=frame.closing_size if self.order >= 3 else 0,
+        )
 
     def objective(self, assembler: Assembler, vocabulary: Vocabulary, classes: dict[str, int]) -> Objective:
         return TextToTextObjective(assembler, self.frame(vocabulary), self.target_frame(vocabulary), vocabulary.pad_id)
@@ -283,7 +287,6 @@ class TextToTextSpec(PairedSpec):
             "target_language": vocabulary.target_language,
             "input_template": self.input_template,
             "allowed_special": named_tokens(vocabulary.tokenizer, self.allowed_special),
-            "adds_characters": self.add_characters,
         }
 
     def fixed_settings(self) -> dict[str, Any]:

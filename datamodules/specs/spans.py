@@ -27,6 +27,7 @@ class SpanCorruptionSpec(CausalSpec):
 
     task: ClassVar[str] = "text_to_text"
     takes_tags: ClassVar[bool] = False
+    passed_on: ClassVar[tuple[str, ...]] = ("text_field", "noise_density", "mean_span_length", "span_key")
 
     def __post_init__(self) -> None:
         require_choice("data.rows", self.rows, ("buckets", "max_length", "longest"))

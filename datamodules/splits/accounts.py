@@ -88,11 +88,18 @@ def notes(spec: DataSpec, sources: Sources, is_held_out: bool) -> list[str]:
         sentences = _EXAMPLE_NOTES
     else:
         sentences = _DOCUMENT_NOTES
-    return [
+    found = [
         note.format(counts[name], files=_bad_files(shards), fate=fate, places=_places(shards, name, counts[name]))
         for name, note in sentences.items()
         if counts[name]
     ]
+    if spec.paired and not is_held_out and (characters := unknown_characters(shards)):
+        examples = sum(shard.text.facts["with_unknown"] for shard in shards)
+        found.append(
+            f"{examples:,} examples have characters that the tokenizer lacks: {' '.join(map(repr, characters))}. "
+            "data.add_characters adds those of the training data, when a model is trained."
+        )
+    return found
 
 
 def unknown_characters(shards: Sequence[PreparedShard]) -> list[str]:

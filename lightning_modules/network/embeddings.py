@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from datamodules.description import DataDescription
 from datamodules.errors import MetalmError
 
+_CHARACTER_SPREAD = 0.5  # As a share of the standard deviation of the pretrained rows.
 _SIZES = ("num_embeddings", "out_features", "vocab_size", "padding_idx")
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 
@@ -34,11 +35,11 @@ def fit_vocabulary(model: Any, data: DataDescription, exactly: bool) -> None:
 
 def _uses_tokens_from(data: DataDescription, size: int) -> bool:
     """Whether a batch can hold a token that the model lacks. Gemma 3's tokenizer has one that only images use."""
+    if data.adds_characters and not data.new_characters:
+        return True  # The tokenizer is that of a checkpoint, whose rows are about to be loaded.
     tokenizer = data.load_tokenizer()
     added = tokenizer.added_tokens_decoder
-    lacking = range(size, data.vocab_size)
-    if data.adds_characters:
-        return True
+    lacking = range(size, min([data.vocab_size, *data.new_characters]))
     if any(index not in added for index in lacking):
         raise MetalmError(
             f"The tokenizer has {data.vocab_size:,} tokens and the model has {size:,}. Use the model's own tokenizer."
@@ -55,7 +56,24 @@ def _uses_tokens_from(data: DataDescription, size: int) -> bool:
         )
         if is_asked_for or not added[index].special:  # Users' text never becomes a special token.
             return True
-    return False
+    return bool(data.new_characters)
+
+
+@torch.no_grad()
+def start_characters(model: Any, data: DataDescription, known: int) -> None:
+    """Give each added character from the id `known` on a row of its own, around the mean of the pretrained ones.
+
+    From equal rows, T5 cannot tell the characters apart for long: its embeddings dwarf an optimizer's steps.
+    """
+    if not data.new_characters:
+        return
+    first, stop = data.new_characters
+    start = max(first, known)
+    generator = torch.Generator().manual_seed(0)  # So that every rank and every rerun has the same rows.
+    for weight in vocabulary_weights(model):
+        deviation, mean = torch.std_mean(weight[:first].float(), dim=0)
+        noise = torch.randn(weight[start:stop].shape, generator=generator).to(weight.device)
+        weight[start:stop] = mean + _CHARACTER_SPREAD * deviation * noise
 
 
 def resize(model: Any, size: int, at_random: bool = False) -> None:
@@ -127,7 +145,7 @@ def first_new_token(data: DataDescription, model_size: int, own_tokenizer: str |
             if len(own) > len(own.all_special_tokens):  # For a folder without one, transformers makes up an empty one.
                 return min(len(own), model_size)
     markers = set(data.added_tokens.values()) - {data.bos_id, data.eos_id, data.pad_id}
-    first = data.vocab_size
+    first = min([data.vocab_size, *data.new_characters])
     while first - 1 in markers:
         first -= 1
     return min(first, model_size)

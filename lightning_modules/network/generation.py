@@ -49,6 +49,9 @@ def start_generation_config(
     kept = {name: value for name, value in earlier.items() if name not in chosen}
     if kept and saved is None:
         rank_zero_info(f"The export generates with {kept}. To change that, set model.generation.")
+    start = (settings["config"] or {}).get("decoder_start_token_id")
+    if start is not None and saved is None and model.config.model_type in _WRAPPING_TYPES:
+        kept["decoder_start_token_id"] = start  # As a choice, it outlives an export and the data's language.
     _apply(model, kept, chosen, opened.is_new, settings["config"] or {})
     return kept | chosen
 

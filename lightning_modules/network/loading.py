@@ -84,12 +84,14 @@ def load_pretrained(
     return model.train(), sorted(missing for missing in report["missing_keys"] if missing in weights)
 
 
+def listed_weights(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
 def report_new_weights(source: str, missing: list[str], body: str) -> None:
     if not missing:
         return
-    names = ", ".join(missing[:3])
-    if len(missing) > 3:
-        names += f" and {len(missing) - 3} more"
+    names = listed_weights(missing)
     if any(name.startswith(f"{body}.") and ".pooler." not in name for name in missing):
         rank_zero_warn(f"{source} lacks {names}, so they start at random. Check model.name_or_path and model.config.")
     else:

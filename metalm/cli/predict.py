@@ -8,8 +8,10 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules.errors import MetalmError
+from datamodules.redaction import without_secrets
 from lightning_modules.network.quantized import QUANTIZATIONS
 from metalm import predictions
+from metalm.cli import stored
 from metalm.cli.outputs import is_an_input
 from metalm.models import load_checkpoint
 from metalm.run_config.parser import RunConfig, add_checkpoint_option
@@ -26,13 +28,13 @@ def predict(arguments: Sequence[str]) -> None:
             "--output", type=str, default="predictions.jsonl", help="Where to write a JSON line for each input."
         )
 
-    config = RunConfig("predict", arguments, options)
+    config = RunConfig("predict", stored.with_task(arguments), options)
     settings = config.config
     if settings.model.class_path.endswith(".CausalLM"):
         raise MetalmError(f"{predictions.NO_PREDICTIONS} For another task, give its --config.")
     settings.trainer.logger = settings.trainer.logger or False  # Nothing is logged, so no run folder is made.
     trainer = config.build("trainer")
-    data = config.build("data")
+    data = stored.build_data(config, arguments)
     if data.sources["test"] is None:
         raise MetalmError("There are no inputs. Set data.test to them.")
     if is_an_input(settings.output, data.sources["test"], data.spec.read):
@@ -56,4 +58,4 @@ def predict(arguments: Sequence[str]) -> None:
         if file is None:
             return
         file.writelines(f"{json.dumps(output, ensure_ascii=False)}\n".encode() for output in outputs)
-    print(f"Wrote {len(outputs):,} predictions to {settings.output}")
+    print(f"Wrote {len(outputs):,} predictions to {without_secrets(settings.output)}")

@@ -13,6 +13,8 @@ from callbacks.run_record import RunRecord
 from datamodules.errors import MetalmError, printable
 from datamodules.inspection import preview
 from datamodules.planning.run import RunSettings
+from metalm.cli import stored
+from metalm.models import load_checkpoint
 from metalm.run_config.parser import RunConfig, add_checkpoint_option
 
 
@@ -21,17 +23,20 @@ def fit(arguments: Sequence[str]) -> None:
     trainer = config.build("trainer")
     record = next(callback for callback in trainer.callbacks if isinstance(callback, RunRecord))
     record.config = config.dump()
-    _run(config, trainer, "fit")
+    _run(config, trainer, "fit", config.build("data"))
 
 
 def validate(arguments: Sequence[str]) -> None:
-    config = RunConfig("validate", arguments, add_checkpoint_option)
-    _run(config, config.build("trainer"), "validate")
+    _score("validate", arguments)
 
 
 def test(arguments: Sequence[str]) -> None:
-    config = RunConfig("test", arguments, add_checkpoint_option)
-    _run(config, config.build("trainer"), "test")
+    _score("test", arguments)
+
+
+def _score(method: str, arguments: Sequence[str]) -> None:
+    config = RunConfig(method, stored.with_task(arguments), add_checkpoint_option)
+    _run(config, config.build("trainer"), method, stored.build_data(config, arguments))
 
 
 def inspect(arguments: Sequence[str]) -> None:
@@ -71,13 +76,17 @@ def _run_settings(trainer: Any) -> RunSettings:
     )
 
 
-def _run(config: RunConfig, trainer: L.Trainer, method: str) -> Any:
-    data = config.build("data")
+def _run(config: RunConfig, trainer: L.Trainer, method: str, data: Any) -> Any:
+    settings = config.config
+    names_no_model = not settings.model.init_args.get("name_or_path") and not settings.model.init_args.get("config")
     # A sharding strategy loads each block's weights only as it shards that block.
     defers_weights = getattr(trainer.strategy, "fills_blocks", False)
     with trainer.init_module() if defers_weights else contextlib.nullcontext():
-        model = config.build("model")
+        if method != "fit" and settings.ckpt_path and names_no_model:
+            model = load_checkpoint(settings.ckpt_path)
+        else:
+            model = config.build("model")
     try:
-        return getattr(trainer, method)(model, datamodule=data, ckpt_path=config.config.ckpt_path, weights_only=True)
+        return getattr(trainer, method)(model, datamodule=data, ckpt_path=settings.ckpt_path, weights_only=True)
     except MisconfigurationException as error:
         raise MetalmError(f"trainer: {error}") from error

@@ -96,11 +96,13 @@ def test_the_recipe_is_inspected_fitted_and_predicted_from(tmp_path, capsys, tas
     tiny_tasks.assert_same_outputs(outputs, predict(*exported, trainer())[::-1])
 
 
-def test_predicting_without_the_metadata_of_training_is_pointed_out(arguments):
-    model, data = build(arguments, metadata=metalm.MetadataConfig(keys=["source"]))
-    model.prepare(data.describe())
-    with pytest.warns(UserWarning, match=r"trained with the metadata \['source'\]"):
-        predict(model, build(arguments, max_documents=2)[1], trainer())
+def test_prediction_has_the_metadata_of_training(arguments):
+    metadata = metalm.MetadataConfig(keys=["source"])
+    model, data = build(arguments, metadata=metadata)
+    trainer(max_steps=1, limit_val_batches=0).fit(model, data)
+    unset = build(arguments)[1]
+    tiny_tasks.assert_same_outputs(predict(model, unset, trainer()), predict(model, data, trainer()))
+    assert unset.metadata == metadata
 
 
 @pytest.mark.parametrize("source", ["inputs/a.jsonl", "inputs", "inputs/*.jsonl", "[inputs/a.jsonl]"])

@@ -58,15 +58,30 @@ def test_languages_from_yaml_reach_the_exports_tokenizer_and_generation(tmp_path
     assert own.convert_ids_to_tokens([inputs.input_ids[0, 0], written[0, 1]]) == ["de_DE", "fr_XX"]
 
 
-def test_without_a_target_language_there_is_a_warning_and_a_scored_model_keeps_its_own():
-    module = Seq2SeqLM(base := published("mbart50", "base"))
-    german = tokenizer("mbart50").convert_tokens_to_ids("de_DE")
-    module.model.generation_config.forced_bos_token_id = german
-    module.model.save_pretrained(base)
-    module = Seq2SeqLM(base)
-    with pytest.warns(UserWarning, match="targets get the inputs' code, en_XX. Set data.source_language"):
-        trainer().validate(module, TextToTextDataModule(validation=[PAIR], seq_len=16, target_len=4), verbose=False)
-    assert module.model.generation_config.forced_bos_token_id == german
+@pytest.mark.parametrize("kind", LANGUAGES)
+@pytest.mark.parametrize(("given", "missing"), [("source", "target"), ("target", "source")])
+def test_a_language_that_nobody_chose_is_refused(kind, given, missing):
+    own = copy.deepcopy(tokenizer(kind))
+    own.tgt_lang = None
+    data = TextToTextDataModule([PAIR], tokenizer=own, **{f"{given}_language": LANGUAGES[kind][0]})
+    with pytest.raises(MetalmError, match=f"Set data.{missing}_language to"):
+        data.describe()
+    data.replace(order=2).describe()  # As in a resumed run, which keeps its batches.
+
+
+def test_mbart_starts_its_decoder_with_the_configured_token_also_after_saving():
+    languages = {"source_language": "en_XX", "target_language": "de_DE"}
+    module = Seq2SeqLM(published("mbart", "base"), config={"decoder_start_token_id": 7}, generate=False)
+    runner = trainer(max_steps=1)
+    runner.fit(module, TextToTextDataModule([PAIR], seq_len=16, target_len=8, validation_fraction=0, **languages))
+    runner.save_checkpoint("last.ckpt")
+    module.export("export")
+    assert transformers.GenerationConfig.from_pretrained("export").decoder_start_token_id == 7
+    starts = []
+    for each in (module, Seq2SeqLM("export", generate=False), Seq2SeqLM.load_from_checkpoint("last.ckpt")):
+        each.model.register_forward_pre_hook(lambda _, a, k: starts.append(k["decoder_input_ids"]), with_kwargs=True)
+        trainer().validate(each, TextToTextDataModule(validation=[PAIR]), verbose=False)
+        assert starts[-1][0, 0] == 7
 
 
 @pytest.mark.parametrize(("kind", "message"), [("mbart", "Did you mean 'de_DE'"), ("t5", "has no language codes")])

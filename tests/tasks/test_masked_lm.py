@@ -60,7 +60,8 @@ def test_masks_are_the_same_under_every_condition():
 
 def test_the_unknown_token_is_never_hidden():
     bert = tiny_tasks.tokenizer("bert")
-    found = hidden(data_module([{"text": "salt 🌊 ferry"}], tokenizer=bert, mask_probability=1).val_dataloader())
+    data = data_module([{"text": "salt 🌊 ferry"}], tokenizer=bert, mask_probability=1, add_characters=False)
+    found = hidden(data.val_dataloader())
     assert set(found) == {(0, 0), (0, 2)}
 
 
@@ -90,7 +91,7 @@ def test_the_head_sees_a_small_share_of_a_row():
 @pytest.mark.parametrize("model_type", ["roberta", "bert", "distilbert"])
 def test_packed_losses_equal_transformers_for_each_chunk_alone(tmp_path, model_type):
     folder = tiny_tasks.save_model(tmp_path, "masked_lm", model_type)
-    data = data_module(tokenizer=folder, metadata=MetadataConfig(keys=["source"]))
+    data = data_module(tokenizer=folder, metadata=MetadataConfig(keys=["source"]), add_characters=False)
     plain, loss, right, count = AutoModelForMaskedLM.from_pretrained(folder), 0.0, 0, 0
     assert any(batch.segment_ids.max() > 1 for batch in data.val_dataloader())
     for batch in data.val_dataloader():

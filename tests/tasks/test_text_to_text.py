@@ -123,7 +123,7 @@ def test_aligned_files_stay_aligned_past_a_blank_line_and_must_be_equally_long(t
 
 def test_a_long_target_is_cut_for_the_loss_and_whole_as_a_reference():
     batch = data_module(validation=[{"text": "salt", "label": "gulls " * 20}], tokenizer=T5).val_dataloader()[0]
-    assert T5.decode(batch.target_ids[0]) == " ".join(["gulls"] * 11) + "</s>"
+    assert T5.decode(batch.labels[batch.labels >= 0]) == " ".join(["gulls"] * 11)
     assert batch.references == ("gulls " * 20,)
 
 
@@ -235,10 +235,10 @@ def test_a_header_with_another_column_is_not_taken_for_an_example(tmp_path):
     assert shown("test", test=write(tmp_path, "test.tsv", "id\ttext\n1\tsalt\n")) == [("salt", "")]
 
 
-def test_characters_that_the_tokenizer_lacks_are_named_before_training():
+def test_characters_that_are_not_added_are_named_before_training():
     rows = [{"text": "a < b", "label": "{c"}, {"text": "a < c", "label": "d"}, *ROWS]
-    with pytest.warns(UserWarning, match=r"data.train: 2 examples .* represent: '<' '\{'\."):
-        data_module(train=rows, tokenizer=T5).setup("fit")
+    (note,) = data_module(train=rows, tokenizer=T5, add_characters=False).pipeline.split("train").notes()
+    assert note.startswith("2 examples have characters that the tokenizer lacks: '<' '{'.")
 
 
 def test_fp16_is_refused_for_t5(t5):
@@ -258,16 +258,3 @@ def test_generation_holds_no_more_tokens_than_a_full_batch(tmp_path, monkeypatch
     )
     assert metalm.predict(module, metalm.TextToTextDataModule(test=inputs, **sizes), trainer()) == alone
     assert 128 < max(rows * (length + 32) for rows, length in shapes) <= 128 + 32
-
-
-def test_an_export_points_out_data_that_splits_its_special_tokens(tmp_path):
-    records = [{"text": "the <sep> ferry", "target": "left"}]
-    settings = {"target_template": "{target}", "validation_fraction": 0}
-    module = metalm.Seq2SeqLM(tiny_tasks.save_model(tmp_path / "t5", "text_to_text"))
-    data = metalm.TextToTextDataModule(records, allowed_special=["<sep>"], **settings)
-    trainer(max_steps=1).fit(module, data)
-    module.export("export")
-    with pytest.warns(UserWarning, match="trained with '<sep>' as one token"):
-        metalm.Seq2SeqLM("export").prepare(
-            metalm.TextToTextDataModule(records, tokenizer="export", **settings).describe()
-        )

@@ -1,0 +1,191 @@
+"""A stored model is used as it was trained, wherever the user sets nothing else."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+import metalm
+from metalm import ClassificationDataModule, MetalmError, Seq2SeqLM, SequenceClassifier, TextToTextDataModule
+from metalm.cli.main import main
+from tests import tiny, tiny_tasks
+from tests.training import trainer
+
+RECORDS = [{"q": row["text"], "a": row["target"], "source": row["source"]} for row in tiny_tasks.examples(8)]
+TRAINED = {
+    "input_template": "ask: {q} <sep>",
+    "target_template": "{a}",
+    "allowed_special": ["<sep>"],
+    "seq_len": 48,
+    "target_len": 5,
+    "metadata": {"keys": ["source"], "probability": 0.1},
+}
+INPUT = {"q": "gulls", "source": "ferry"}
+READ = "source: ferry ||| ask: gulls<sep></s>"
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
+    model = Seq2SeqLM(tiny_tasks.save_model(folder / "base", "text_to_text"))
+    runner = trainer(max_steps=1)
+    runner.fit(model, TextToTextDataModule(RECORDS, validation_fraction=0, **TRAINED))
+    runner.save_checkpoint(folder / "last.ckpt")
+    model.export(folder / "export")
+    return folder
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """Each input as the encoder gets it, with the longest output that is allowed."""
+    found = []
+    forward = Seq2SeqLM.forward
+
+    def recording(self, batch, *arguments, **options):
+        text = self.tokenizer.decode(batch.input_ids[0]).replace("<pad>", "")
+        found.append((text, self.model.generation_config.max_length - 1))
+        return forward(self, batch, *arguments, **options)
+
+    monkeypatch.setattr(Seq2SeqLM, "forward", recording)
+    return found
+
+
+def test_every_way_to_predict_reads_what_training_read(stored, seen):
+    metalm.predict(stored / "export", [INPUT], trainer())
+    metalm.predict(stored / "last.ckpt", tiny.write_jsonl(Path("inputs.jsonl"), [INPUT]), trainer())
+    trainer().predict(Seq2SeqLM(stored / "export"), TextToTextDataModule(test=[INPUT]))
+    trainer().predict(Seq2SeqLM(stored / "base"), TextToTextDataModule(test=[INPUT]), ckpt_path=stored / "last.ckpt")
+    assert seen == [(READ, 5)] * 4
+
+
+def test_what_the_user_sets_holds_even_if_it_is_the_default(stored, seen):
+    model = Seq2SeqLM(stored / "export")
+    data = TextToTextDataModule(test=[INPUT | {"text": "dawn"}], input_template="{text}", metadata=None)
+    metalm.predict(model, data, trainer())
+    data.target_len = 7
+    metalm.predict(model, data, trainer())
+    metalm.predict(model, TextToTextDataModule(test=[INPUT], metadata={"prefix_end": " |"}), trainer())
+    assert seen == [("dawn</s>", 5), ("dawn</s>", 7), (READ.replace("|||", "|"), 5)]
+
+
+def test_data_keeps_nothing_of_one_model_for_the_next(stored, seen):
+    data = TextToTextDataModule(test=[INPUT | {"text": "dawn"}])
+    for name in ("export", "base"):
+        metalm.predict(Seq2SeqLM(stored / name), data, trainer())
+    assert seen == [(READ, 5), ("dawn</s>", 128)]
+
+
+def test_more_training_takes_only_the_special_tokens(stored, seen):
+    data = TextToTextDataModule([{"text": "dawn <sep>", "label": "salt"}], validation_fraction=0)
+    trainer(max_steps=1).fit(Seq2SeqLM(stored / "export"), data)
+    assert seen == [("dawn<sep></s>", 128)]
+
+
+def test_an_export_is_scored_as_it_was_trained(stored):
+    def figures(**settings):
+        return trainer().test(
+            Seq2SeqLM(stored / "export"), TextToTextDataModule(test=RECORDS, **settings), verbose=False
+        )
+
+    assert figures() == figures(**TRAINED)
+
+
+@pytest.mark.parametrize(
+    ("flags", "length"),
+    [
+        (["--model.name_or_path", "{stored}/export"], 5),
+        (["--ckpt_path={stored}/last.ckpt"], 5),
+        (["--config", "translation", "--model.name_or_path={stored}/export"], 5),
+        (["--config", "text_to_text", "--model.name_or_path={stored}/export", "--data.target_len", "128"], 128),
+        (["--config", "own.yaml", "--model.name_or_path={stored}/export"], 9),
+    ],
+)
+def test_the_commands_put_the_stored_settings_above_a_recipes_and_below_the_users(stored, seen, flags, length):
+    data = {"class_path": "metalm.TextToTextDataModule", "init_args": {"target_len": 9}}
+    Path("own.yaml").write_text(yaml.safe_dump({"model": {"class_path": "metalm.Seq2SeqLM"}, "data": data}))
+    tiny.write_jsonl(Path("inputs.jsonl"), [INPUT | {"a": "salt"}])
+    flags = [*(flag.format(stored=stored) for flag in flags), "--data.test=inputs.jsonl", "--trainer.accelerator=cpu"]
+    main(["predict", *flags])
+    main(["test", *flags, "--data.metadata.probability=0.999"])
+    assert set(seen) == {(READ, length)}
+
+
+def test_an_export_without_the_newer_settings_gives_those_that_it_has(stored, seen, tmp_path):
+    Seq2SeqLM.load_from_checkpoint(stored / "last.ckpt").export("older")
+    description = json.loads(Path("older/metalm.json").read_text())
+    del description["settings"]
+    Path("older/metalm.json").write_text(json.dumps(description))
+    metalm.predict("older", [INPUT], trainer())
+    assert seen == [(READ, 5)]
+
+
+@pytest.mark.parametrize("forces_eos", [False, True])
+def test_an_output_that_runs_out_of_length_is_marked(tmp_path, forces_eos):
+    records = [{"text": "ferry", "label": "salt marsh gulls dawn keeper"}, {"text": "gulls", "label": "dawn"}]
+    base = tiny_tasks.save_model(tmp_path / "base", "text_to_text")
+    generation = {"forced_eos_token_id": 1} if forces_eos else None
+    model = Seq2SeqLM(base, learning_rate=2e-2, warmup_steps=0, schedule="constant", generation=generation)
+    trainer(max_steps=40, max_epochs=-1).fit(model, TextToTextDataModule(records, validation_fraction=0, seq_len=16))
+    outputs = metalm.predict(model, TextToTextDataModule(test=records, target_len=3), trainer())
+    assert outputs == [{"text": "salt marsh" + " gulls" * (not forces_eos), "truncated": True}, {"text": "dawn"}]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"text_field": "sentence1", "pair_field": "sentence2", "label_field": "score", "regression": True},
+        {"glue_task": "stsb"},
+    ],
+)
+def test_a_classifier_brings_its_fields(tmp_path, settings):
+    rows = tiny_tasks.examples(6)
+    records = [{"sentence1": row["text"], "sentence2": row["other"], "score": row["score"]} for row in rows]
+    model = SequenceClassifier(tiny_tasks.save_model(tmp_path / "base", "classification", num_labels=1))
+    trainer(max_steps=1).fit(model, ClassificationDataModule(records, validation_fraction=0, **settings))
+    model.export("export")
+    expected = metalm.predict(model, ClassificationDataModule(test=records, **settings), trainer())
+    assert metalm.predict("export", records, trainer()) == expected
+    renamed = [{"text": row["text"], "other": row["other"]} for row in rows]
+    assert metalm.predict("export", ClassificationDataModule(test=renamed, pair_field="other"), trainer()) == expected
+
+
+def test_documents_have_the_trained_field_or_the_usual_one(gpt2):
+    texts = [record["text"] for record in tiny.records(4)]
+    model = metalm.CausalLM(gpt2)
+    data = metalm.MetadataDataModule([{"body": text} for text in texts], text_field="body", seq_len=16)
+    trainer(max_steps=1, limit_val_batches=0).fit(model, data)
+    named, usual = (
+        trainer().test(model, metalm.MetadataDataModule(test=[{field: text} for text in texts]), verbose=False)
+        for field in ("body", "text")
+    )
+    assert named == usual and model.description.seq_len == 16
+
+
+@pytest.mark.parametrize("method", ["validate", "test", "predict"])
+def test_a_head_that_starts_at_random_is_refused_until_it_is_trained(tmp_path, method):
+    base = tiny_tasks.save_model(tmp_path / "base", "masked_lm", "bert")
+    rows = tiny_tasks.examples(6)
+
+    def use(model, **options):
+        getattr(trainer(), method)(model, ClassificationDataModule(rows, rows, rows), **options)
+
+    model = SequenceClassifier(base)
+    with pytest.raises(MetalmError, match=r"start at random.*classifier"):
+        use(model)
+    model = SequenceClassifier(base)
+    runner = trainer(max_steps=1)
+    runner.fit(model, ClassificationDataModule(rows, rows))
+    runner.save_checkpoint("last.ckpt")
+    use(model)
+    use(SequenceClassifier(base), ckpt_path="last.ckpt")
+    use(SequenceClassifier.load_from_checkpoint("last.ckpt"))
+
+
+def test_a_new_model_is_validated_as_a_starting_point_and_predicts_nothing():
+    model = Seq2SeqLM(config=tiny_tasks.CONFIGS["t5"] | {"model_type": "t5"}, generate=False)
+    rows = tiny_tasks.examples(2)
+    data = TextToTextDataModule(None, rows, rows, tokenizer=tiny_tasks.tokenizer("t5"))
+    trainer().validate(model, data, verbose=False)
+    with pytest.raises(MetalmError, match="start at random"):
+        metalm.predict(model, data, trainer())
