@@ -250,7 +250,7 @@ class Preparer:
         keys = {key for plan in plans.values() for key in plan.config.keys}
         reading = digest_of([origin.corpus.settings(), self._encoder.text_digest, limit])
         # A task carries its own shard, and not the source's other files.
-        corpus = origin.corpus if origin.corpus.aligned else dataclasses.replace(origin.corpus, source=[])
+        corpus = dataclasses.replace(origin.corpus, source=[])
         return [
             ShardTask(
                 cache=self.cache,

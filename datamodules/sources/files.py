@@ -115,7 +115,8 @@ def find_files(
         return [files[path] for path in corpus_files(name, identities, options, split, settled)]
 
     files = []
-    for location in map(os.fspath, locations):
+    for given in locations:
+        location = os.fspath(given)
         with reading(without_secrets(location)):
             files += _remote(location, choose) if "://" in location else _local(location, choose)
     return files

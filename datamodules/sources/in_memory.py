@@ -83,7 +83,7 @@ def read_stamped(rows: Iterable[Any], name: str, stamp: RowsStamp) -> Iterator[R
     """The rows that the stamp covers. If they are not as they were, an error comes in place of the last."""
     records = itertools.islice(read_rows(rows, name), stamp.limit)
     digest = _new_digest(rows)
-    held = []
+    held: list[Record | BadRecord] = []
     for record in records:
         if stamp.is_of_content:
             digest.update(_serialised(record))

@@ -9,6 +9,8 @@ import fsspec
 import pytest
 
 from datamodules.errors import MetalmError
+from metalm import TextToTextDataModule
+from tests import tiny_tasks
 from tests.batches import data_module
 from tests.datamodules.sources.reading import save, texts
 
@@ -125,3 +127,12 @@ def test_the_very_same_source_is_kept_and_one_that_would_be_emptied_is_refused()
     assert texts("corpus", excluded=[("corpus", "validation"), ("corpus/1.jsonl", "test")]) == ["0.jsonl"]
     with pytest.raises(MetalmError, match=r"all of its files are validation data too.*data\.validation"):
         texts("corpus/0.jsonl", excluded=[("corpus", "validation")])
+
+
+def test_both_sides_of_aligned_files_leave_out_those_of_validation():
+    corpus("en/0.txt en/1.txt de/0.txt de/1.txt")
+    sides = {"train": "corpus/en", "train_target": "corpus/de"}
+    sides |= {"validation": "corpus/en/1.txt", "validation_target": "corpus/de/1.txt"}
+    data = TextToTextDataModule(**sides, tokenizer=tiny_tasks.tokenizer("t5"))
+    records = data.pipeline.split("train").records()
+    assert [list(record.fields.values()) for record in records] == [["en/0.txt", "de/0.txt"]]
