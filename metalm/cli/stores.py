@@ -18,7 +18,6 @@ from datamodules.preparation.cache import Entry, cache_folder, list_entries, rem
 
 
 def prepare(arguments: Sequence[str]) -> None:
-    from datamodules.pipeline import Pipeline
     from datamodules.preparation.executors import dask_executor
     from datamodules.specs.base import SPLITS
     from metalm.run_config.parser import RunConfig, add_checkpoint_option
@@ -35,7 +34,7 @@ def prepare(arguments: Sequence[str]) -> None:
     if all(source is None for source in data.sources.values()):
         raise MetalmError("There is no data. Set data.train.")
     with dask_executor(scheduler) if scheduler else contextlib.nullcontext() as executor:
-        pipeline = Pipeline(data.spec, data.vocabulary, executor=executor)
+        pipeline = data.new_pipeline(executor)
         if part is not None:
             pipeline.opener.prepare_part(*part)
         else:
