@@ -145,7 +145,7 @@ def test_a_long_document_goes_in_windows_and_has_the_same_ids(model_type, monkey
     tokenizer = tiny_tasks.tokenizer(model_type)
     monkeypatch.setattr(tokenising, "WINDOW_CHARACTERS", 20_000)
     text = "\n".join(record["text"] for record in tiny.records(600))
-    data = data_module([{"text": text}], tokenizer=tokenizer, seq_len=4096, cache_dir="cache")
+    data = data_module([{"text": text}], tokenizer=tokenizer, seq_len=4096, cache_dir="cache", add_characters=False)
     assert len(text) > 80_000
     assert documents_of(epoch_chunks(data)) == [tokenizer(text, add_special_tokens=False)["input_ids"]]
 
