@@ -1,5 +1,7 @@
 """Keep credentials out of every file and message, and this machine's folders out of what is passed around."""
 
+import argparse
+import dataclasses
 import os
 import re
 from collections.abc import Mapping
@@ -40,6 +42,10 @@ def without_secrets(value: Any) -> Any:
     """
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    elif isinstance(value, argparse.Namespace):
+        value = vars(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, str):
         without_users = _USER.sub(lambda url: url[0] if url[1] in _WITHOUT_USERS else f"{url[1]}://", value)
         return _QUERY.sub(r"\1\2", without_users)

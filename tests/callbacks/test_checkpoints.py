@@ -101,7 +101,8 @@ def test_a_new_run_never_shares_a_folder_with_later_checkpoints():
 
 def test_a_checkpoint_holds_tied_weights_once_and_rebuilds_without_its_source(tmp_path):
     source = tiny.save_causal_lm(tmp_path / "source", n_embd=64, n_layer=0, n_positions=64)
-    module = fit(model=partial(metalm.CausalLM, source), data=partial(documents, tokenizer=source), max_steps=1)
+    data = partial(documents, tokenizer=source, metadata=None)
+    module = fit(model=partial(metalm.CausalLM, source), data=data, max_steps=1)
     shutil.rmtree(source)
     path = f"runs/run/checkpoints/{names(1)[0]}"
     with zipfile.ZipFile(path) as file:
@@ -179,22 +180,22 @@ def test_the_previous_checkpoint_takes_over_from_a_damaged_one(damage, caplog):
 
 
 def test_a_truncated_ckpt_path_is_refused():
-    fit(max_steps=1)
+    fit(data=partial(documents, metadata=None), max_steps=1)
     cut_short(path := Path("runs/run/checkpoints", names(1)[0]))
     with pytest.raises(MetalmError, match="is cut short"):
         fit(ckpt_path=path, run_name=None)
 
 
 @pytest.mark.parametrize("pattern", ["*/*.bin", "*/manifest.json"])
-def test_a_truncated_store_is_built_again_and_the_run_carries_on(pattern, caplog):
+def test_a_truncated_store_is_built_again_and_the_run_carries_on(pattern):
     data = partial(documents, cache_dir="cache")
     expected = fit(Checkpoints(every_n_steps=2), data=data, max_steps=3)
     Path("runs/run/checkpoints", names(3)[0]).unlink()
+    whole = {path: path.read_bytes() for path in Path("cache").glob("*/*.bin")}
     for path in Path("cache").glob(pattern):
         cut_short(path)
-    with caplog.at_level(logging.WARNING):
-        assert_same_weights(fit(data=data, max_steps=3, seed=1), expected)
-    assert "is damaged" in caplog.text and "built again" in caplog.text
+    assert_same_weights(fit(data=data, max_steps=3, seed=1), expected)
+    assert whole and whole == {path: path.read_bytes() for path in whole}
 
 
 @pytest.mark.parametrize("log_every", [1, 1000])

@@ -1,5 +1,7 @@
 """What is taken out of a setting before it is written, and what must stay."""
 
+import argparse
+import dataclasses
 from pathlib import Path
 
 import pytest
@@ -53,6 +55,11 @@ def test_what_only_names_a_place_stays(text):
 @pytest.mark.parametrize("name", SECRETS.split())
 def test_a_setting_named_as_a_secret_is_left_out_at_any_depth(name):
     assert without_secrets({name: "x", "loggers": [{"init_args": {name: "x"}}]}) == {"loggers": [{"init_args": {}}]}
+
+
+def test_settings_in_a_namespace_or_a_dataclass_lose_their_secrets_too():
+    for kind in (argparse.Namespace, dataclasses.make_dataclass("Service", ["api_key", "retries"])):
+        assert without_secrets({"service": kind(api_key="x", retries=2)}) == {"service": {"retries": 2}}
 
 
 def test_the_words_of_language_models_are_no_secrets():
