@@ -169,7 +169,9 @@ class SequenceClassifier(TaskModule):
         if scores_trained_head and new_head and set(names) <= set(label_names(self.model)):
             raise MetalmError("model.new_head would replace this trained head with a random one. Set it to false.")
         if (new_head or not keeps_labels) and (data.regression or len(names) > 1):
-            if scores_trained_head and not new_head and data.labels_are_sorted and not _are_indices(names):
+            # A checkpoint brings a head of its own, and its labels are compared when it is loaded.
+            scores_this_head = scores_trained_head and not new_head and not self._read_ahead
+            if scores_this_head and data.labels_are_sorted and not _are_indices(names):
                 raise MetalmError(
                     f"The model's classes have no names, so nothing says which of {names!s:.300} each one is. "
                     "List them in data.labels, in the model's order."

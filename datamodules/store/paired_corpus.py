@@ -2,11 +2,10 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,7 +13,7 @@ import numpy as np
 
 from datamodules.errors import MetalmError, RecordError
 from datamodules.metadata.document import as_text, follow, read_text
-from datamodules.sources import BadRecord, ReadOptions, Record, Source, read_records
+from datamodules.sources import BadRecord, ReadOptions, Record
 from datamodules.sources.features import ClassNumber, Float32
 from datamodules.sources.options import CorpusOptions
 from datamodules.sources.shards import Shard
@@ -22,7 +21,6 @@ from datamodules.store.corpus import Corpus, LabelSet, MaybeFlags, MaybeUnlabell
 
 # Pieces of fixed text, each with the field that follows it.
 Template = tuple[tuple[str, str | None], ...]
-_ReadLines = Callable[[], Iterator[Record | BadRecord]]
 
 UNLABELLED = "-1"
 # Fixed text, up to a doubled brace, a field's name in braces, or the end.
@@ -114,17 +112,8 @@ class PairedCorpus(Corpus):
 
     def records(self, shard: Shard, other_fields: Sequence[str] = ()) -> Iterator[Record | BadRecord]:
         if self.aligned is not None:
-            return self._aligned_records(
-                *(functools.partial(side.records, self._by_line, ()) for side in shard.members)
-            )
+            return self._aligned_records(*shard.members)
         return super().records(shard, other_fields)
-
-    def all_records(self) -> Iterator[Record | BadRecord]:
-        if self.aligned is not None:
-            return self._aligned_records(
-                *(functools.partial(self._lines, side) for side in (self.source, self.aligned))
-            )
-        return read_records(self.source, self.options, split=self.role, expected=self.text_fields)
 
     def with_columns(self) -> "PairedCorpus":
         """The same corpus, with names for the columns of a TSV file that has no header."""
@@ -144,15 +133,15 @@ class PairedCorpus(Corpus):
         number = given[0] if isinstance(given, list) and given else given
         names = number.names if isinstance(number, ClassNumber) and not layout.literal_labels else ()
         if layout.multi_label:
-            is_listed = isinstance(given, list)
-            labels = given if is_listed else [given] if names else self._split(self._read(fields, layout.label))
-            return Texts(first, second, self._label_set(labels, names), names)
+            if not isinstance(given, list):
+                given = [given] if names else self._split(self._read(fields, layout.label))
+            return Texts(first, second, self._label_set(given, names), names)
         if isinstance(given, list):
             raise RecordError(
                 f"the field {layout.label!r} holds a list. For several labels, set data.multi_label=true."
             )
         if isinstance(given, Float32) and layout.numeric and layout.literal_labels:
-            text = str(float(np.float32(given)))
+            text = str(float(np.float32(given)))  # Such a run's digest of its labels has all the digits.
         else:
             text = label_text(self._read(fields, layout.label))
         return Texts(first, second, self._label(text, names), names)
@@ -221,23 +210,17 @@ class PairedCorpus(Corpus):
                 return True
         return False
 
-    @property
-    def _by_line(self) -> ReadOptions:
-        return ReadOptions(format="text", encoding=self.options.encoding, documents="line")
-
-    def _lines(self, source: Source) -> Iterator[Record | BadRecord]:
-        return read_records(source, self._by_line, split=self.role)
-
-    def _aligned_records(self, read_inputs: _ReadLines, read_targets: _ReadLines) -> Iterator[Record | BadRecord]:
+    def _aligned_records(self, of_inputs: Shard, of_targets: Shard) -> Iterator[Record | BadRecord]:
+        by_line = ReadOptions(format="text", encoding=self.options.encoding, documents="line")
         # Counted first: with data.max_documents the ends of the files are never reached.
-        inputs = sum(1 for _ in read_inputs())
-        targets = sum(1 for _ in read_targets())
+        inputs = sum(1 for _ in of_inputs.records(by_line, ()))
+        targets = sum(1 for _ in of_targets.records(by_line, ()))
         if inputs != targets:
             raise MetalmError(
                 f"data.{self.role} has {inputs:,} lines and data.{self.role}_target has {targets:,}. "
                 "Blank lines at the end do not count. Give files whose lines answer each other, one for one."
             )
-        for first, second in zip(read_inputs(), read_targets(), strict=True):
+        for first, second in zip(of_inputs.records(by_line, ()), of_targets.records(by_line, ()), strict=True):
             if isinstance(first, Record) and isinstance(second, Record):
                 texts = (first.fields["text"], second.fields["text"])
                 yield Record(first.place, dict(zip(self.fields.headerless, texts, strict=True)))

@@ -18,8 +18,8 @@ def table(names, labels=NUMBERS, feature=lambda kind: kind):
     return datasets.Dataset.from_dict({"text": TEXTS, "label": labels}, features)
 
 
-def rows(labels):
-    return [{"text": text, "label": label} for text, label in zip(TEXTS, labels, strict=True)]
+def rows(labels, ending=""):
+    return [{"text": text + ending, "label": label} for text, label in zip(TEXTS, labels, strict=True)]
 
 
 def classes(train, validation=None, **settings):
@@ -70,8 +70,8 @@ def test_files_that_number_the_classes_differently_agree_by_name():
 
 
 def test_a_split_of_plain_numbers_goes_with_one_that_names_them():
-    assert classes(table(["yes", "no"]), rows(NUMBERS)) == (["yes", "no"], NUMBERS)
-    assert classes(rows(NUMBERS), table(["yes", "no"])) == (["0", "1"], NUMBERS)
+    assert classes(table(["yes", "no"]), rows(NUMBERS, ".")) == (["yes", "no"], NUMBERS)
+    assert classes(rows(NUMBERS, "."), table(["yes", "no"])) == (["0", "1"], NUMBERS)
 
 
 @pytest.mark.parametrize(

@@ -133,6 +133,7 @@ def test_a_checkpoint_is_not_loaded_under_other_labels(bert):
     runner = trainer(max_steps=1)
     runner.fit(SequenceClassifier(bert), ClassificationDataModule(ROWS, ROWS))
     runner.save_checkpoint("last.ckpt")
+    trainer().validate(SequenceClassifier(bert), ClassificationDataModule(ROWS, ROWS), ckpt_path="last.ckpt")
     swapped = ClassificationDataModule(validation=ROWS, labels=["yes", "no"])
     with pytest.raises(MetalmError, match=r"checkpoint has the labels \['no', 'yes'\]"):
         trainer().validate(SequenceClassifier(bert), swapped, ckpt_path="last.ckpt")
