@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from datamodules.additions import decode_layout
+from datamodules.chat.choosing import files_to_export
 from datamodules.tokenizer_files import tokenizer_from, write_files
 
 
@@ -44,7 +45,7 @@ class DataDescription:
         return dataclasses.asdict(self)
 
     def write_tokenizer(self, folder: Path) -> None:
-        write_files(self.tokenizer_files, folder)
+        write_files(files_to_export(self), folder)
 
     def usage_snippet(self) -> str:
         """Python that gives this data's tokens for any metadata and text, with transformers alone."""

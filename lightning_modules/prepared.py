@@ -15,7 +15,6 @@ from lightning_modules.network.embeddings import first_new_token, fit_vocabulary
 from lightning_modules.network.generation import edited_settings, start_generation_config
 from lightning_modules.network.loading import listed_weights
 from lightning_modules.network.lora import Adapters, Lora, add_adapters, extend_new_tokens, plan_adapters
-from lightning_modules.network.opening import read_description
 from lightning_modules.network.packed import first_position
 from lightning_modules.training import frozen_weights, rebuilding
 from lightning_modules.training.arguments import KeepsArguments
@@ -81,10 +80,7 @@ class PreparedModule(SummedLossModule, KeepsArguments, abc.ABC):
 
     def training_description(self) -> dict[str, Any] | None:
         """The data that this module was trained on, or that the export which it came from was."""
-        if self.trained_on:
-            return self.trained_on.to_dict()
-        name = self.settings["name_or_path"]
-        return read_description(name) if name and not self._opened.is_new else None
+        return self.trained_on.to_dict() if self.trained_on else self._opened.description
 
     def offer_defaults(self, data: Any, stage: str = "validate") -> None:
         """Let a data module use this model's tokenizer, classes and settings, or those of the run's checkpoint."""

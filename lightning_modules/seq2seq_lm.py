@@ -1,6 +1,5 @@
 """Text to text, with an encoder and a decoder."""
 
-import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,6 +25,10 @@ from lightning_modules.training.hooks import always_runs
 from lightning_modules.training.optimization import OptimizerName, ScheduleName
 from lightning_modules.training.settings import WeightsDtype
 from lightning_modules.training.text_metrics import TargetMetrics
+
+
+class _Truncated(str):
+    """An output that reached the longest length before it had ended."""
 
 
 class Seq2SeqLM(TaskModule):
@@ -94,9 +97,8 @@ class Seq2SeqLM(TaskModule):
         batch = self._trimmed(batch)
         if generate:
             outputs = [output for part in self._parts(batch) for output in self._generate(part).cpu().tolist()]
-            outputs = outputs[: len(batch.references)]
-            self._are_truncated = list(map(self._is_truncated, outputs))
-            return self._decoded(outputs)
+            texts = zip(self._decoded(outputs[: len(batch.references)]), outputs, strict=False)
+            return [_Truncated(text) if self._is_truncated(output) else text for text, output in texts]
         inputs = self._inputs(batch)
         return self._loss(self.model, lambda: self.model(**inputs).logits, batch.labels, self._smoothing, excluded)
 
@@ -139,9 +141,10 @@ class Seq2SeqLM(TaskModule):
 
     def predict_step(self, batch: Seq2SeqBatch, batch_idx: int) -> dict[int, dict[str, Any]]:
         """By example: the generated `text`, and `truncated` if it reached the longest length without ending."""
-        outputs: list[dict[str, Any]] = [{"text": text} for text in self(batch, generate=True)]
-        for output in itertools.compress(outputs, self._are_truncated):
-            output["truncated"] = True
+        outputs = [
+            {"text": str(text), "truncated": True} if isinstance(text, _Truncated) else {"text": text}
+            for text in self(batch, generate=True)
+        ]
         return dict(zip(batch.info.examples.tolist(), outputs, strict=True))
 
     @always_runs

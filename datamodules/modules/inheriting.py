@@ -43,13 +43,12 @@ def inherited_settings(spec: DataSpec, unset: Collection[str], model: ModelDefau
         settings |= {name: stored[name] for name in _DESCRIBED if stored.get(name) is not None}
         settings |= stored.get("settings", {})
         trained = trained_format(stored) if model.stage == "predict" else MetadataConfig.from_dict(stored["metadata"])
-        settings["metadata"] = _changed(trained, spec.metadata)
+        # Keys that the user has not set are a recipe's, and its other metadata settings go with them.
+        settings["metadata"] = trained if spec.metadata.keys else _changed(trained, spec.metadata)
         if spec.rows == "packed" and not stored["packed"]:
             settings["rows"] = "buckets"  # The model may be one that cannot take packed rows.
         if stored.get("held_out") and spec.holds_out and spec.source("train") is not None:
             settings["validation_fraction"] = min(stored["held_out"], spec.validation_fraction)
-    elif model.from_checkpoint:
-        return {}
     settings = spec.inheritable({name: value for name, value in settings.items() if name in unset})
     return {name: value for name, value in settings.items() if value != getattr(spec, name)}
 

@@ -19,7 +19,15 @@ from datamodules.sources import Source
 from datamodules.specs.base import SPLITS, DataSpec
 from datamodules.specs.glue import find_task
 from datamodules.store.character_corpus import TextUse
-from datamodules.store.paired_corpus import UNLABELLED, Fields, PairedCorpus, field_template, label_text, parse_template
+from datamodules.store.paired_corpus import (
+    UNLABELLED,
+    Fields,
+    PairedCorpus,
+    Template,
+    field_template,
+    label_text,
+    parse_template,
+)
 from datamodules.vocabulary import Vocabulary
 
 
@@ -47,12 +55,13 @@ class PairedSpec(DataSpec):
 
     def _with_usual_names(self, fields: Fields) -> Fields:
         """Where the fields are those of a model's training data, other data may have `text` and `label` instead."""
-        if not self.inherited:
-            return fields
-        inputs = [name for _, name in fields.first if name]
-        answers = [name for _, name in fields.second or () if name] if fields.second_is_answer else [fields.label]
-        usual = {names[0]: alias for names, alias in ((inputs, "text"), (answers, "label")) if len(set(names)) == 1}
-        aliases = {name: alias for name, alias in usual.items() if name and name != alias}
+        aliases = {}
+        if {"input_template", "text_field", "glue_task"}.intersection(self.inherited):
+            aliases |= _only_field_as("text", fields.first)
+        if "target_template" in self.inherited:
+            aliases |= _only_field_as("label", fields.second or ())
+        if "label_field" in self.inherited and fields.label:
+            aliases[fields.label] = "label"
         return dataclasses.replace(fields, aliases=aliases | fields.aliases)
 
     def aligned(self, role: str) -> Source | None:
@@ -295,3 +304,8 @@ class TextToTextSpec(PairedSpec):
             "data.target_language": self.target_language,
             "data.allowed_special": list(self.allowed_special) or None,
         }
+
+
+def _only_field_as(alias: str, template: Template) -> dict[str, str]:
+    names = {name for _, name in template if name}
+    return dict.fromkeys(names - {alias}, alias) if len(names) == 1 else {}

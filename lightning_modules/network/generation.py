@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from datamodules.description import DataDescription
 from datamodules.errors import MetalmError, suggestion
 from lightning_modules.network.loading import quiet_transformers
-from lightning_modules.network.opening import Opened, read_description
+from lightning_modules.network.opening import Opened
 
 _LENGTHS = ("min_length", "min_new_tokens", "max_length", "max_new_tokens", "exponential_decay_length_penalty")
 _SAMPLING = ("temperature", "top_p", "min_p", "top_h", "typical_p", "top_k", "epsilon_cutoff", "eta_cutoff")
@@ -44,8 +44,8 @@ def start_generation_config(
                 chosen[name] = at_saving[name]
         if "generation_config" in saved:
             model.generation_config = type(model.generation_config).from_dict(saved["generation_config"])
-    elif settings["name_or_path"] and not opened.is_new:
-        earlier = (read_description(settings["name_or_path"]) or {}).get("generation", {})
+    elif opened.description:
+        earlier = opened.description.get("generation", {})
     kept = {name: value for name, value in earlier.items() if name not in chosen}
     if kept and saved is None:
         rank_zero_info(f"The export generates with {kept}. To change that, set model.generation.")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,7 @@ class Opened:
     new_weights: list[str] = field(default_factory=list)  # Those that the pretrained model lacked.
     tokenizer: str | None = None  # The Hub name or the folder of the model's own tokenizer.
     deferred: DeferredBlocks = field(default_factory=nothing_deferred)
+    description: dict[str, Any] | None = None  # What `read_description` gave, if the model is from an export.
 
 
 def open_model(auto_class: str, arguments: Mapping[str, Any], saved_config: dict[str, Any] | None) -> Opened:
@@ -61,7 +62,10 @@ def open_model(auto_class: str, arguments: Mapping[str, Any], saved_config: dict
         # Marian's sinusoids are made anew at each load, so training them would be lost from an export.
         if path in (getattr(opened.model, "_keys_to_ignore_on_save", None) or ()):
             weight.requires_grad_(False)
-    return opened
+    origin = opened.tokenizer if isinstance(source, nn.Module) else name
+    if origin is None or opened.is_new or saved_config is not None:
+        return opened
+    return replace(opened, description=read_description(origin))
 
 
 def read_description(folder: str) -> dict[str, Any] | None:

@@ -42,8 +42,11 @@ def build_data(config: RunConfig, arguments: Sequence[str]) -> Any:
     named = set()
     for flag, value in _flags(arguments):
         if found := _DATA_FLAG.match(flag):
-            is_part_of_metadata = found[1] == "metadata" and found[2] not in (None, "keys")
-            named.add("" if is_part_of_metadata else found[1])
+            changes_stored_metadata = (
+                found[1] == "metadata" and found[2] not in (None, "keys") and not data.metadata.keys
+            )
+            if not changes_stored_metadata:
+                named.add(found[1])
         elif flag == "--data":
             named |= _named_in(Path(value).read_text(encoding="utf-8") if Path(value[:255]).is_file() else value)
         elif flag in ("--config", "-c") and (Path(value).is_file() or "://" in value):

@@ -172,6 +172,20 @@ def test_under_lora_the_new_characters_train_and_no_other_rows(t5):
     assert (before != after).any(dim=1).nonzero().flatten().tolist() == list(range(len(T5), len(after)))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_characters_in_a_models_spare_rows_survive_files_that_hold_only_adapters(tmp_path, dtype):
+    own = tiny_tasks.tokenizer("t5")
+    base = tiny_tasks.save_model(tmp_path / "base", "text_to_text", vocab_size=len(own) + 28)
+    settings = {"lora": {"rank": 2}, "save_frozen_weights": False, "weights_dtype": dtype, "generate": False}
+    model, runner = Seq2SeqLM(base, learning_rate=1e-2, **settings), trainer(max_steps=2)
+    runner.fit(model, notes())
+    runner.save_checkpoint("last.ckpt")
+    model.export("adapters", adapters=True)
+    modules = (model, Seq2SeqLM.load_from_checkpoint("last.ckpt"), Seq2SeqLM("adapters", generate=False))
+    losses = [trainer().test(each, TextToTextDataModule(test=NOTES), verbose=False)[0]["test/loss"] for each in modules]
+    assert losses == pytest.approx([losses[0]] * 3, rel=1e-5 if dtype == "float32" else 2e-2)
+
+
 def test_more_training_keeps_the_earlier_characters_with_their_ids_and_rows(t5):
     first = Seq2SeqLM(t5)
     trainer(max_steps=1).fit(first, notes())

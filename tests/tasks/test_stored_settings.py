@@ -78,8 +78,17 @@ def test_data_keeps_nothing_of_one_model_for_the_next(stored, seen):
 
 def test_more_training_takes_only_the_special_tokens(stored, seen):
     data = TextToTextDataModule([{"text": "dawn <sep>", "label": "salt"}], validation_fraction=0)
-    trainer(max_steps=1).fit(Seq2SeqLM(stored / "export"), data)
-    assert seen == [("dawn<sep></s>", 128)]
+    runner = trainer(max_steps=1)
+    runner.fit(Seq2SeqLM(stored / "export"), data)
+    runner.save_checkpoint("first.ckpt")
+    trainer(max_steps=2).fit(Seq2SeqLM(stored / "export"), data, ckpt_path="first.ckpt")
+    assert seen == [("dawn<sep></s>", 128)] * 2
+
+
+def test_a_misspelt_field_of_the_users_is_not_taken_for_the_text(stored):
+    data = TextToTextDataModule(test=[INPUT | {"text": "dawn"}], input_template="{qq}")
+    with pytest.raises(MetalmError, match="no field 'qq'"):
+        metalm.predict(stored / "export", data, trainer())
 
 
 def test_an_export_is_scored_as_it_was_trained(stored):
@@ -189,3 +198,23 @@ def test_a_new_model_is_validated_as_a_starting_point_and_predicts_nothing():
     trainer().validate(model, data, verbose=False)
     with pytest.raises(MetalmError, match="start at random"):
         metalm.predict(model, data, trainer())
+
+
+def test_a_recipes_metadata_gives_way_to_the_models(tmp_path):
+    model = metalm.MaskedLM(tiny_tasks.save_model(tmp_path / "base", "masked_lm"))
+    data = metalm.MaskedLMDataModule(tiny.records(6), metadata={"keys": ["source"]}, seq_len=64, validation_fraction=0)
+    trainer(max_steps=1).fit(model, data)
+    model.export("export")
+    records = [record | {"text": "the ferry <mask>"} for record in tiny.records(1)]
+    inputs = tiny.write_jsonl(tmp_path / "inputs.jsonl", records)
+    main(
+        [
+            "predict",
+            "--config=masked_lm",
+            "--model.name_or_path=export",
+            f"--data.test={inputs}",
+            "--trainer.accelerator=cpu",
+        ]
+    )
+    expected = metalm.predict(model, data.replace(test=records), trainer())
+    tiny_tasks.assert_same_outputs([json.loads(Path("predictions.jsonl").read_text())], expected)
