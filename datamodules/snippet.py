@@ -160,7 +160,7 @@ def _writing_values(config: MetadataConfig, custom_formats: Sequence[str]) -> st
         if key in config.leave_out:
             continue
         if key in custom_formats:
-            writers.append(f"{key!r}: None,  # A format in the trainer's own code wrote it. Put that here.")
+            writers.append(f"{key!r}: None,  # The trainer's own format wrote it. Put that here, and check its label.")
             continue
         steps = value_steps(key, config)
         writers.append(f"{key!r}: lambda value: {as_expression(steps)},")

@@ -10,6 +10,7 @@ from datamodules.chat.exported import plain_template, with_prefix, without_prefi
 from datamodules.chat.template import ChatTemplate
 from datamodules.errors import MetalmError
 from datamodules.metadata.config import trained_format
+from datamodules.metadata.formats import is_custom
 from datamodules.vocabulary import Vocabulary
 
 TEMPLATE_FILE = "chat_template.jinja"
@@ -33,6 +34,10 @@ def files_to_export(data: Any) -> dict[str, str]:
     source = data.tokenizer_files.get(TEMPLATE_FILE, "")
     if data.objective != "chat" or "written_metadata" in source:
         return data.tokenizer_files
+    if not all(map(is_custom, data.custom_formats)):
+        raise MetalmError(
+            f"The template needs the labels of {data.custom_formats}. Call register_format first, in Python."
+        )
     template = chat_template(Vocabulary(data.load_tokenizer()))
     return data.tokenizer_files | {
         TEMPLATE_FILE: with_prefix(template, trained_format(vars(data)), data.custom_formats)

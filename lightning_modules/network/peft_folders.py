@@ -57,8 +57,10 @@ def base_name(base: str) -> str:
     """What a folder calls its base model. A local one gets `./`, so that it cannot be taken for a model on the Hub."""
     if not os.path.isdir(base):
         return base
-    path = Path(os.path.normpath(base))
-    return f"./{os.path.basename(os.path.abspath(base)) if path.is_absolute() or '..' in path.parts else path}"
+    # peft reads a path from the working folder. That path is kept if the user gave it, or if it names no other folder.
+    relative = Path(os.path.relpath(base))
+    is_kept = set(relative.parts[:-1]) <= {".."} or not (os.path.isabs(base) or ".." in relative.parts)
+    return f"./{relative if is_kept else relative.name}"
 
 
 def _note_base(folder: Path, base: Path) -> None:
