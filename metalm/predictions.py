@@ -9,7 +9,6 @@ from lightning.pytorch.utilities import rank_zero_info
 import metalm
 from datamodules.errors import MetalmError
 from datamodules.modules.base import DataModule
-from datamodules.sources import Source
 from lightning_modules.base import TaskModule
 from lightning_modules.causal_lm import CausalLM
 from metalm.models import DATA_MODULES, open_model, stored_description
@@ -18,9 +17,7 @@ from metalm.trainer import scoring_trainer
 NO_PREDICTIONS = "A causal language model continues a prompt, and predicts no answer. Use metalm generate."
 
 
-def predict(
-    model: TaskModule | str | Path, data: DataModule | Source | list[str], trainer: L.Trainer | None = None
-) -> list[dict[str, Any]]:
+def predict(model: TaskModule | str | Path, data: Any, trainer: L.Trainer | None = None) -> list[dict[str, Any]]:
     """The model's output for each input. Every rank gets the whole list.
 
     Templates, fields, lengths and metadata are those that the model was trained with, unless a data module sets them.
@@ -42,12 +39,12 @@ def predict(
     if isinstance(model, CausalLM):
         raise MetalmError(NO_PREDICTIONS)
     stored_description(model)  # Refuses a model whose custom formats are not registered.
-    if isinstance(data, list | tuple):
-        if not data:
-            return []
-        data = [{"text": each} if isinstance(each, str) else each for each in data]
+    if isinstance(data, list | tuple) and not data:
+        return []
     if not isinstance(data, DataModule):
-        data = getattr(metalm, DATA_MODULES[model.task])(test=data)
+        is_list = isinstance(data, list | tuple)
+        inputs = [{"text": each} if isinstance(each, str) else each for each in data] if is_list else data
+        data = getattr(metalm, DATA_MODULES[model.task])(test=inputs)
     trainer = trainer or scoring_trainer(model)
     batches: Any = trainer.predict(model, datamodule=data, return_predictions=True)
     own = {example: output for batch in batches for example, output in batch.items()}

@@ -55,7 +55,7 @@ class PairedSpec(DataSpec):
 
     def _with_usual_names(self, fields: Fields) -> Fields:
         """Where the fields are those of a model's training data, other data may have `text` and `label` instead."""
-        aliases = {}
+        aliases: dict[str, str] = {}
         if {"input_template", "text_field", "glue_task"}.intersection(self.inherited):
             aliases |= _only_field_as("text", fields.first)
         if "target_template" in self.inherited:
