@@ -55,7 +55,8 @@ _MACROS = {
     {%- set has_host = slashes and (not scheme or (has_scheme and scheme.endswith(":"))) %}
     {%- set authority = (rest if has_host else url.lower()).split("/")[0].split("?")[0].split("#")[0] %}
     {%- if url.lower().startswith(("mailto:", "urn:", "data:", "doi:", "about:", "javascript:")) %}
-    {%- elif not url.isprintable() or "%" in authority or (scheme.endswith(":") and not scheme.isascii()) %}
+    {#- A capital sigma's lower case depends on what follows it. #}
+    {%- elif not url.isprintable() or "%" in authority or "Σ" in url or (slashes and not scheme.isascii()) %}
         {{- AS_WRITTEN }}
     {%- elif "[" in authority or "]" in authority %}
         {%- set address, _, port = authority[1:].partition("]") %}

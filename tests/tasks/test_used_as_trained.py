@@ -58,6 +58,7 @@ BEYOND_JINJA = [
     ({"user": "ann"}, "user: 2d7ed522aeca"),
     ({"site": "http://[::ffff:192.0.2.1]/"}, "::ffff:192.0.2.1"),
     ({"site": "http://[oban/"}, ""),
+    ({"site": "ΟΔΟΣ:ann"}, "οδος"),
     ({"tags": "<date>"}, "tags: <date>"),  # transformers gives a template this in place of a date object.
     ({"site": "http://exa\tmple.org"}, "example.org"),
 ]
