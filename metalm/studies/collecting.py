@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from datamodules.errors import MetalmError
+from datamodules.redaction import shareable
 from metalm.evaluation.losses import Scores
 from metalm.studies import summary
 from metalm.studies.groups import groups_of
@@ -168,7 +169,7 @@ def _model(results: list[Any]) -> str:
     """The model in words. A result of format 1 has no such description, so its settings are shown."""
     identity = results[0]["identity"]
     described = (result["model"] for result in results if "model" in result)
-    return next(described, str(identity["model.name_or_path"] or identity["model.config"]))
+    return shareable(next(described, str(identity["model.name_or_path"] or identity["model.config"])))
 
 
 def _history(results: list[Any], baseline: list[Any]) -> list[str]:
@@ -179,4 +180,4 @@ def _history(results: list[Any], baseline: list[Any]) -> list[str]:
     if summary.text_tokens(results) != summary.text_tokens(baseline):
         facts.append(f"{summary.text_tokens(results):,.0f} text tokens")
     origins = [result["branched"] for result in results if result.get("branched")]
-    return facts + sorted({f"branched from {origin['from']} at step {origin['step']:,}" for origin in origins})
+    return facts + sorted({f"branched from {shareable(origin['from'])} at step {origin['step']:,}" for origin in origins})

@@ -75,6 +75,7 @@ class Study:
         record = {
             "identity": run.identity,
             "order": run.data.spec.order,
+            "kept": {name: getattr(run.data.spec, name) for name in run.data.spec.kept_on_resume},
             "held_out": run.data.validation_fraction if run.data.spec.holds_out else 0.0,
             "curve_scoring": self.scoring.curve_key(run.arm),
         }
