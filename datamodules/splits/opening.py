@@ -99,6 +99,10 @@ class Opener:
         error = checks.missing_key(sources, formats)
         if error is None:
             return
+        if "metadata" in self._spec.inherited:
+            # The keys are the model's, not the user's. Records may lack them, as they may in training.
+            log.info(f"data.{role} has no values for some of the model's metadata keys, so it is used without them.")
+            return
         if role == "train" or self._spec.source("train") is None:
             raise error
         self.prepared("train")  # A small validation set may lack a rare key, if the training data has it.

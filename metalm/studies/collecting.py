@@ -180,4 +180,6 @@ def _history(results: list[Any], baseline: list[Any]) -> list[str]:
     if summary.text_tokens(results) != summary.text_tokens(baseline):
         facts.append(f"{summary.text_tokens(results):,.0f} text tokens")
     origins = [result["branched"] for result in results if result.get("branched")]
-    return facts + sorted({f"branched from {shareable(origin['from'])} at step {origin['step']:,}" for origin in origins})
+    return facts + sorted(
+        {f"branched from {shareable(origin['from'])} at step {origin['step']:,}" for origin in origins}
+    )

@@ -78,7 +78,7 @@ def match_data(arms: Arms, earlier: Sequence[RunFolder]) -> MatchedData:
     # Keep the version of the data order that the experiment began with, so that its old and new runs compare.
     records = [run.record() or {} for run in earlier]
     order = min((record.get("order", 1) for record in records), default=ORDER)
-    shared = {"order": order} | _trained_tokenizer(arms, training[arms.baseline], bool(earlier))
+    shared: dict[str, Any] = {"order": order} | _trained_tokenizer(arms, training[arms.baseline], bool(earlier))
     # What a resumed run keeps, such as the date in a chat template, all runs take from the first.
     first = next((record["kept"] for record in records if "kept" in record), {})
     spec = training[arms.baseline].spec
@@ -89,6 +89,9 @@ def match_data(arms: Arms, earlier: Sequence[RunFolder]) -> MatchedData:
         """The same initial weights need a vocabulary of the same size."""
         return data.replace(metadata=dataclasses.replace(data.metadata, special_tokens=markers), **shared)
 
+    shared["characters"] = sorted(
+        {each for data in training.values() for each in with_shared(data).lacking_characters()}
+    )
     training = {name: with_shared(data) for name, data in training.items()}
     scoring = {name: with_shared(data) for name, data in scoring.items()} if arms.evaluation else dict(training)
     _require_same_tokens([*training.values(), *scoring.values()])

@@ -84,7 +84,7 @@ def test_a_fit_that_was_stopped_without_a_checkpoint_does_not_go_on_with_a_new_o
 
 
 def test_a_comparison_can_be_interrupted_and_run_again(gpt2):
-    module, data = CausalLM(gpt2), data_module(tiny.records(), ["title"], validation=tiny.records(5))
+    module, data = CausalLM(gpt2), data_module(tiny.records(), ["title"], validation=tiny.records(5, seed=1))
     handler, whole = signal.getsignal(signal.SIGINT), metalm.compare(module, data).data
     with pytest.raises(KeyboardInterrupt):
         metalm.compare(module, data, trainer=trainer(callbacks=Interrupt()))
@@ -107,7 +107,7 @@ import metalm, torch
 from tests import tiny
 torch.ones(10**6).exp()  # Starts OpenMP's threads.
 module = metalm.CausalLM({gpt2!r}, lora={{"rank": 2}})
-data = metalm.MetadataDataModule(tiny.records(), tiny.records(4), seq_len=32, metadata={{"keys": ["title"]}})
+data = metalm.MetadataDataModule(tiny.records(), tiny.records(4, seed=1), seq_len=32, metadata={{"keys": ["title"]}})
 metalm.Trainer(accelerator="cpu", devices=2, strategy="ddp_notebook", max_steps=2).fit(module, data)
 assert all([weight.any() for name, weight in module.named_parameters() if "lora_B" in name] or [False])
 metalm.compare(module, data).save("report")

@@ -15,8 +15,9 @@ from tests.release import cases
 RELEASES = {version: cases.read(Path(__file__).parent / version / "interface.json") for version in ("v1", "v2")}
 # Its settings were not those of the study that it is named after.
 CORRECTED_RECIPES = {("v1", "bigscience")}
-# None now stands for the released default, so that a value which was given can be told from it.
-DEFAULT_TO_NONE = {"learning_rate", "weight_decay", "betas"}
+# None now stands for the released default, so that a value which was given can be told from it. For
+# `add_characters` it is a new default, with an upgrade step.
+DEFAULT_TO_NONE = {"learning_rate", "weight_decay", "betas", "add_characters"}
 
 
 @pytest.mark.parametrize("version", RELEASES)
