@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from datamodules.additions import decode_layout
 from datamodules.chat.choosing import files_to_export
@@ -25,6 +25,8 @@ class DataDescription:
     metadata: dict[str, Any]
     custom_formats: list[str] = field(default_factory=list)  # Keys whose format is the user's code.
     held_out: float = 0.0  # The share of the training source that was kept for validation.
+    held_out_by_source: dict[str, float] = field(default_factory=dict)  # Less, where `max_held_out` cut it short.
+    training_text: str = ""  # A digest of the training sources' texts.
     label_names: list[str] = field(default_factory=list)  # A batch's labels are indices into these.
     labels_are_sorted: bool = False  # Neither the user, the model nor the data put them in this order.
     regression: bool = False
@@ -62,6 +64,23 @@ class DataDescription:
         if self.adds_characters:
             decode_layout(tokenizer)
         return tokenizer
+
+
+class SeenText(NamedTuple):
+    """What a model's description tells of the text that it was trained on."""
+
+    digest: str
+    held_out: float
+    held_out_by_source: Mapping[str, float]
+
+    @classmethod
+    def of(cls, stored: Mapping[str, Any]) -> "SeenText":
+        return cls(stored.get("training_text", ""), stored.get("held_out", 0.0), stored.get("held_out_by_source", {}))
+
+    def unseen_share(self, source: str) -> float:
+        """The share of a source, by its name, that is safe to hold out and score."""
+        shares = self.held_out_by_source
+        return shares.get(source, min(shares.values(), default=self.held_out))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """From a spec and a vocabulary to batches. Nothing here, or below here, knows of Lightning."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Sequence
@@ -114,7 +115,7 @@ class Pipeline:
             if self.spec.unscored is not None or self.spec.source("train") is None or self.spec.order < 3:
                 self._scored[name] = overlap.without(split, (self.spec.unscored or {}).get(name, ()))
             else:
-                self._scored[name] = overlap.without_copies(split, self.required_split("train"))
+                self._scored[name] = overlap.without_copies(split, self._seen_text(split))
         return self._scored[name]
 
     def require_answers(self, name: str) -> None:
@@ -124,8 +125,17 @@ class Pipeline:
             checks.require_answers(split.sources, self.spec.fields().label)
             self._classes(split, strict=True)
 
-    def describe(self) -> DataDescription:
-        """What a model keeps of this data."""
+    def _seen_text(self, scored: Split) -> Split:
+        """The training data. A model that trained on other text may have seen the files named for scoring, too."""
+        train = self.required_split("train")
+        seen = self.spec.seen_by_model
+        if seen is None or scored.is_held_out or seen.digest == train.digests()["text"]:
+            return train
+        whole = dataclasses.replace(self.spec, validation=None, test=None, validation_fraction=0)
+        return Opener(whole, self.vocabulary, self.preparer).open("train") or train
+
+    def describe(self, trains: bool) -> DataDescription:
+        """What a model keeps of this data. Only if it `trains` on it does that need the training split."""
         spec = self.spec
         vocabulary = self.vocabulary
         own: dict[str, Any] = {"tokenizer_files": vocabulary.files, **spec.described(vocabulary)}
@@ -141,7 +151,9 @@ class Pipeline:
             packed=spec.rows == "packed",
             metadata=spec.written_metadata.to_dict(),
             custom_formats=[key for key in spec.metadata.keys if is_custom(key)],
-            held_out=self.opener.held_out_share(),
+            held_out=spec.validation_fraction if spec.holds_out else 0.0,
+            held_out_by_source=self.opener.held_out_shares() if trains else {},
+            training_text=self.required_split("train").digests()["text"] if trains else "",
             label_names=self.label_names,
             labels_are_sorted=self._found_classes.order == "sorted",
             adds_characters=added is not None,

@@ -10,7 +10,7 @@ import numpy as np
 from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules.additions import lacking_characters, with_additions
-from datamodules.description import DataDescription, ModelDefaults
+from datamodules.description import DataDescription, ModelDefaults, SeenText
 from datamodules.display.preview import Preview, batch_preview
 from datamodules.errors import MetalmError, printable, require_at_least, require_choice
 from datamodules.inspection import preview
@@ -145,7 +145,10 @@ class DataModule(SpecModule):
         unset = inheriting.unset_settings(spec, self._given) | self._open_to_model
         settings = inheriting.inherited_settings(spec, unset, defaults)
         self._before_inheriting = {name: getattr(spec, name) for name in settings}
-        self.spec = dataclasses.replace(spec, **settings, inherited=tuple(settings))
+        # An experiment knows each run's training data, and says itself what is not scored.
+        is_scored = defaults.stage != "fit" and spec.unscored is None
+        seen = SeenText.of(defaults.trained_on) if defaults.trained_on and is_scored else None
+        self.spec = dataclasses.replace(spec, **settings, inherited=tuple(settings), seen_by_model=seen)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -215,7 +218,8 @@ class DataModule(SpecModule):
 
     def describe(self) -> DataDescription:
         """What a Lightning module keeps of this data."""
-        return self.pipeline.describe()
+        trains = self.spec.source("train") is not None and (self._model is None or self._model.stage == "fit")
+        return self.pipeline.describe(trains)
 
     def preview(self, split: str = "train", rows: int = 3) -> Preview:
         """A summary of a split, and its first rows with each kind of token in its own colour."""

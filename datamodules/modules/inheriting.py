@@ -48,7 +48,7 @@ def inherited_settings(spec: DataSpec, unset: Collection[str], model: ModelDefau
         if spec.rows == "packed" and not stored["packed"]:
             settings["rows"] = "buckets"  # The model may be one that cannot take packed rows.
         if stored.get("held_out") and spec.holds_out and spec.source("train") is not None:
-            settings["validation_fraction"] = min(stored["held_out"], spec.validation_fraction)
+            settings["validation_fraction"] = stored["held_out"]
     settings = spec.inheritable({name: value for name, value in settings.items() if name in unset})
     return {name: value for name, value in settings.items() if value != getattr(spec, name)}
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
+from datamodules.description import SeenText
 from datamodules.encoder import Encoder
 from datamodules.errors import MetalmError, require_at_least, require_choice, suggestion
 from datamodules.examples.affixes import Affixes
@@ -71,6 +72,7 @@ class DataSpec(abc.ABC):
     controlled_keys: Sequence[str] | None = None  # The keys that `noise` or `shuffled` replaces. The default is all.
     # By split, the numbers of the documents that are not scored. The default is those that the training data has.
     unscored: Mapping[str, Sequence[int]] | None = None
+    seen_by_model: SeenText | None = None  # Where a trained model is being scored.
     characters: Sequence[str] | None = None  # Those to add in place of the data's own. An experiment's arms share them.
     inherited: Sequence[str] = ()  # The settings that were taken from a trained model.
 

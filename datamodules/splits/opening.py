@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.errors import log
+from datamodules.errors import MetalmError, log
 from datamodules.examples import holdout
 from datamodules.examples.holdout import HashRange
 from datamodules.metadata.config import MetadataConfig, format_settings
@@ -43,6 +43,8 @@ class Opener:
         role = "train" if is_held_out else name
         if spec.source(role) is None:
             return None
+        if is_held_out and spec.seen_by_model and not spec.seen_by_model.held_out:
+            raise MetalmError("The model held nothing out, so it may have seen these documents. Set data.validation.")
         origins, sources, formats = self.prepared(role)
         if role == "train" and spec.holds_out:
             if is_held_out:
@@ -73,21 +75,12 @@ class Opener:
         for role in SPLITS:
             self._preparer.prepare_part(self._origins(role), self._recipe(role), part, parts)
 
-    def held_out_share(self) -> float:
-        """The share of the range of hashes that no source trains on. It is 0 if nothing is held out."""
-        spec = self._spec
-        if not spec.holds_out:
-            return 0.0
-        trained = self._trained_ranges() if "train" in self._prepared else []
-        capped = [holdout.share_below(hashes.low) for hashes in trained if hashes.low < self._edge]
-        return min([spec.validation_fraction, *capped])
-
-    def scored_share(self) -> float:
-        """The share of the range of hashes within which all held-out documents lie."""
+    def held_out_shares(self) -> dict[str, float]:
+        """For each training source, the share of the range of hashes that is not trained on."""
         if not self._spec.holds_out:
-            return 0.0
-        edge = max(self._scored_edges)
-        return holdout.share_below(edge) if edge < self._edge else self._spec.validation_fraction
+            return {}
+        sources = zip(self.prepared("train").origins, self._trained_ranges(), strict=True)
+        return {origin.name: holdout.share_below(trained.low) for origin, trained in sources}
 
     def _origins(self, role: str) -> list[Origin]:
         return [
@@ -129,13 +122,20 @@ class Opener:
     def _edge(self) -> int:
         """The hash below which a source's documents are held out, unless that gives more than `max_held_out`."""
         hashes_by_shard = [hashes for of_source in self._hashes for hashes in of_source]
-        return holdout.holdout_edge(hashes_by_shard, self._spec.validation_fraction)
+        fraction = self._spec.validation_fraction
+        seen = self._spec.seen_by_model
+        return holdout.holdout_edge(hashes_by_shard, min(fraction, seen.held_out) if seen else fraction)
 
     @functools.cached_property
     def _scored_edges(self) -> list[int]:
         """For each source, the hash below which its documents are scored."""
         cap = self._spec.max_held_out if self._spec.order > 1 else None
-        return [holdout.capped_edge(hashes, self._edge, cap) if cap else self._edge for hashes in self._hashes]
+        edges = [holdout.capped_edge(hashes, self._edge, cap) if cap else self._edge for hashes in self._hashes]
+        seen = self._spec.seen_by_model
+        if not seen or not seen.held_out_by_source:
+            return edges
+        unseen = [holdout.usual_edge(seen.unseen_share(origin.name)) for origin in self.prepared("train").origins]
+        return list(map(min, edges, unseen))
 
     def _trained_ranges(self) -> list[HashRange]:
         """All that is not scored. A run of order 2 also keeps out what `max_held_out` leaves unscored."""

@@ -40,7 +40,8 @@ def without_copies(split: Split, train: Split) -> Scored:
         elif not split.is_held_out and copies == in_source.sum():
             raise MetalmError(
                 f"Every document of {origin.setting} is in the training data too. Give text that is not trained on, "
-                "or, to score the training text on purpose, the same source for both."
+                "or, to score the training text on purpose, the same source for both. "
+                "If the model was not trained on data.train, leave that out."
             )
         else:
             notes.append(

@@ -9,17 +9,11 @@ from lightning.pytorch.utilities import rank_zero_only
 from rich.console import Console
 
 from metalm.cli.outputs import new_folder
-from metalm.models import open_model, stored_description
+from metalm.models import DATA_MODULES, open_model, stored_description
 from metalm.reports import provenance
 from metalm.run_config.parser import RunConfig, add_checkpoint_option
 from metalm.studies import comparison
 from metalm.studies.experiment import run_experiment
-
-_DATA_MODULES = {
-    "masked_lm": "metalm.MaskedLMDataModule",
-    "chat": "metalm.ChatDataModule",
-    "span_corruption": "metalm.SpanCorruptionDataModule",
-}
 
 
 def compare(arguments: Sequence[str]) -> None:
@@ -68,10 +62,7 @@ def experiment(arguments: Sequence[str]) -> None:
 
 def _data_flags(stored: dict[str, Any]) -> list[str]:
     """The flags that prepare data as a model's stored description says it was trained."""
-    flags = []
-    kind = stored.get("objective") or stored["task"]
-    if kind in _DATA_MODULES:
-        flags.append(f"--data={_DATA_MODULES[kind]}")
+    flags = [f"--data=metalm.{DATA_MODULES[stored.get('objective') or stored['task']]}"]
     flags.append(f"--data.seq_len={stored['seq_len']}")
     flags.append(f"--data.metadata={json.dumps(stored['metadata'])}")
     if not stored["packed"]:

@@ -8,6 +8,7 @@ import lightning as L
 
 from callbacks.checkpointing.io import AtomicCheckpointIO
 from callbacks.checkpointing.run_state import RunState
+from datamodules.description import SeenText
 from datamodules.errors import MetalmError
 from datamodules.modules.base import StageStart
 from lightning_modules.training.checkpoint import own_part, read_checkpoint
@@ -115,10 +116,10 @@ def adopt_users_checkpoint(run: Run, path: str) -> None:
     _save_as_first(checkpoint, run)
 
 
-def users_first_step(run: Run, path: str, scored_share: float) -> int:
+def users_first_step(run: Run, path: str, scored_shares: Mapping[str, float]) -> int:
     """The step of a user's checkpoint. Raises if this run cannot carry on from it.
 
-    `scored_share` is the part of the training source that the experiment is scored on.
+    `scored_shares` has the part of each training source that the experiment is scored on.
     """
     checkpoint = read_checkpoint(path)
     own = own_part(checkpoint)
@@ -142,8 +143,9 @@ def users_first_step(run: Run, path: str, scored_share: float) -> int:
                 "The weights and the optimizer's state go with the first, so use that."
             )
     # A checkpoint does not list the documents that it trained on, so go by the share that it held out.
-    held_out = own["description"]["held_out"]
-    if held_out < scored_share:
+    seen = SeenText.of(own["description"])
+    if any(seen.unseen_share(source) < share for source, share in scored_shares.items()):
+        held_out = min(map(seen.unseen_share, scored_shares))
         lower = f", or lower data.validation_fraction to {held_out}" if held_out else ""
         raise MetalmError(
             f"branch_from: {path} may have trained on documents that this experiment holds out. "

@@ -68,7 +68,8 @@ def compare(
     config = data.metadata if data.metadata.keys or trained is None else trained
     if not config.keys:
         raise MetalmError("There is no metadata to compare. Set data.metadata.keys.")
-    data = _as_the_model_needs(data.replace(metadata=always_shown(config, "real")), module, stored, split)
+    data = data.replace(metadata=always_shown(config, "real"))
+    module.offer_defaults(data)
     frame = document_frame(data.pipeline.required_split(split), data.metadata, by, id_field)
     excluded = tuple(data.vocabulary.markers.values()) if exclude_markers else ()
     trainer = trainer or scoring_trainer(module, enable_progress_bar=False)
@@ -101,19 +102,6 @@ def compare(
     title = "Each token's loss with real metadata, against none"
     rest = {"setup": setup, "passages": {title: coloured}, "notes": notes}
     return Comparison(settings | result | rest, _document_table(frame, scores, has_bytes))
-
-
-def _as_the_model_needs(
-    data: MetadataDataModule, module: TaskModule, stored: Mapping[str, Any] | None, split: str
-) -> MetadataDataModule:
-    """With the model's tokenizer, and the documents that it held out."""
-    if data.tokenizer is None:
-        data = data.replace(tokenizer=module.default_tokenizer())
-    if stored and split == "validation" and data.spec.holds_out:
-        if not stored.get("held_out"):
-            raise MetalmError("The model held nothing out, so it may have seen these documents. Set data.validation.")
-        data = data.replace(validation_fraction=stored["held_out"])
-    return data
 
 
 def _variants(data: MetadataDataModule, each_key: bool) -> dict[str, MetadataDataModule]:

@@ -45,9 +45,10 @@ class MatchedData:
         return ("validation",) if self.common.test is None else ("validation", "test")
 
     @property
-    def scored_share(self) -> float:
-        """The part of the training source that is the validation data."""
-        return self.common.pipeline.opener.scored_share()
+    def scored_shares(self) -> dict[str, float]:
+        """The part of each training source that is the validation data."""
+        shares = self.common.pipeline.opener.held_out_shares()
+        return {name: min(share, self.common.validation_fraction) for name, share in shares.items()}
 
     def document_frames(self, by: Sequence[str], id_field: str | None) -> dict[str, pd.DataFrame]:
         common = self.common

@@ -45,7 +45,7 @@ class Study:
             if record:
                 require_same_run(record["identity"], run.identity, run.folder.url)
             if record is None and run.config.config.branch_from:
-                branching.users_first_step(run, run.config.config.branch_from, self.data.scored_share)
+                branching.users_first_step(run, run.config.config.branch_from, self.data.scored_shares)
 
     def is_complete(self, run: Run) -> bool:
         return run.folder.has(FINISHED) and not self.scoring.has_work(run)
@@ -99,7 +99,7 @@ class Study:
             run.folder.write(BEGUN, record | {"branched": branched})
             branching.adopt_fork(run, source.folder.fork(step), keeps_curve)
         elif branch_from:
-            step = branching.users_first_step(run, branch_from, self.data.scored_share)
+            step = branching.users_first_step(run, branch_from, self.data.scored_shares)
             run.folder.write(BEGUN, record | {"branched": {"from": branch_from, "step": step}})
             branching.adopt_users_checkpoint(run, branch_from)
         else:

@@ -115,8 +115,34 @@ def test_what_a_capped_source_trains_on_is_not_scored_for_another_source():
     assert numbers_in(data.val_dataloader()["few"]) == [number for number in held_out_of_all if number % 7 == 0]
 
 
-def test_compare_scores_only_what_the_model_held_out_whatever_its_own_cap(gpt2):
+def documents_scored(module, data):
+    trainer(limit_val_batches=1).validate(module, data, verbose=False)
+    return numbers_in(data.val_dataloader())
+
+
+def test_a_stored_model_is_scored_only_on_what_it_held_out_of_each_source(gpt2):
     module = metalm.CausalLM(gpt2)
-    settings = {"keys": ["source"], "validation_fraction": 0.5}
-    trainer(max_steps=1).fit(module, data_module(letters(range(400)), **settings, max_held_out=25))
-    assert metalm.compare(module, data_module(letters(range(400)), **settings)).data["documents"] == 25
+    mixture = {"many": {"source": letters(range(400))}, "few": {"source": letters(range(400, 440))}}
+    data = data_module(None, ["source"], mixture=mixture, validation_fraction=0.3, max_held_out=25)
+    trainer(max_steps=1).fit(module, data)
+    held_out = numbers_in(data.val_dataloader())
+    module.export("export")
+    wider = data_module(None, ["source"], mixture=mixture, validation_fraction=0.6)
+    assert documents_scored(metalm.CausalLM("export"), wider) == held_out
+    assert metalm.compare("export", wider).data["documents"] == len(held_out)
+    a_part = data_module(letters(range(200)), validation_fraction=0.3)
+    assert documents_scored(module, a_part) == [number for number in held_out if number < 200]
+
+
+def test_a_model_that_held_nothing_out_is_not_scored_on_a_share_or_a_file_of_its_training_data(gpt2):
+    Path("corpus").mkdir()
+    for part in range(3):
+        tiny.write_jsonl(Path(f"corpus/part-{part}.jsonl"), letters(range(9 * part, 9 * part + 9)))
+    module = metalm.CausalLM(gpt2)
+    data = data_module("corpus", validation="corpus/part-2.jsonl")
+    trainer(max_steps=1).fit(module, data)
+    assert documents_scored(module, data.replace()) == list(range(18, 27))
+    with pytest.raises(metalm.MetalmError, match="The model held nothing out"):
+        documents_scored(module, data_module("corpus", validation_fraction=0.3))
+    with pytest.raises(metalm.MetalmError, match=r"Every document of data\.validation is in the training data"):
+        documents_scored(module, data_module("corpus", validation="corpus/part-1.jsonl"))
