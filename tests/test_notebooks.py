@@ -102,7 +102,7 @@ def test_the_t5_notebook_runs(run, tmp_path):
     model = tiny_tasks.save_model(tmp_path / "t5", "text_to_text")
     rows = "".join(f"{row['text']};{row['target']};café\r\n" for row in tiny_tasks.examples(80))
     (tmp_path / "sheet.csv").write_bytes(f"Question:;Answer;Note\r\n{rows}".encode("cp1252"))
-    settings = {"TSV": "sheet.csv", "COLUMNS": ("Question:", "Answer")}
+    settings = {"TSV": "sheet.csv", "COLUMNS": ("Question:", "Answer"), "READ": {"encoding": "cp1252"}}
     printed = run("t5_on_your_tsv", MODEL=model, CANDIDATES=[model], STEPS=3, **settings)
     assert all(
         text in printed for text in ("should fit", "val/exact_match", "held-out examples", "  ->  ", "export holds")

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, get_args
@@ -19,6 +20,7 @@ from datamodules.sources import Source
 from datamodules.specs.base import SPLITS, DataSpec
 from datamodules.specs.glue import find_task
 from datamodules.store.character_corpus import TextUse
+from datamodules.store.corpus import Texts
 from datamodules.store.paired_corpus import (
     UNLABELLED,
     Fields,
@@ -29,6 +31,28 @@ from datamodules.store.paired_corpus import (
     parse_template,
 )
 from datamodules.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, kw_only=True)
+class _InheritedFieldsCorpus(PairedCorpus):
+    """A record that lacks a field of the model's training data may have `text` or `label` in its place."""
+
+    usual_names: Mapping[str, str]
+
+    @property
+    def text_fields(self) -> list[str]:
+        return [*super().text_fields, *self.usual_names.values()]
+
+    def settings(self) -> list[Any]:
+        return [*super().settings(), self.usual_names]
+
+    def texts(self, fields: Mapping[str, Any]) -> Texts:
+        renamed = {
+            name: fields[usual]
+            for name, usual in self.usual_names.items()
+            if usual in fields and self._lacks(fields, field_template(name))
+        }
+        return super().texts({**fields, **renamed} if renamed else fields)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -53,25 +77,26 @@ class PairedSpec(DataSpec):
     def frame(self, vocabulary: Vocabulary) -> Frame:
         """The special tokens of an input row."""
 
-    def _with_usual_names(self, fields: Fields) -> Fields:
-        """Where the fields are those of a model's training data, other data may have `text` and `label` instead."""
-        aliases: dict[str, str] = {}
+    def _usual_names(self) -> dict[str, str]:
+        """For the fields that are those of a model's training data, the names that other data may have instead."""
+        fields = self.fields()
+        names: dict[str, str] = {}
         if {"input_template", "text_field", "glue_task"}.intersection(self.inherited):
-            aliases |= _only_field_as("text", fields.first)
+            names |= _only_field_as("text", fields.first)
         if "target_template" in self.inherited:
-            aliases |= _only_field_as("label", fields.second or ())
+            names |= _only_field_as("label", fields.second or ())
         if "label_field" in self.inherited and fields.label:
-            aliases[fields.label] = "label"
-        return dataclasses.replace(fields, aliases=aliases | fields.aliases)
+            names[fields.label] = "label"
+        return names
 
     def aligned(self, role: str) -> Source | None:
         """The file of targets, a line for each line of the role's source, if there is one."""
         return None
 
     def corpus(self, source: Source, role: str) -> PairedCorpus:
-        corpus = PairedCorpus(
-            source=source, role=role, options=self.read, fields=self.fields(), aligned=self.aligned(role)
-        )
+        usual_names = self._usual_names()
+        kind = functools.partial(_InheritedFieldsCorpus, usual_names=usual_names) if usual_names else PairedCorpus
+        corpus = kind(source=source, role=role, options=self.read, fields=self.fields(), aligned=self.aligned(role))
         return corpus.with_columns()
 
     def policy(self, vocabulary: Vocabulary, split: str) -> FitPolicy:
@@ -137,9 +162,8 @@ class ClassificationSpec(PairedSpec):
     def fields(self) -> Fields:
         literal_labels = self.order < 3
         if self.glue_task is not None:
-            fields = dataclasses.replace(find_task(self.glue_task).fields, literal_labels=literal_labels)
-            return self._with_usual_names(fields)
-        fields = Fields(
+            return dataclasses.replace(find_task(self.glue_task).fields, literal_labels=literal_labels)
+        return Fields(
             first=field_template(self.text_field),
             second=field_template(self.pair_field) if self.pair_field else None,
             label=self.label_field,
@@ -148,7 +172,6 @@ class ClassificationSpec(PairedSpec):
             classes=tuple(sorted(self.declared_labels)),
             literal_labels=literal_labels,
         )
-        return self._with_usual_names(fields)
 
     def corpus(self, source: Source, role: str) -> PairedCorpus:
         """-1 is no label in a `datasets.ClassLabel` column, or where the classes are listed without it."""
@@ -269,7 +292,7 @@ class TextToTextSpec(PairedSpec):
         templates = self.input_template + self.target_template
         aliases = {name: f"{name}:" for name in fields.names if f"{{{name}:}}" in templates}
         aliases |= {"text": "input", "label": "target"}
-        return self._with_usual_names(dataclasses.replace(fields, headerless=headerless, aliases=aliases))
+        return dataclasses.replace(fields, headerless=headerless, aliases=aliases)
 
     def frame(self, vocabulary: Vocabulary) -> Frame:
         return Frame(vocabulary.tokenizer("a"), texts=1, end=vocabulary.eos_id)

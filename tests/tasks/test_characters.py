@@ -1,5 +1,7 @@
 """What a vocabulary lacks is added for training, so that no target and no metadata value is lost."""
 
+import json
+
 import lightning as L
 import pytest
 import torch
@@ -251,3 +253,23 @@ def test_only_a_whole_target_ends_with_eos(kind):
     closing = 1 + (kind == "mbart")
     assert sorted(targets(data)) == sorted(ids if len(ids) <= 8 else ids[: 8 - closing] for ids in whole)
     assert all(batch.step_targets == (batch.labels != IGNORE).sum() for batch in data.train_dataloader())
+
+
+def test_the_arms_of_an_experiment_share_their_characters(tmp_path):
+    records = [row | {"port": ["東京", "大阪"][index % 2]} for index, row in enumerate(tiny_tasks.examples(24))]
+    data = {"train": tiny.write_jsonl(tmp_path / "rows.jsonl", records), "seq_len": 32, "validation_fraction": 0.3}
+    config = {
+        "model": {
+            "class_path": "metalm.MaskedLM",
+            "init_args": {"name_or_path": tiny_tasks.save_model(tmp_path / "bert", "masked_lm", "bert")},
+        },
+        "data": {"class_path": "metalm.MaskedLMDataModule", "init_args": data},
+        "trainer": {"max_steps": 2, "accelerator": "cpu", "logger": False, "enable_progress_bar": False},
+        "arms": {"plain": {"data.metadata.keys": []}, "port": {"data.metadata.keys": ["port"]}},
+        "seeds": [0],
+    }
+    (tmp_path / "study.yaml").write_text(json.dumps(config))
+    metalm.experiment("study.yaml")
+    for arm in config["arms"]:
+        checkpoint = next(tmp_path.glob(f"**/{arm}/seed-0/**/step*.ckpt"))
+        assert set("東京大阪") <= metalm.MaskedLM.load_from_checkpoint(checkpoint).tokenizer.get_vocab().keys()

@@ -14,7 +14,7 @@ from tests.training import trainer
 
 RECORDS = [{"q": row["text"], "a": row["target"], "source": row["source"]} for row in tiny_tasks.examples(8)]
 TRAINED = {
-    "input_template": "ask: {q} <sep>",
+    "input_template": "ask: {q:} <sep>",
     "target_template": "{a}",
     "allowed_special": ["<sep>"],
     "seq_len": 48,
@@ -57,6 +57,12 @@ def test_every_way_to_predict_reads_what_training_read(stored, seen):
     trainer().predict(Seq2SeqLM(stored / "export"), TextToTextDataModule(test=[INPUT]))
     trainer().predict(Seq2SeqLM(stored / "base"), TextToTextDataModule(test=[INPUT]), ckpt_path=stored / "last.ckpt")
     assert seen == [(READ, 5)] * 4
+
+
+def test_a_text_fills_the_only_field_and_has_no_metadata(stored, seen):
+    assert len(metalm.predict(stored / "export", ["gulls"], trainer())) == 1
+    assert seen == [("ask: gulls<sep></s>", 5)]
+    assert metalm.predict(stored / "export", []) == []
 
 
 def test_what_the_user_sets_holds_even_if_it_is_the_default(stored, seen):
