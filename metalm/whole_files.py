@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from fsspec.implementations.local import LocalFileSystem
 
+from datamodules.atomic import PARTIAL, atomic_write
 from datamodules.errors import MetalmError
 from metalm.locks import locked
 from metalm.storage import resolve_url
@@ -28,20 +29,11 @@ def whole_file(url: str) -> Iterator[IO[bytes]]:
             target = os.path.realpath(target)
         folder, name = posixpath.split(target)
         # Hidden, so that what a killed run leaves behind is not read as part of the folder's corpus.
-        partial = f"{folder}/.{name}.partial"
+        partial = f"{folder}/.{name}{PARTIAL}"
         with locked(url, f"Another process is writing {url}. Wait for it, or choose another output."):
-            filesystem.makedirs(folder, exist_ok=True)
             _remove_old_partials(filesystem, folder, name)
-            try:
-                with filesystem.open(partial, "wb") as stream:
-                    yield stream
-                if is_local:
-                    os.replace(partial, target)
-                else:
-                    filesystem.mv(partial, target)
-            finally:
-                with contextlib.suppress(OSError):
-                    filesystem.rm_file(partial)
+            with atomic_write(target, filesystem, partial), filesystem.open(partial, "wb") as stream:
+                yield stream
     except OSError as error:
         raise MetalmError(f"{url}: cannot be written: {error}. Free some space, or choose another output.") from error
 

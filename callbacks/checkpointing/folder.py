@@ -11,8 +11,8 @@ import fsspec
 import psutil
 from fsspec.implementations.local import LocalFileSystem
 
-from callbacks.checkpointing.io import PARTIAL, partial_name, rename_durably
 from callbacks.checkpointing.shard_writer import remove_stale
+from datamodules.atomic import PARTIAL, atomic_write
 from datamodules.errors import MetalmError, log
 from lightning_modules.training.archive import archive_damage
 from lightning_modules.training.checkpoint import read_index
@@ -83,10 +83,9 @@ class CheckpointFolder:
         """Make the best file that step's file too, where the file system has hard links."""
         if not self._local:
             return False
-        partial = partial_name(self._file(step))
         try:
-            os.link(f"{self._path}/best.ckpt", partial)
-            rename_durably(partial, self._file(step))
+            with atomic_write(self._file(step)) as partial:
+                os.link(f"{self._path}/best.ckpt", partial)
         except OSError:
             return False
         return True

@@ -1,9 +1,5 @@
 """Write a checkpoint whole or not at all."""
 
-import contextlib
-import os
-import posixpath
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +8,11 @@ import lightning as L
 from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from datamodules.atomic import atomic_write
 from datamodules.errors import MetalmError
 from lightning_modules.training.archive import write_archive
 from lightning_modules.training.checkpoint import read_checkpoint
 from lightning_modules.training.sharded_checkpoint import INDEX, is_sharded
-
-PARTIAL = ".partial"
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -25,27 +20,16 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         filesystem, name = fsspec.core.url_to_fs(str(path), **storage_options or {})
-        local = isinstance(filesystem, LocalFileSystem)
-        if local and is_sharded(name):
+        if isinstance(filesystem, LocalFileSystem) and is_sharded(name):
             name = f"{name}/{INDEX}"  # A file cannot replace a folder in one rename. An index may hold everything.
-        partial = partial_name(name)
         try:
-            filesystem.makedirs(posixpath.dirname(name), exist_ok=True)
-            with open(partial, "wb") if local else filesystem.open(partial, "wb") as file:
+            with atomic_write(name, filesystem) as partial, filesystem.open(partial, "wb") as file:
                 write_archive(checkpoint, file)
-                if local:
-                    file.flush()
-                    os.fsync(file.fileno())
-            rename = rename_durably if local else filesystem.mv
-            rename(partial, name)
         except OSError as error:
             raise MetalmError(
                 f"Cannot write the checkpoint {path}: {error.strerror or error}. Earlier checkpoints are intact.\n"
                 "Free some space or choose another folder, then resume the run."
             ) from error
-        finally:
-            with contextlib.suppress(OSError):
-                filesystem.rm_file(partial)
 
     def load_checkpoint(self, path: str | Path, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
         # Not mapped: the optimizer would keep the tensors, and with them a file that is soon deleted.
@@ -56,18 +40,3 @@ def use_atomic_io(trainer: L.Trainer) -> None:
     """Replace Lightning's default, which builds the whole file in memory. A plugin of the user's stays."""
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
-
-
-def partial_name(name: str) -> str:
-    return f"{name}.{uuid.uuid4().hex[:8]}{PARTIAL}"
-
-
-def rename_durably(source: str, destination: str) -> None:
-    """The new name reaches the disk before anything older is deleted."""
-    os.replace(source, destination)
-    with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
-        folder = os.open(os.path.dirname(destination), os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from callbacks.checkpointing.io import PARTIAL, partial_name, rename_durably
+from datamodules.atomic import PARTIAL, atomic_write
 from datamodules.errors import MetalmError
 from lightning_modules.training import sharded_checkpoint
 from lightning_modules.training.archive import write_archive
@@ -82,12 +82,8 @@ class ShardWriter:
 def _commit(path: Path, shards: Path, index: bytes) -> None:
     if shards.parent != path:
         shutil.copytree(shards, path / shards.name, copy_function=_link_or_copy)
-    partial = partial_name(str(path / INDEX))
-    with open(partial, "wb") as file:
-        file.write(index)
-        file.flush()
-        os.fsync(file.fileno())
-    rename_durably(partial, str(path / INDEX))
+    with atomic_write(path / INDEX) as partial:
+        Path(partial).write_bytes(index)
     remove_stale(path, shards.name)
 
 

@@ -2,10 +2,9 @@
 
 import contextlib
 import dataclasses
-import os
-import uuid
 from pathlib import Path
 
+from datamodules.atomic import atomic_write
 from datamodules.preparation.cache import store_key
 from datamodules.sources.hub import pinned
 from datamodules.sources.options import HubDataset
@@ -21,9 +20,6 @@ def at_its_commit(source: HubDataset, cache: Path) -> HubDataset:
         return dataclasses.replace(source, revision=known)
     current = pinned(source)
     if current.revision and current.revision not in (source.revision, known):
-        partial = path.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
-        with contextlib.suppress(OSError):  # The cache may be read-only.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_text(current.revision)
-            os.replace(partial, path)
+        with contextlib.suppress(OSError), atomic_write(path) as partial:  # The cache may be read-only.
+            Path(partial).write_text(current.revision)
     return current

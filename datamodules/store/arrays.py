@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import errno
 import json
 import os
 import shutil
@@ -15,6 +14,8 @@ import numpy as np
 import pyarrow
 import xxhash
 from numpy.typing import ArrayLike, DTypeLike
+
+from datamodules.atomic import PARTIAL, atomic_write
 
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
@@ -152,27 +153,9 @@ def building(folder: Path) -> Iterator[StoreWriter]:
     """Write a store, in place of any that is damaged or out of date. The caller holds a lock that covers it."""
     if folder.exists():
         shutil.rmtree(folder)
-    partial = folder.with_name(f"{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)  # What a killed build left.
-    partial.mkdir()
-    try:
-        writer = StoreWriter(partial)
+    with atomic_write(folder, partial=f"{folder}{PARTIAL}") as partial:
+        shutil.rmtree(partial, ignore_errors=True)  # What a killed build left.
+        os.mkdir(partial)
+        writer = StoreWriter(Path(partial))
         yield writer
         writer.finish()
-        # Otherwise a crash could leave the new name over blocks that were never written.
-        for path in [*partial.iterdir(), partial]:
-            _sync(path)
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts cannot sync a folder.
-            raise
-    finally:
-        os.close(descriptor)

@@ -5,7 +5,6 @@ import hashlib
 import io
 import json
 import re
-import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_only
 
 from callbacks.checkpointing.folder import CheckpointFolder
+from datamodules.atomic import PARTIAL, atomic_write
 from datamodules.errors import MetalmError
 from datamodules.redaction import without_secrets
 from lightning_modules.training.checkpoint import own_part, read_index
@@ -46,7 +46,7 @@ class RunFolder:
             # Under a launcher, until the process group exists, another rank may still be writing a partial file.
             if torch.distributed.is_initialized() or not launched_nodes():
                 for path in self._filesystem.find(self._path):
-                    if path.endswith(".partial"):
+                    if path.endswith(PARTIAL):
                         self._filesystem.rm_file(path)
             yield
 
@@ -114,12 +114,9 @@ class RunFolder:
         """Write a file atomically. Every rank calls this, and finds the file there afterwards."""
         wait_for_ranks()  # A slower rank that found the file already written would skip this call and its barriers.
         if writes_files():
-            path = f"{self._path}/{name}"
-            partial = f"{path}.{uuid.uuid4().hex[:8]}.partial"
             try:
-                self._filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
-                self._filesystem.pipe_file(partial, content)
-                self._filesystem.mv(partial, path)
+                with atomic_write(f"{self._path}/{name}", self._filesystem) as partial:
+                    self._filesystem.pipe_file(partial, content)
             except OSError as error:
                 raise MetalmError(
                     f"Cannot write {self.url}/{name}: {error}. Free some space, or set trainer.default_root_dir."

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ from filelock import FileLock
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from tqdm.auto import tqdm
 
+from datamodules.atomic import PARTIAL, atomic_write
 from datamodules.errors import RecordError, require_at_least
 from datamodules.metadata.config import MetadataConfig
 from datamodules.metadata.dates import AmbiguousDate
@@ -67,13 +67,9 @@ def train_tokenizer(texts: Iterable[str], size: int, folder: Path) -> None:
             tqdm(texts, "Training a tokenizer", unit=" documents", delay=1, disable=None), trainer
         )
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=_END, eos_token=_END, pad_token=_END)
-        partial = folder.with_name(f".{folder.name}.partial")  # The next attempt writes over a killed one's.
-        try:
-            with explaining_disks(str(folder)):
-                tokenizer.save_pretrained(partial)
-                partial.rename(folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+        partial = f"{folder.parent}/.{folder.name}{PARTIAL}"  # The next attempt writes over a killed one's.
+        with explaining_disks(str(folder)), atomic_write(folder, partial=partial):
+            tokenizer.save_pretrained(partial)
 
 
 def _texts(spec: DataSpec) -> Iterator[str]:
