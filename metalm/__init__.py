@@ -1,5 +1,6 @@
 """Train language models on text with metadata, and measure whether it helped. Import from here alone."""
 
+import ast
 import importlib
 import importlib.util
 import warnings
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-# For editors and type checkers.
+# The public names, which editors and type checkers see too. `as` marks a name as public.
 if TYPE_CHECKING:
     from callbacks.checkpointing.checkpoints import Checkpoints as Checkpoints
     from callbacks.export import Export as Export
@@ -53,50 +54,13 @@ if TYPE_CHECKING:
     from metalm.studies.experiment import experiment as experiment
     from metalm.trainer import Trainer as Trainer
 
-# The public names. Each is loaded on first use, because importing torch takes seconds and `metalm --help` should not.
+# Each name is loaded on first use, because importing torch takes seconds and `metalm --help` should not.
 _MODULE_OF = {
-    "Checkpoints": "callbacks.checkpointing.checkpoints",
-    "Export": "callbacks.export",
-    "Samples": "callbacks.samples",
-    "Throughput": "callbacks.throughput",
-    "XLAReport": "callbacks.xla_report",
-    "MetalmError": "datamodules.errors",
-    "MetadataConfig": "datamodules.metadata.config",
-    "TagRule": "datamodules.metadata.config",
-    "Span": "datamodules.metadata.document",
-    "MetadataFormat": "datamodules.metadata.formats",
-    "register_format": "datamodules.metadata.formats",
-    "render": "datamodules.metadata.render",
-    "MetadataDataModule": "datamodules.modules.causal_lm",
-    "ChatDataModule": "datamodules.modules.chat",
-    "ClassificationDataModule": "datamodules.modules.classification",
-    "MaskedLMDataModule": "datamodules.modules.masked_lm",
-    "SpanCorruptionDataModule": "datamodules.modules.span_corruption",
-    "TextToTextDataModule": "datamodules.modules.text_to_text",
-    "HubDataset": "datamodules.sources.options",
-    "ReadOptions": "datamodules.sources.options",
-    "CausalLM": "lightning_modules.causal_lm",
-    "MaskedLM": "lightning_modules.masked_lm",
-    "Lora": "lightning_modules.network.lora",
-    "Seq2SeqLM": "lightning_modules.seq2seq_lm",
-    "SequenceClassifier": "lightning_modules.sequence_classifier",
-    "ShardedStrategy": "metalm.accelerators.fsdp",
-    "MLUAccelerator": "metalm.accelerators.mlu.accelerator",
-    "MLUDDPStrategy": "metalm.accelerators.mlu.strategies",
-    "SingleMLUStrategy": "metalm.accelerators.mlu.strategies",
-    "PJRTAccelerator": "metalm.accelerators.xla.accelerator",
-    "XLAMixedPrecision": "metalm.accelerators.xla.precision",
-    "PJRTStrategy": "metalm.accelerators.xla.strategy",
-    "demo_records": "metalm.demo",
-    "attribute": "metalm.evaluation.attribution",
-    "score": "metalm.evaluation.documents",
-    "harness_model": "metalm.evaluation.harness",
-    "evaluate": "metalm.evaluation.tasks",
-    "generate": "metalm.generation",
-    "predict": "metalm.predictions",
-    "compare": "metalm.studies.comparison",
-    "experiment": "metalm.studies.experiment",
-    "Trainer": "metalm.trainer",
+    alias.asname: node.module
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom) and node.module
+    for alias in node.names
+    if alias.asname
 }
 __all__ = sorted(_MODULE_OF)
 
