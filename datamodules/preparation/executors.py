@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
+from typing import Any
 
 import loky
 from tqdm.auto import tqdm
@@ -44,19 +45,24 @@ def local_executor(tasks: int) -> Iterator[Executor]:
         pool.shutdown(kill_workers=True)
 
 
-@contextlib.contextmanager
-def dask_executor(address: str) -> Iterator[Executor]:
+def dask_client(address: str) -> Any:
     try:
-        from distributed import Client, KilledWorker
+        from distributed import Client
     except ImportError:
         raise missing_extra("--scheduler needs Dask", "dask") from None
     try:
-        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise MetalmError(
             f"No Dask scheduler answers at {without_secrets(address)}. Give its address, as tcp://HOST:PORT."
         ) from error
-    with client:
+
+
+@contextlib.contextmanager
+def dask_executor(address: str) -> Iterator[Executor]:
+    with dask_client(address) as client:
+        from distributed import KilledWorker
+
         try:
             yield client.get_executor(pure=False)
         except KilledWorker as error:

@@ -19,7 +19,8 @@ from typing import Any
 import fsspec
 from lightning.pytorch.utilities import rank_zero_info
 
-from datamodules.errors import MetalmError, missing_extra
+from datamodules.errors import MetalmError
+from datamodules.preparation.executors import dask_client
 
 _LINES_SHOWN = 12
 
@@ -90,14 +91,7 @@ class DaskPool:
     """One run at a time for each thread of the cluster's workers."""
 
     def __init__(self, address: str) -> None:
-        try:
-            from distributed import Client
-        except ImportError:
-            raise missing_extra("scheduler needs Dask", "dask") from None
-        try:
-            self._client = Client(address, set_as_default=False)
-        except (OSError, ValueError) as error:
-            raise MetalmError(f"Cannot reach a Dask scheduler at {address}: {error}. Check the address.") from error
+        self._client = dask_client(address)
         if not self._client.nthreads():
             rank_zero_info(f"The scheduler at {address} has no workers yet. The runs wait for them.")
         self._executor = self._client.get_executor(pure=False)
