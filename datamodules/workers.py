@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from datamodules.errors import MetalmError
+from datamodules.processes import signals_blocked
 
 
 def made_by_workers(maker: Any, requests: Iterable[Any], workers: int, pin_for: str) -> Iterator[Any]:
@@ -42,12 +43,8 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _start(batches: DataLoader[Any]) -> Iterator[Any]:
-    """Start the workers with signals blocked. They inherit that, so no signal reaches one before it is ready."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-    try:
+    with signals_blocked(signal.SIGINT, signal.SIGTERM):
         return iter(batches)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _leave_signals_to_the_parent(worker: int) -> None:

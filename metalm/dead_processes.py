@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from lightning.pytorch.strategies import Strategy
 
 from datamodules.errors import MetalmError
+from datamodules.processes import end_with_parent
 
 _PID_VARIABLE = "METALM_FIRST_RANK_PID"
 # Taken out of the environment, so that this process's own children do not mistake it for theirs.
@@ -44,7 +45,7 @@ def ending_with_the_first_rank(strategy: Strategy) -> Iterator[None]:
     done = threading.Event()
     cluster = getattr(strategy, "cluster_environment", None)
     if _STARTED_BY and os.environ.get("LOCAL_RANK", "0") != "0":
-        threading.Thread(target=_watch, args=(int(_STARTED_BY), done), daemon=True).start()
+        end_with_parent(int(_STARTED_BY), done, "metalm: the first rank has died, so this one ends too.\n")
     elif cluster and not cluster.creates_processes_externally:
         os.environ[_PID_VARIABLE] = str(os.getpid())
     try:
@@ -52,14 +53,6 @@ def ending_with_the_first_rank(strategy: Strategy) -> Iterator[None]:
     finally:
         done.set()
         os.environ.pop(_PID_VARIABLE, None)
-
-
-def _watch(parent: int, done: threading.Event) -> None:
-    while not done.wait(2):
-        if os.getppid() != parent:
-            with contextlib.suppress(OSError):
-                os.write(2, b"metalm: the first rank has died, so this one ends too.\n")
-            os._exit(1)
 
 
 @contextlib.contextmanager

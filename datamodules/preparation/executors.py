@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Any
@@ -15,6 +14,7 @@ import loky
 from tqdm.auto import tqdm
 
 from datamodules.errors import MetalmError, missing_extra
+from datamodules.processes import end_with_parent, signals_blocked
 from datamodules.redaction import without_secrets
 
 # Starting workers takes about as long as preparing this much.
@@ -33,7 +33,7 @@ def local_executor(tasks: int) -> Iterator[Executor]:
     cores = loky.cpu_count()
     workers = min(cores, tasks)
     threads = {"RAYON_NUM_THREADS": str(cores // workers), "OMP_NUM_THREADS": "1"}
-    pool = loky.ProcessPoolExecutor(workers, initializer=_end_with_parent, initargs=(os.getpid(),), env=threads)
+    pool = loky.ProcessPoolExecutor(workers, initializer=_set_up_worker, initargs=(os.getpid(),), env=threads)
     try:
         yield pool
     except concurrent.futures.BrokenExecutor as error:
@@ -74,12 +74,8 @@ def dask_executor(address: str) -> Iterator[Executor]:
 
 def run_all(executor: Executor, jobs: Sequence[Callable[[], None]], activity: str) -> None:
     """At an error, jobs that have begun are finished, so that their work is kept. The first job's error is raised."""
-    # Workers start here, and inherit the blocked signal. Otherwise Ctrl-C would end one with a traceback as it starts.
-    unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    try:
+    with signals_blocked(signal.SIGINT):  # Workers start here.
         futures = [executor.submit(job) for job in jobs]
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
     finished = concurrent.futures.as_completed(futures)
     for future in tqdm(finished, activity, len(futures), unit=" shards", delay=2, leave=False, disable=None):
         if future.exception() is not None:
@@ -91,16 +87,8 @@ def run_all(executor: Executor, jobs: Sequence[Callable[[], None]], activity: st
         future.result()
 
 
-def _end_with_parent(parent: int) -> None:
-    """A killed parent cannot end its workers, which would go on holding their locks."""
+def _set_up_worker(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the workers too, but only the parent handles it.
-    tqdm.set_lock(
-        threading.RLock()
-    )  # Its own lock is a semaphore, which Python reports as leaked if a worker is killed.
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+    # tqdm's own lock is a semaphore, which Python reports as leaked if a worker is killed.
+    tqdm.set_lock(threading.RLock())
+    end_with_parent(parent, threading.Event())  # An orphaned worker would go on holding its locks.
