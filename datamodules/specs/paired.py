@@ -286,6 +286,7 @@ class TextToTextSpec(PairedSpec):
             first=parse_template("data.input_template", self.input_template),
             second=parse_template("data.target_template", self.target_template),
             second_is_answer=True,
+            literal_labels=self.order < 3,
         )
         headerless = ("text", "label") if set(fields.names) <= {"text", "label"} else ()
         # `{Question:}` reads `Question` or, where there is none, `Question:`.
