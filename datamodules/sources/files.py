@@ -5,7 +5,7 @@ import functools
 import glob
 import os
 import posixpath
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
@@ -23,8 +23,8 @@ _VERSION_KEYS = {
     *("etag", "md5hash", "content-md5", "digest", "crc", "crc32c", "generation", "blob_id", "sha"),
     *("mtime", "lastmodified", "last_modified", "last-modified", "updated", "created"),
 }
-# Gives the data among a folder's files, from the folder's name and its files by their relative paths.
-_Choose = Callable[[str, dict[str, "SourceFile"]], list["SourceFile"]]
+# The files that a location names, and its folders by name, each with its files by their relative paths.
+_Matches = tuple[list["SourceFile"], dict[str, dict[str, "SourceFile"]]]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,6 @@ class SourceFile:
     path: str
     fs: Any = None
     info: Mapping[str, Any] | None = field(default=None, compare=False)  # What its server said when it was found.
-    is_from_listing: bool = False  # Whether `info` came with those of the other files in its folder.
     host: str = ""  # The server or the archive that `path` is within.
 
     def open(self) -> IO[bytes]:
@@ -66,7 +65,7 @@ class SourceFile:
             if _remote_stamp(self.fs.info(self.path)) == stamp:
                 return False
             # Some file systems spell a version in one way for a file, and in another in the listing of its folder.
-            listing = self.fs.ls(posixpath.dirname(self.path), detail=True) if self.is_from_listing else []
+            listing = self.fs.ls(posixpath.dirname(self.path), detail=True) if self.info else []
             return not any(info["name"] == self.path and _remote_stamp(info) == stamp for info in listing)
 
 
@@ -109,17 +108,21 @@ def find_files(
 
     `settled` has the identities of files whose split the caller knows, so that their names need not show it.
     """
-
-    def choose(name: str, files: dict[str, SourceFile]) -> list[SourceFile]:
-        identities = {path: file.identity for path, file in files.items()}
-        return [files[path] for path in corpus_files(name, identities, options, split, settled)]
-
-    files = []
-    for given in locations:
-        location = os.fspath(given)
-        with reading(without_secrets(location)):
-            files += _remote(location, choose) if "://" in location else _local(location, choose)
-    return files
+    found = []
+    for location in map(os.fspath, locations):
+        name = without_secrets(location)
+        with reading(name):
+            files, folders = _remote(location) if "://" in location else _local(location)
+            for folder, inside in folders.items():
+                identities = {path: file.identity for path, file in inside.items()}
+                files += [inside[path] for path in corpus_files(folder, identities, options, split, settled)]
+        if not files:
+            raise MetalmError(
+                f"{name}: the folder has no file ending in {', '.join(EXTENSIONS)}. "
+                "Name the files, or set data.read.format."
+            )
+        found += _each_once(files)
+    return found
 
 
 def files_under(folder: str) -> list[SourceFile]:
@@ -135,7 +138,7 @@ def _each_once(files: Iterable[SourceFile]) -> list[SourceFile]:
     return sorted(by_identity.values(), key=lambda file: file.path)
 
 
-def _local(location: str, choose: _Choose) -> list[SourceFile]:
+def _local(location: str) -> _Matches:
     path = os.path.expanduser(location)
 
     def in_folder(folder: str) -> dict[str, SourceFile]:
@@ -143,16 +146,13 @@ def _local(location: str, choose: _Choose) -> list[SourceFile]:
 
     # A name that exists is never a pattern: "news [2021].csv" is one file.
     if os.path.isdir(path):
-        return _required(location, choose(location, in_folder(path)))
+        return [], {location: in_folder(path)}
     if os.path.exists(path):
-        return [SourceFile(location, path)]
+        return [SourceFile(location, path)], {}
     matches = matches_of(path) or matches_of(path.replace("[", "[[]"))
     if matches:
-        folders = [match for match in matches if os.path.isdir(match)]
         files = [SourceFile(match, match) for match in matches if not os.path.isdir(match)]
-        for folder in _innermost(folders, matches):
-            files += choose(folder, in_folder(folder))
-        return _required(location, files)
+        return files, {folder: in_folder(folder) for folder in _innermost(filter(os.path.isdir, matches), matches)}
     folder, name = os.path.split(path)
     close = difflib.get_close_matches(name, os.listdir(folder or "."), 1) if os.path.isdir(folder or ".") else []
     remedy = f"Did you mean {os.path.join(folder, close[0])}?" if close else f"The working folder is {os.getcwd()}."
@@ -163,15 +163,6 @@ def _innermost(folders: Iterable[str], matches: Iterable[str]) -> list[str]:
     """The folders that a pattern matched and did not look into, as `*` does not and `**` does."""
     entered = {os.path.dirname(match.rstrip("/")) for match in matches}
     return [folder for folder in folders if folder.rstrip("/") not in entered]
-
-
-def _required(name: str, files: list[SourceFile]) -> list[SourceFile]:
-    if not files:
-        raise MetalmError(
-            f"{name}: the folder has no file ending in {', '.join(EXTENSIONS)}. "
-            "Name the files, or set data.read.format."
-        )
-    return _each_once(files)
 
 
 def filesystem_of(url: str) -> tuple[Any, str]:
@@ -192,13 +183,13 @@ def host_of(location: str) -> str:
     return archive or inner.partition("://")[2].partition("/")[0]
 
 
-def _remote(url: str, choose: _Choose) -> list[SourceFile]:
+def _remote(url: str) -> _Matches:
     name = without_secrets(url)
     fs, path = filesystem_of(url)
     if url.startswith("file://"):
-        return _local(path, choose)
+        return _local(path)
     if isinstance(fs, WebFiles):
-        return [SourceFile(name, path, fs)]
+        return [SourceFile(name, path, fs)], {}
 
     def in_folder(folder: str) -> dict[str, SourceFile]:
         found = {
@@ -216,23 +207,22 @@ def _remote(url: str, choose: _Choose) -> list[SourceFile]:
             raise
         info = {"type": None}
     if info["type"] == "file":
-        return [SourceFile(name, path, fs, info, host=host_of(url))]
+        return [SourceFile(name, path, fs, info, host_of(url))], {}
     if info["type"] == "directory":
-        return _required(name, choose(name, in_folder(path)))
+        return [], {name: in_folder(path)}
     matches = fs.glob(path, detail=True)
     if not matches:
         raise MetalmError(f"{name}: no such file or folder. Check the URL, and your access to it.")
-    files = listed_files(url, fs, matches)
-    for folder in _innermost((each for each, info in matches.items() if info["type"] == "directory"), matches):
-        files += choose(without_secrets(fs.unstrip_protocol(folder)), in_folder(folder))
-    return _required(name, files)
+    folders = _innermost((each for each, info in matches.items() if info["type"] == "directory"), matches)
+    by_name = {without_secrets(fs.unstrip_protocol(folder)): in_folder(folder) for folder in folders}
+    return listed_files(url, fs, matches), by_name
 
 
 def listed_files(url: str, fs: Any, listing: Mapping[str, Any]) -> list[SourceFile]:
     """The files among the entries, by path, that the file system of a URL listed."""
     host = host_of(url)
     return [
-        SourceFile(without_secrets(fs.unstrip_protocol(path)), path, fs, info, is_from_listing=True, host=host)
+        SourceFile(without_secrets(fs.unstrip_protocol(path)), path, fs, info, host)
         for path, info in sorted(listing.items())
         if info["type"] != "directory"
     ]

@@ -15,10 +15,10 @@ from datamodules.sources.formats.plain_text import read_plain_text
 from datamodules.sources.formats.tables import read_table
 from datamodules.sources.formats.workbooks import read_workbook
 from datamodules.sources.hub import read_hub
-from datamodules.sources.in_memory import read_rows
-from datamodules.sources.options import Format, HubDataset, ReadOptions, Source
+from datamodules.sources.in_memory import checked_rows, read_rows
+from datamodules.sources.options import Format, ReadOptions, Source
 from datamodules.sources.records import BadRecord, Part, Record, loose_name
-from datamodules.sources.resolving import Excluded, Files, resolve
+from datamodules.sources.resolving import Excluded, as_hub_dataset, file_locations, source_files
 
 _DEFAULTS = ReadOptions()
 _NOT_TEXT = [
@@ -71,15 +71,14 @@ def read_records(
     Raises:
         MetalmError: A file cannot be found, or cannot be read any further.
     """
-    found = resolve(source, options, split, excluded)
-    if isinstance(found, HubDataset):
-        yield from read_hub(found, split)
-    elif isinstance(found, Files):
-        for file in found:
+    if hub := as_hub_dataset(source):
+        yield from read_hub(hub, split)
+    elif file_locations(source):
+        for file in source_files(source, options, split, excluded):
             with reading(file.name):
                 yield from read_file(file, options, expected)
     else:
-        yield from read_rows(found, f"the {split} data")
+        yield from read_rows(checked_rows(source), f"the {split} data")
 
 
 def read_file(

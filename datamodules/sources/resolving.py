@@ -3,31 +3,22 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from datamodules.errors import MetalmError
 from datamodules.redaction import without_secrets
 from datamodules.sources.files import SourceFile, find_files, host_of
 from datamodules.sources.hub import is_hub_name
-from datamodules.sources.in_memory import checked_rows
 from datamodules.sources.options import HubDataset, ReadOptions, Source
 
 # Sources whose files another source leaves out, each with its split.
 Excluded = Sequence[tuple[Source, str]]
 
 
-class Files(list[SourceFile]):
-    """A source's files. It has a type of its own so that it can be told from a list of rows."""
-
-
-def resolve(
-    source: Source, options: ReadOptions, split: str, excluded: Excluded = ()
-) -> HubDataset | Files | Iterable[Any]:
-    """Tell what kind of source this is, and list its files if it has any."""
+def source_files(source: Source, options: ReadOptions, split: str, excluded: Excluded = ()) -> list[SourceFile]:
+    """A Hub data set has none, nor have rows in memory."""
     locations = file_locations(source)
-    if not locations:
-        return as_hub_dataset(source) or checked_rows(source)
     hosts = {"", *map(host_of, locations)}
     others = [(role, _identities(other, options, role, hosts)) for other, role in excluded]
     files = find_files(locations, options, split, settled=set().union(*(named for _, named in others)))
@@ -40,7 +31,7 @@ def resolve(
                 f"{without_secrets(locations[0])}: all of its files are {role} data too, so none is left for {split}. "
                 f"Take them out of data.{role}."
             )
-    return Files(files)
+    return files
 
 
 def as_hub_dataset(source: Source) -> HubDataset | None:
@@ -55,7 +46,7 @@ def as_hub_dataset(source: Source) -> HubDataset | None:
 
 
 def file_locations(source: Source) -> list[str]:
-    """Its paths, globs and URLs. A Hub data set has none, nor have rows in memory."""
+    """Its paths, globs and URLs, if it is made of files."""
     items: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
     is_files = all(isinstance(item, str | os.PathLike) for item in items) and not as_hub_dataset(source)
     return list(map(os.fspath, items)) if is_files else []

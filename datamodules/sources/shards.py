@@ -22,11 +22,11 @@ from datamodules.sources import splitting
 from datamodules.sources.extensions import format_by_extension
 from datamodules.sources.files import SourceFile, Stamp, reading
 from datamodules.sources.hub import hub_file_count, hub_name, hub_stamp, pinned, read_hub
-from datamodules.sources.in_memory import read_stamped, rows_stamp
+from datamodules.sources.in_memory import checked_rows, read_stamped, rows_stamp
 from datamodules.sources.options import HubDataset, ReadOptions, Source
 from datamodules.sources.reader import read_file
 from datamodules.sources.records import BadRecord, Part, Record
-from datamodules.sources.resolving import Excluded, Files, as_hub_dataset, file_locations, resolve
+from datamodules.sources.resolving import Excluded, as_hub_dataset, file_locations, source_files
 from datamodules.sources.splitting import Division
 
 _FILES_IN_A_GROUP = 256
@@ -151,15 +151,16 @@ def list_shards(
 
     Rows in memory are read here for their digest, up to `limit`, since a generator may have no end.
     """
-    found = resolve(source, options, role, excluded)
-    if isinstance(found, HubDataset):
-        found = pinned(found)
-        version = hub_stamp(found, role)
-        return [Shard(role=role, digest=digest_of(version), hub=found, stamp=version)]
-    if not isinstance(found, Files):
-        stamp = rows_stamp(found, limit)
-        return [Shard(role=role, digest=digest_of(stamp.digest), rows=found, stamp=stamp)]
-    return _grouped(_for_each(lambda file: _listed(file, role, downloads), found, found))
+    if hub := as_hub_dataset(source):
+        hub = pinned(hub)
+        version = hub_stamp(hub, role)
+        return [Shard(role=role, digest=digest_of(version), hub=hub, stamp=version)]
+    if not file_locations(source):
+        rows = checked_rows(source)
+        stamp = rows_stamp(rows, limit)
+        return [Shard(role=role, digest=digest_of(stamp.digest), rows=rows, stamp=stamp)]
+    files = source_files(source, options, role, excluded)
+    return _grouped(_for_each(lambda file: _listed(file, role, downloads), files, files))
 
 
 def divide(shard: Shard, options: ReadOptions, expected: Sequence[str], split_large: bool) -> list[Division]:

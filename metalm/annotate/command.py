@@ -15,7 +15,7 @@ from datamodules.sources import BadRecord, ReadOptions, Record, Source, read_rec
 from metalm.annotate.documents import Annotator, Document, Key
 from metalm.annotate.entities import EntityLabeller
 from metalm.annotate.output import json_lines
-from metalm.annotate.pages import is_page, read_page, source_files
+from metalm.annotate.pages import input_files, is_page, read_page
 from metalm.annotate.sites import SiteDescriptions
 
 _OUTPUT = re.compile(r"\.(jsonl|ndjson|json)(\.gz|\.zst)?$", re.IGNORECASE)
@@ -165,7 +165,7 @@ def _records(
         raise MetalmError(
             f"{output}: the output is a JSON Lines file. End its name in .jsonl, .jsonl.gz or .jsonl.zst."
         )
-    files = source_files(source, options, split)
+    files = input_files(source, options, split, output)
     if any(file.name == output or os.path.realpath(file.path) == os.path.realpath(output) for file in files):
         raise MetalmError(f"{output}: the output is also an input. Write it somewhere else.")
     if not any(map(is_page, files)):

@@ -4,14 +4,15 @@ import codecs
 import os
 import re
 
-from datamodules.errors import MetalmError
+from datamodules.errors import MetalmError, log
 from datamodules.sources import BadRecord, ReadOptions, Record, Source
 from datamodules.sources.compression import decompressed
 from datamodules.sources.decoding import TextFile
 from datamodules.sources.extensions import format_by_extension
 from datamodules.sources.files import SourceFile, files_under, find_files, reading
 from datamodules.sources.formats.plain_text import read_plain_text
-from datamodules.sources.hub import is_hub_name
+from datamodules.sources.resolving import file_locations
+from datamodules.sources.walking import local_identity
 
 _PAGE = re.compile(r"\.x?html?(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
 _CHARSET = re.compile(rb"<meta[^<>]{0,200}charset\s*=\s*[\"']?\s*([\w\-]+)", re.IGNORECASE)
@@ -19,23 +20,35 @@ _CHARSET = re.compile(rb"<meta[^<>]{0,200}charset\s*=\s*[\"']?\s*([\w\-]+)", re.
 _AS_BROWSERS_DO = {"iso8859-1": "cp1252", "ascii": "cp1252", "shift_jis": "cp932", "gb2312": "gbk", "utf-16": None}
 
 
-def source_files(source: Source, options: ReadOptions, split: str) -> list[SourceFile]:
+def input_files(source: Source, options: ReadOptions, split: str, output: str) -> list[SourceFile]:
     """The files behind a source, if it is made of files. A local folder of mostly HTML pages gives only those."""
-    locations = source if isinstance(source, list) else [source]
-    paths = [os.fspath(location) for location in locations if isinstance(location, str | os.PathLike)]
-    if len(paths) < len(locations):
-        return []
-    if isinstance(source, str) and is_hub_name(source) and not _PAGE.search(source):
-        return []
+    # `site/a.html` would pass for the name of a Hub data set.
+    paths = [source] if isinstance(source, str) and _PAGE.search(source) else file_locations(source)
     files = []
     for path in paths:
-        expanded = os.path.expanduser(path)
-        inside = files_under(expanded) if os.path.isdir(expanded) else []
-        pages = [file for file in inside if is_page(file)]
-        # A saved site has its robots.txt and search index, but a corpus may also hold a stray index.html.
-        records = [file for file in inside if format_by_extension(file.name) not in (None, "text")]
-        files += pages if len(pages) > len(records) else find_files([path], options, split)
+        files += _saved_pages(os.path.expanduser(path), output) or find_files([path], options, split)
     return files
+
+
+def _saved_pages(folder: str, output: str) -> list[SourceFile]:
+    """A saved site has its robots.txt and search index, but a corpus may also hold a stray index.html."""
+    inside = files_under(folder) if os.path.isdir(folder) else []
+    pages = [file for file in inside if is_page(file)]
+    earlier_output = local_identity(output)
+    formats = {file.name: format_by_extension(file.name) for file in inside if file.identity != earlier_output}
+    records = [name for name, format in formats.items() if format not in (None, "text")]
+    if len(pages) <= len(records):
+        return []
+    others = [name for name, format in formats.items() if format]
+    doubtful = others if len(others) > len(pages) else [name for name in records if formats[name] != "json"]
+    if doubtful:
+        raise MetalmError(
+            f"{folder}: beside its web pages, {doubtful[0]} may hold documents. Annotate the two kinds apart, "
+            f"with a glob such as '{os.path.join(folder, '**/*.html')}'."
+        )
+    if others:
+        log.info(f"{folder}: left out {len(others):,} files that are not web pages, such as {others[0]!r}.")
+    return pages
 
 
 def is_page(file: SourceFile) -> bool:

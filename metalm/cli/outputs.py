@@ -5,7 +5,7 @@ import os
 import fsspec
 
 from datamodules.sources import ReadOptions, Source
-from metalm.annotate.pages import source_files
+from datamodules.sources.resolving import source_files
 
 
 def is_an_input(output: str, source: Source, options: ReadOptions) -> bool:

@@ -1,5 +1,6 @@
 import datetime
 import json
+import logging
 import os
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from datamodules.errors import MetalmError
 from datamodules.sources import read_records
 from metalm.annotate.command import annotate
 from metalm.annotate.entities import Labelled, group_entities
+from tests.datamodules.sources.reading import save
 
 PAGE = {"url": "https://news.example.org/2021/03/04/ferry", "html": "<title>Ferry</title><p>It left.", "id": 7}
 
@@ -63,6 +65,23 @@ def test_saved_pages_are_read_in_their_declared_encoding():
     Path("site/b.htm").write_bytes('<meta charset=latin1><link rel=canonical href="http://b.org">café'.encode())
     first, second = annotated("site")
     assert (first["text"], second["text"], global_values(second)["url"]) == ("東京", "café", "http://b.org")
+
+
+@pytest.mark.parametrize("names", ["more.jsonl", "more.csv", "1.txt 2.txt 3.txt"])
+def test_documents_in_a_folder_of_pages_are_not_passed_over(names):
+    for name in ["a.html", "b.html", *names.split()]:
+        save(f"site/{name}", "<p>salt")
+    with pytest.raises(MetalmError, match=rf"{names.split()[0]} may hold documents.*site/\*\*/\*\.html"):
+        annotate("site", "out.jsonl")
+    assert len(annotated("site/**/*.html")) == 2
+
+
+def test_a_sites_search_index_is_named_and_an_earlier_output_is_no_input(caplog):
+    for name in ("a.html", "b.html", "search.json"):
+        save(f"site/{name}", "<p>salt")
+    with caplog.at_level(logging.INFO, "lightning.pytorch"):
+        assert len(annotated("site", "site/out.jsonl")) == len(annotated("site", "site/out.jsonl")) == 2
+    assert "left out 1 files that are not web pages, such as 'site/search.json'" in caplog.text
 
 
 def test_a_page_with_a_stray_byte_is_one_bad_record():
