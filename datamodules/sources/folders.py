@@ -13,7 +13,8 @@ from datamodules.sources.extensions import format_by_extension, without_compress
 from datamodules.sources.options import ReadOptions
 
 _PAPERWORK = re.compile(
-    r"((?i:readme|licen[sc]e)|COPYING|NOTICE)(\.(txt|text|md|rst))?|dataset_infos?\.json|_SUCCESS|~\$.*"
+    r"((?i:readme|licen[sc]e)|COPYING|NOTICE)(\.(txt|text|md|rst))?|_SUCCESS|~\$.*|sample_submission\.csv"
+    r"|dataset_infos?\.json|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow"  # datasets keeps what `map` gave beside the data.
 )
 _CHECKSUMS = re.compile(r"(md5|sha\d*|check)[-_ ]?sums?(\.\w+)?|(.*\.)?(md5|sha\d+|crc)(\.txt)?", re.I)
 # Among documents in plain text, these may be documents too.
@@ -28,6 +29,8 @@ _ROLES = {
 }
 # What numbers the pieces of a split, or says only that it is one: `00001-of-00004-5f3a09c2`, `v1.1`, `set`.
 _FILLER = re.compile(r"[0-9a-f]{8,}|(?<![a-z])(of|v|part|shard|set|split|data)(?![a-z])")
+# How datasets names the files of any split: `SPLIT-00000-of-00004.parquet`, or `SPLIT/data-00000-of-00004.arrow`.
+_SAVED_SPLIT = re.compile(r"(|.*?/)[\w.]+(-|/data-)\d{5}-of-\d{5}[^/]*")
 _LISTED = 3
 
 
@@ -44,7 +47,8 @@ def corpus_files(
     paths = _leave_out(folder, paths, _one_copy_of_each(paths), "compressed copies of other files")
 
     roles = _roles(paths)
-    if split == "train":
+    roles |= dict.fromkeys(_beside_the_splits(roles), "other")
+    if split == "train" or split not in roles.values():
         _refuse_doubtful(folder, {path: role for path, role in roles.items() if identities[path] not in settled})
     return _leave_out(folder, paths, _for_split(folder, roles, identities, split), f"not named for {split}")
 
@@ -108,10 +112,23 @@ def _roles(paths: Sequence[str]) -> dict[str, str | None]:
     return {path: next((name.role for name in names[path] if is_plain(name)), None) for path in paths}
 
 
+def _beside_the_splits(roles: Mapping[str, str | None]) -> list[str]:
+    """Beside `train.csv` and `test.csv`, `labels.txt` describes the data, and datasets may have saved more splits."""
+    train = [path for path, role in roles.items() if role == "train"]
+    if not train or not {"validation", "test"}.intersection(roles.values()):
+        return []
+    describing = {"text", "json"} - set(map(format_by_extension, train))
+    saved = {path: match.groups() for path in roles if (match := _SAVED_SPLIT.fullmatch(path))}
+    saved_like_train = {saved[path] for path in train if path in saved}
+    unplaced = [path for path, role in roles.items() if role is None]
+    return [path for path in unplaced if format_by_extension(path) in describing or saved.get(path) in saved_like_train]
+
+
 def _refuse_doubtful(folder: str, roles: Mapping[str, str | None]) -> None:
     """`test-hard.csv` may be a split beside `train.csv`, and so may `news-test.csv` beside `news.csv`."""
+    hints = [next((name.role for name in _names(path) if name.role), None) for path in roles]
+    is_arranged_by_split = "train" in hints and hints.count(None) <= len(hints) / 2
     unplaced = {path: _names(path) for path, role in roles.items() if role is None}
-    is_arranged_by_split = "train" in roles.values() and len(unplaced) <= len(roles) - len(unplaced) + 1
     plain_names = {name for names in unplaced.values() for name in names if name.role is None}
     for path, names in unplaced.items():
         for name in names:

@@ -5,7 +5,6 @@ The expected fields' names decide. A sniffer, such as CleverCSV, cuts a single c
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,6 +20,11 @@ _MAX_TITLE_ROWS = 10
 _LONG_NAME = 64
 # Up to three words with no full stop, as in `question`, `source_text` or `Answer (German):`.
 _LIKE_A_NAME = re.compile(r"(?=.{1,32}$)#? ?[^\W\d](?:[\w\-/:#()\[\]]|\.\w)*(?: [\w\-/:#()\[\]]+){0,2}")
+# A name of several words ends in one of these, or in a capitalised word. `Good morning` does neither.
+_ENDS_OF_NAMES = {
+    *("text", "sentence", "phrase", "word", "name", "title", "id", "language", "input", "output", "source", "target"),
+    *("label", "class", "question", "answer", "query", "prompt", "response", "reply", "translation", "summary"),
+}
 
 
 class NoHeader(MetalmError):
@@ -108,7 +112,7 @@ def _has_header(name: str, lines: list[str], dialect: Dialect, expected: Sequenc
     if max(hits, default=0) > 1 or (any(hits[:1]) and not any(" " in cell for cell in first)):
         return True
     # pandas numbers the columns that have no names.
-    is_like_names = all(_LIKE_A_NAME.fullmatch(cell) for cell in first if cell) or first == ["0", "1"]
+    is_like_names = all(_is_like_a_name(cell) for cell in first if cell) or first == ["0", "1"]
     recurs = any(cell and cell == below for cells in others for cell, below in zip(first, cells, strict=False))
     if is_like_names and others and not recurs:
         raise MetalmError(
@@ -116,6 +120,12 @@ def _has_header(name: str, lines: list[str], dialect: Dialect, expected: Sequenc
             "data.input_template and data.target_template. If not, name them in data.read.columns, as [text,label]."
         )
     return False
+
+
+def _is_like_a_name(cell: str) -> bool:
+    first_words, _, last_word = cell.rpartition(" ")
+    is_phrase = first_words and last_word.isalpha() and last_word.islower() and last_word not in _ENDS_OF_NAMES
+    return bool(_LIKE_A_NAME.fullmatch(cell)) and not is_phrase
 
 
 def _require_titles_above(name: str, lines: list[str], dialect: Dialect, row: int, start: int) -> None:
@@ -174,25 +184,14 @@ def _by_names(name: str, lines: list[str], dialects: list[Dialect], expected: Se
 
 
 def _by_shape(lines: list[str], dialects: list[Dialect]) -> tuple[Dialect, int]:
-    """With no names to go by, the header is the first full row of the commonest width."""
-    first = next((row for row, line in enumerate(lines) if line.strip()), 0)
-    best_count = 0
-    best_dialect = dialects[0]
-    best_header = first
-    for dialect in dialects:
-        rows = [dialect.split(line) for line in lines]
-        widths = Counter(len(cells) for cells in rows if len(cells) > 1)
-        for width, count in widths.most_common(1):
-            full = (row for row, cells in enumerate(rows) if len(cells) == width and sum(map(bool, cells)) > 1)
-            # A first row with several cells and none empty is no title, whatever the rows below are like.
-            header = first if len(rows[first]) > 1 and all(rows[first]) else next(full, first)
-            # In a table of one column, a few rows with commas do not make a header.
-            is_most_rows = 2 * count > sum(1 for line in lines if line.strip())
-            if count > best_count and (header == first or is_most_rows):
-                best_count = count
-                best_dialect = dialect
-                best_header = header
-    return best_dialect, best_header
+    """With no names to go by, the header is the first row of several cells, by the delimiter that most rows have."""
+    rows = [row for row, line in enumerate(lines) if line.strip()] or [0]
+    divided = {dialect: [row for row in rows if len(dialect.split(lines[row])) > 1] for dialect in dialects}
+    dialect = max(dialects, key=lambda each: len(divided[each]))
+    # In a table of one column, a few rows with commas do not make a header.
+    if 2 * len(divided[dialect]) <= len(rows):
+        return dialects[0], rows[0]
+    return dialect, next((row for row in rows if sum(map(bool, dialect.split(lines[row]))) > 1), rows[0])
 
 
 def _distinct(names: list[str]) -> list[str]:

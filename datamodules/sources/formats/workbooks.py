@@ -49,7 +49,7 @@ def read_workbook(
 
 
 def _tables(name: str, sheets: list[Any], options: ReadOptions, expected: Sequence[str]) -> list[Any]:
-    """The sheets that hold records. One that has other columns, and fewer, is a cover or notes."""
+    """The sheets that hold records. A short one that has other columns, and fewer, is a cover or notes."""
     if options.sheet is not None:
         titles = [sheet.title for sheet in sheets]
         if options.sheet not in titles:
@@ -64,7 +64,8 @@ def _tables(name: str, sheets: list[Any], options: ReadOptions, expected: Sequen
     tables = [sheet for sheet in sheets if text_field is None or text_field in columns[sheet]]
     width = min(len(columns[sheet]) for sheet in tables)
     for sheet in sheets:
-        if sheet not in tables and max(sum(map(bool, row)) for row in samples[sheet]) >= width:
+        is_cover = len(samples[sheet]) < _SAMPLE_ROWS and all(sum(map(bool, row)) < width for row in samples[sheet])
+        if sheet not in tables and not is_cover:
             doubt = f"has no column {text_field!r}, but may hold records"
         elif sheet in tables and len(tables) > 1 and sheet.sheet_state != "visible":
             doubt = "is hidden, and may not be meant as data"

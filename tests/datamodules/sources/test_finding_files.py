@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import datasets
 import fsspec
 import pytest
 
@@ -34,6 +35,11 @@ def corpus(names):
         ("train-v1.1.jsonl", "dev-v1.1.jsonl test_set.jsonl"),
         ("split=train/0.jsonl", "split=test/0.jsonl"),
         ("train/dev-diary.jsonl", "val/poems.jsonl"),
+        ("train.jsonl", "dev.jsonl labels.txt stats.json sample_submission.csv"),
+        ("more.txt train.txt", "test.txt"),
+        ("en/train-00000-of-00001.jsonl", "en/test-00000-of-00001.jsonl en/unsupervised-00000-of-00002.jsonl"),
+        ("a/train-00000-of-00001.jsonl b/news-00000-of-00001.jsonl", "a/test-00000-of-00001.jsonl"),
+        ("a.md b.md c.md training.md unit-test-guide.md", ""),
     ],
 )
 def test_only_a_file_that_is_plainly_another_splits_is_left_out(training, others):
@@ -45,6 +51,23 @@ def test_a_name_that_may_be_a_splits_stops_the_run_unless_it_is_named_for_one(pl
     with pytest.raises(MetalmError, match=f"{doubtful} may be test data or training data. Name it in data.test"):
         texts(corpus(f"{plain} {doubtful}"))
     assert texts("corpus", excluded=[(f"corpus/{doubtful}", "test")]) == [plain]
+
+
+@pytest.mark.parametrize("split", ["train", "test"])
+@pytest.mark.parametrize(
+    "names", ["train.jsonl test_easy.jsonl test_fair.jsonl test_hard.jsonl", "train_noisy.jsonl test_clean.jsonl"]
+)
+def test_splits_with_names_of_their_own_are_not_read_as_one(names, split):
+    with pytest.raises(MetalmError, match="may be test data or training data"):
+        texts(corpus(names), split=split)
+
+
+def test_a_saved_data_set_gives_neither_its_other_splits_nor_what_map_left_in_it():
+    splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train", "test", "unsupervised")}
+    datasets.DatasetDict(splits).save_to_disk("saved")
+    datasets.load_from_disk("saved").map(lambda row: {"text": row["text"].upper()})
+    assert list(Path("saved/train").glob("cache-*.arrow"))
+    assert texts("saved") == ["train"]
 
 
 @pytest.mark.parametrize("is_remote", [False, True])

@@ -132,6 +132,17 @@ def test_a_first_row_of_prose_or_with_a_value_that_recurs_is_an_example(first):
     ]
 
 
+@pytest.mark.parametrize("first", ["Good morning\tGuten Morgen", "thank you\tmerci", "Oban\ta harbour town"])
+def test_a_first_row_with_a_short_phrase_is_an_example(first):
+    assert pairs(f"{first}\nthe ferry\tle bac\n") == [tuple(first.split("\t")), ("the ferry", "le bac")]
+
+
+@pytest.mark.parametrize("first", ["English sentence\tFrench sentence", "Old Norse\tEnglish", "line 1\tline 2"])
+def test_names_of_several_words_may_be_a_header(first):
+    with pytest.raises(MetalmError, match="header or an example"):
+        pairs(f"{first}\nthe ferry\tle bac\n")
+
+
 @pytest.mark.parametrize("content", ["the ferry\nsalt\ntext\ngulls\n", "salt,1\ntext,label\ngulls,0\n"])
 def test_rows_above_a_header_that_may_be_records_are_not_dropped(content):
     with pytest.raises(MetalmError, match="the rows above it may be records"):
