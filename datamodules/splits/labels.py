@@ -12,10 +12,11 @@ from datamodules.specs.paired import ClassificationSpec
 from datamodules.splits.accounts import Sources, all_shards
 from datamodules.splits.checks import first_place
 from datamodules.splits.opening import Opener
-from datamodules.store.paired_corpus import UNLABELLED, PairedCorpus
+from datamodules.store.paired_corpus import UNLABELLED, PairedCorpus, split_as_words
 from datamodules.store.pairs import labels_in
 
 _NUMBERED = re.compile(r"(LABEL_)?\d+")
+_FRACTION = re.compile(r"0\.\d+")
 
 
 class Classes(NamedTuple):
@@ -52,6 +53,8 @@ def find_classes(spec: DataSpec, opener: Opener, model_labels: Sequence[str] | N
     others = [name for name in names if name != UNLABELLED]
     # As one of two classes, or on a scale with other negative numbers, -1 is plainly a class.
     is_class = len(others) < 2 or (are_numbers and names[0] != UNLABELLED)
+    if spec.multi_label and not spec.fields().literal_labels:
+        _refuse_doubtful(found, role)
     if UNLABELLED in found and not is_class and not spec.fields().literal_labels:
         raise MetalmError(
             f"data.{role}: the label -1 may be a class, or may mean that an example has no label. If it means no "
@@ -59,6 +62,16 @@ def find_classes(spec: DataSpec, opener: Opener, model_labels: Sequence[str] | N
             "list it there too."
         )
     return Classes(names, "sorted")
+
+
+def _refuse_doubtful(labels: set[str], role: str | None) -> None:
+    """Among several labels, `news sport` beside `news` and `sport` is hardly a third class, nor is 0.9 a class."""
+    for label in sorted(labels):
+        words = split_as_words(label)
+        if len(words) > 1 and all(word in labels or word.isdecimal() for word in words):
+            raise MetalmError(f"data.{role}: {label!r} may be one class or several. List the classes in data.labels.")
+        if _FRACTION.fullmatch(label):
+            raise MetalmError(f"data.{role}: {label} may be a class or a score. Round scores, or set data.labels.")
 
 
 def class_indices(sources: Sources, classes: Classes, strict: bool) -> dict[str, int]:

@@ -63,6 +63,11 @@ def label_text(label: str) -> str:
     return whole[1] if whole else label.strip()
 
 
+def split_as_words(label: str) -> list[str]:
+    """Spaces and slashes occur within names too, so they separate only labels that are listed."""
+    return re.split(r"[\s/]+", label.strip())
+
+
 def _class_name(number: str, names: tuple[str, ...]) -> str:
     if not number.isdecimal() or int(number) >= len(names):
         raise RecordError(f"the label is {number}, and its column names {len(names)} classes.")
@@ -124,12 +129,14 @@ class PairedCorpus(Corpus):
         layout = self.fields
         is_test = self.role == "test"
         second = None
-        if layout.second and not (is_test and layout.second_is_answer and self._lacks(fields, layout.second)):
+        if layout.second and layout.second_is_answer:
+            second = self._target(layout.second, fields)
+        elif layout.second:
             second = self._fill(layout.second, fields)
         first = self._fill(layout.first, fields)
-        if not layout.label or (is_test and self._lacks(fields, field_template(layout.label))):
+        if not layout.label or (is_test and self._value(fields, layout.label) is None):
             return Texts(first, second)
-        given = fields[layout.label] if layout.label in fields else follow(fields, layout.label)
+        given = self._value(fields, layout.label)
         number = given[0] if isinstance(given, list) and given else given
         names = number.names if isinstance(number, ClassNumber) and not layout.literal_labels else ()
         if layout.multi_label:
@@ -155,7 +162,7 @@ class PairedCorpus(Corpus):
                 raise RecordError(f"the labels {text!r:.60} are not JSON. Write them as a,b.") from None
         marks = "," if self.fields.literal_labels else ",;|"
         readings = [text.split(mark) for mark in marks if mark in text]
-        for labels in [[text], *readings]:
+        for labels in [[text], *readings, split_as_words(text)]:
             if all(label_text(label) in self.fields.classes for label in labels):
                 return labels
         if len(readings) > 1:
@@ -194,21 +201,29 @@ class PairedCorpus(Corpus):
     def _fill(self, template: Template, fields: Mapping[str, Any]) -> str:
         return "".join(text + (self._read(fields, name) if name else "") for text, name in template)
 
-    def _read(self, fields: Mapping[str, Any], name: str) -> str:
-        alias = self.fields.aliases.get(name)
-        if name not in fields and alias is not None and alias in fields:
-            return read_text(fields, alias)
-        return read_text(fields, name)
+    def _target(self, template: Template, fields: Mapping[str, Any]) -> str | None:
+        """A `ClassLabel` is written as its name. None is for test data that lacks the answer."""
+        pieces = []
+        for text, name in template:
+            value = self._value(fields, name) if name else ""
+            names = value.names if isinstance(value, ClassNumber) and not self.fields.literal_labels else ()
+            if self.role == "test" and (value is None or (names and str(value) == UNLABELLED)):
+                return None
+            written = self._read(fields, name) if name else ""
+            pieces += [text, _class_name(written, names) if names else written]
+        return "".join(pieces)
 
-    def _lacks(self, fields: Mapping[str, Any], template: Template) -> bool:
-        """Whether the record has no value for one of the template's fields, under its name or its alias."""
-        for _, name in template:
-            if not name:
-                continue
-            alias = self.fields.aliases.get(name, name)
-            if follow(fields, name) is None and fields.get(alias) is None:
-                return True
-        return False
+    def _read(self, fields: Mapping[str, Any], name: str) -> str:
+        return read_text(fields, self._name_in(fields, name))
+
+    def _value(self, fields: Mapping[str, Any], name: str) -> Any:
+        name = self._name_in(fields, name)
+        return fields[name] if name in fields else follow(fields, name)
+
+    def _name_in(self, fields: Mapping[str, Any], name: str) -> str:
+        """The field's name, or its alias if the record has only that."""
+        alias = self.fields.aliases.get(name, name)
+        return alias if name not in fields and alias in fields else name
 
     def _aligned_records(self, of_inputs: Shard, of_targets: Shard) -> Iterator[Record | BadRecord]:
         by_line = ReadOptions(format="text", encoding=self.options.encoding, documents="line")

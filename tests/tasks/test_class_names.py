@@ -5,7 +5,8 @@ import dataclasses
 import datasets
 import pytest
 
-from metalm import ClassificationDataModule, HubDataset, MetalmError, SequenceClassifier
+from datamodules.store.pairs import stored_text
+from metalm import ClassificationDataModule, HubDataset, MetalmError, SequenceClassifier, TextToTextDataModule
 from tests import tiny_tasks
 from tests.training import trainer
 
@@ -63,6 +64,21 @@ def test_a_list_or_a_nested_column_names_its_classes_too():
     assert classes(nested, label_field="label.gold") == (["yes", "no"], NUMBERS)
 
 
+@pytest.mark.parametrize("mark", [" ", "/"])
+def test_labels_that_may_be_joined_by_a_space_or_a_slash_need_the_classes_listed(mark):
+    source = rows(["sea", f"sea{mark}log", "log", "log"])
+    with pytest.raises(MetalmError, match=r"may be one class or several.*data\.labels"):
+        classes(source, multi_label=True)
+    assert classes(source, multi_label=True, labels=["sea", "log"])[1][1] == [1, 1]
+    assert classes(source, multi_label=True, labels=["sea", "log", f"sea{mark}log"])[1][1] == [0, 0, 1]
+    assert classes(rows(["sea", "open sea", "log", "log"]), multi_label=True)[0] == ["log", "open sea", "sea"]
+
+
+def test_a_score_for_each_class_is_not_taken_for_a_class():
+    with pytest.raises(MetalmError, match=r"0\.25 may be a class or a score"):
+        classes(rows([[0.75, 0.25], [0.25, 0.75], [1, 0.5], [0.5, 0]]), multi_label=True)
+
+
 def test_files_that_number_the_classes_differently_agree_by_name():
     table(["yes", "no"]).to_parquet("a.parquet")
     table(["no", "yes"]).to_parquet("b.parquet")
@@ -79,6 +95,23 @@ def test_a_split_of_plain_numbers_goes_with_one_that_names_them():
 )
 def test_listed_classes_reorder_a_columns_names_or_stand_for_them(listed, indices):
     assert classes(table(["yes", "no"]), labels=listed) == (listed, indices)
+
+
+@pytest.mark.parametrize(("order", "written"), [(3, ["yes", "no", "no", "no"]), (2, ["0", "1", "1", "1"])])
+def test_a_target_is_the_name_of_its_class(order, written):
+    data = TextToTextDataModule(table(["yes", "no"]), tokenizer=tiny_tasks.tokenizer("t5"), validation_fraction=0)
+    data.spec = dataclasses.replace(data.spec, order=order)
+    (shard,) = data.pipeline.split("train").table.shards
+    assert [stored_text(shard.text, "reference", document) for document in range(4)] == written
+
+
+def test_a_target_without_a_class_is_only_for_prediction():
+    source = table(["yes", "no"], [0, 1, -1, 1])
+    data = TextToTextDataModule(test=source, tokenizer=tiny_tasks.tokenizer("t5"))
+    (shard,) = data.pipeline.split("test").table.shards
+    assert shard.text["has_second"].tolist() == [1, 1, 0, 1]
+    with pytest.raises(MetalmError, match="row 3: the label is -1"):
+        TextToTextDataModule(source, tokenizer=tiny_tasks.tokenizer("t5")).setup()
 
 
 def test_a_run_of_an_earlier_data_order_keeps_its_own_classes():
