@@ -25,7 +25,7 @@ _DATASET_STATE = ("state.json", "dataset_dict.json")  # `save_to_disk` writes th
 _ROLES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation", "heldout", "holdout"), "validation"),
-    "test": "test",
+    **dict.fromkeys(("test", "testing"), "test"),
 }
 # What numbers the pieces of a split, or says only that it is one: `00001-of-00004-5f3a09c2`, `v1.1`, `set`.
 _FILLER = re.compile(r"[0-9a-f]{8,}|(?<![a-z])(of|v|part|shard|set|split|data)(?![a-z])")
@@ -76,8 +76,12 @@ class _Name(NamedTuple):
     """The name of a file or a folder, without its numbers and its extension."""
 
     parent: str
-    words: tuple[str, ...]  # Apart from the first that names a split.
-    role: str | None
+    split_word: str  # The first of its words that names a split, if any.
+    words: tuple[str, ...]  # The others.
+
+    @property
+    def role(self) -> str | None:
+        return _ROLES.get(self.split_word)
 
 
 def _names(path: str) -> list[_Name]:
@@ -88,8 +92,13 @@ def _names(path: str) -> list[_Name]:
         words = re.findall(r"[^\W\d_]+", _FILLER.sub(" ", part))
         split_word = next((word for word in words if word in _ROLES), "")
         others = tuple(word for word in words if word != split_word)
-        names.append(_Name("/".join(parts[:index]), others, _ROLES.get(split_word)))
+        names.append(_Name("/".join(parts[:index]), split_word, others))
     return names
+
+
+def hinted_split(path: str) -> str | None:
+    """The split of the first split's word anywhere in a path."""
+    return next((name.role for name in _names(path) if name.role), None)
 
 
 def _roles(paths: Sequence[str]) -> dict[str, str | None]:
@@ -107,7 +116,8 @@ def _roles(paths: Sequence[str]) -> dict[str, str | None]:
             roles_of_alike[name.parent, name.words].add(name.role)
 
     def is_plain(name: _Name) -> bool:
-        return name.role is not None and (not name.words or len(roles_of_alike[name.parent, name.words]) > 1)
+        says_nothing_else = not name.words and name.split_word != "testing"  # Many a manual has a testing.md.
+        return name.role is not None and (says_nothing_else or len(roles_of_alike[name.parent, name.words]) > 1)
 
     return {path: next((name.role for name in names[path] if is_plain(name)), None) for path in paths}
 
@@ -126,13 +136,13 @@ def _beside_the_splits(roles: Mapping[str, str | None]) -> list[str]:
 
 def _refuse_doubtful(folder: str, roles: Mapping[str, str | None]) -> None:
     """`test-hard.csv` may be a split beside `train.csv`, and so may `news-test.csv` beside `news.csv`."""
-    hints = [next((name.role for name in _names(path) if name.role), None) for path in roles]
+    hints = list(map(hinted_split, roles))
     is_arranged_by_split = "train" in hints and hints.count(None) <= len(hints) / 2
     unplaced = {path: _names(path) for path, role in roles.items() if role is None}
     plain_names = {name for names in unplaced.values() for name in names if name.role is None}
     for path, names in unplaced.items():
         for name in names:
-            has_neighbour = name._replace(role=None) in plain_names
+            has_neighbour = name._replace(split_word="") in plain_names
             if name.role not in (None, "train") and (is_arranged_by_split or has_neighbour):
                 raise MetalmError(
                     f"{folder}: {path} may be {name.role} data or training data. "

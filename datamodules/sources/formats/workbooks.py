@@ -4,7 +4,6 @@ import csv
 import datetime
 import io
 import itertools
-import re
 import tempfile
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -14,13 +13,13 @@ from typing import IO, Any
 from datamodules.errors import MetalmError
 from datamodules.sources.compression import decompressed
 from datamodules.sources.decoding import TextFile
+from datamodules.sources.folders import hinted_split
 from datamodules.sources.formats.table_layout import NoHeader, find_layout
 from datamodules.sources.formats.tables import read_table
 from datamodules.sources.options import ReadOptions
 from datamodules.sources.records import MAX_RECORD_CHARACTERS, BadRecord, Record, too_large
 
 _SAMPLE_ROWS = 40
-_SPLIT_NAME = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])", re.IGNORECASE)
 _CHOOSE = "Name the sheet to read in data.read.sheet, or save each sheet as a file of its own."
 
 
@@ -69,7 +68,7 @@ def _tables(name: str, sheets: list[Any], options: ReadOptions, expected: Sequen
             doubt = f"has no column {text_field!r}, but may hold records"
         elif sheet in tables and len(tables) > 1 and sheet.sheet_state != "visible":
             doubt = "is hidden, and may not be meant as data"
-        elif sheet in tables and len(tables) > 1 and _SPLIT_NAME.search(sheet.title):
+        elif sheet in tables and len(tables) > 1 and hinted_split(sheet.title) not in (None, "train"):
             doubt = "may be another split than the others"
         else:
             continue

@@ -36,6 +36,8 @@ def corpus(names):
         ("split=train/0.jsonl", "split=test/0.jsonl"),
         ("train/dev-diary.jsonl", "val/poems.jsonl"),
         ("train.jsonl", "dev.jsonl labels.txt stats.json sample_submission.csv"),
+        ("training/a.txt", "testing/a.txt"),
+        ("install.md testing.md", ""),
         ("more.txt train.txt", "test.txt"),
         ("en/train-00000-of-00001.jsonl", "en/test-00000-of-00001.jsonl en/unsupervised-00000-of-00002.jsonl"),
         ("a/train-00000-of-00001.jsonl b/news-00000-of-00001.jsonl", "a/test-00000-of-00001.jsonl"),

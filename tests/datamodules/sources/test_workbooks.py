@@ -45,6 +45,7 @@ def test_every_sheet_with_the_table_is_read_and_a_cover_is_not():
         ("More", [["review", "label"], ["salt", 1]], "has no column 'text'"),
         ("More", [["review"], *[["salt"]] * 50], "has no column 'text'"),
         ("Old", APRIL, "is hidden"),
+        ("Holdout", APRIL, "may be another split"),
         ("Test set", APRIL, "may be another split"),
     ],
 )
