@@ -134,7 +134,7 @@ class PairedCorpus(Corpus):
         elif layout.second:
             second = self._fill(layout.second, fields)
         first = self._fill(layout.first, fields)
-        if not layout.label or (is_test and self._value(fields, layout.label) is None):
+        if not layout.label or (is_test and self._lacks(fields, field_template(layout.label))):
             return Texts(first, second)
         given = self._value(fields, layout.label)
         number = given[0] if isinstance(given, list) and given else given
@@ -215,6 +215,9 @@ class PairedCorpus(Corpus):
 
     def _read(self, fields: Mapping[str, Any], name: str) -> str:
         return read_text(fields, self._name_in(fields, name))
+
+    def _lacks(self, fields: Mapping[str, Any], template: Template) -> bool:
+        return any(self._value(fields, name) is None for _, name in template if name)
 
     def _value(self, fields: Mapping[str, Any], name: str) -> Any:
         name = self._name_in(fields, name)
