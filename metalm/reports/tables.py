@@ -72,17 +72,11 @@ class Table(NamedTuple):
     def latex(self) -> str:
         """A `tabular`, which needs the booktabs package."""
         alignment = "".join("r" if self.is_numeric(index) else "l" for index in range(len(self.columns)))
-        lines = [
-            f"% {printable(self.title)}".replace("\n", " "),
-            rf"\begin{{tabular}}{{{alignment}}}",
-            r"\toprule",
-            _latex_row(self.columns),
-            r"\midrule",
-            *(_latex_row(row) for row in self.rows),
-            r"\bottomrule",
-            r"\end{tabular}",
-        ]
-        return "\n".join(lines) + "\n"
+        # The cells are escaped here, because pandas leaves `<`, `>`, `|`, `[` and `*` as they are.
+        rows = [[_latex_cell(cell) for cell in row] for row in self.rows]
+        frame = pd.DataFrame(rows, columns=[_latex_cell(heading) for heading in self.columns])
+        title = printable(self.title).replace("\n", " ")
+        return f"% {title}\n" + frame.to_latex(index=False, escape=False, column_format=alignment)
 
 
 def csv_text(frame: pd.DataFrame) -> str:
@@ -110,10 +104,6 @@ def file_stem(text: str) -> str:
 
 def _without_formula(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
-
-
-def _latex_row(cells: Sequence[Cell]) -> str:
-    return " & ".join(_latex_cell(cell) for cell in cells) + r" \\"
 
 
 def _latex_cell(cell: Cell) -> str:
