@@ -64,10 +64,12 @@ def _peek(blocks: Iterator[bytes]) -> tuple[bytes, IO[bytes]]:
         if not block:
             break
         start += block
-    return start[:HEAD_BYTES], io.BufferedReader(_BlockStream(start, blocks), HEAD_BYTES)
+    return start[:HEAD_BYTES], io.BufferedReader(BlockStream(start, blocks), HEAD_BYTES)
 
 
-class _BlockStream(io.RawIOBase):
+class BlockStream(io.RawIOBase):
+    """A stream of the block `first`, and then of the blocks of `rest`."""
+
     def __init__(self, first: bytes, rest: Iterator[bytes]) -> None:
         self._block = memoryview(first)
         self._rest = rest

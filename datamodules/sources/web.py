@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator
 from typing import IO, Any
 
-from datamodules.sources.compression import HEAD_BYTES
+from datamodules.sources.compression import HEAD_BYTES, BlockStream
 
 RETRIES = 5
 BACKOFF_SECONDS = 0.5
@@ -36,18 +36,14 @@ class WebFiles:
         return io.BufferedReader(_Body(url), HEAD_BYTES)
 
 
-class _Body(io.RawIOBase):
+class _Body(BlockStream):
     def __init__(self, url: str) -> None:
+        super().__init__(b"", self._blocks_from(0))
         self._url = url
         self._position = 0
-        self._block = memoryview(b"")
         self._response: Any = None  # `close` reads it, and is called even if `_get` raises.
         self._response = _get(url)
         self._info = _info(self._response)
-        self._blocks = self._blocks_from(0)
-
-    def readable(self) -> bool:
-        return True
 
     def seekable(self) -> bool:
         return True
@@ -64,14 +60,11 @@ class _Body(io.RawIOBase):
             self._disconnect()
             self._position = position
             self._block = memoryview(b"")
-            self._blocks = self._blocks_from(position)
+            self._rest = self._blocks_from(position)
         return position
 
     def readinto(self, buffer: Any) -> int:
-        block = self._block or memoryview(next(self._blocks, b""))
-        size = min(len(buffer), len(block))
-        buffer[:size] = block[:size]
-        self._block = block[size:]
+        size = super().readinto(buffer)
         self._position += size
         return size
 
