@@ -59,10 +59,10 @@ def weights_to_save(model: Any, state: Mapping[str, Tensor]) -> tuple[dict[str, 
     """
     empty = empty_model(model)
     _require_same_layout(empty, state)
-    ties = _ties(empty)
+    ties = tied_names(empty)
     must_untie = not all(state[name].equal(state[first]) for name, first in ties.items())
     if must_untie:
-        remaining = _ties(empty_model(model, tie_word_embeddings=False))
+        remaining = tied_names(empty_model(model, tie_word_embeddings=False))
         # T5's config ignores the setting. transformers then keeps apart two saved weights that differ.
         must_untie = remaining != ties
         ties = {name: first for name, first in remaining.items() if state[name].equal(state[first])}
@@ -75,7 +75,7 @@ def weights_to_save(model: Any, state: Mapping[str, Tensor]) -> tuple[dict[str, 
     return weights, must_untie
 
 
-def _ties(model: Any) -> dict[str, str]:
+def tied_names(model: Any) -> dict[str, str]:
     """Map each later name of a tied weight to its first name."""
     first_names: dict[Tensor, str] = {}
     ties = {}

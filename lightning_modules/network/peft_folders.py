@@ -6,7 +6,7 @@ import json
 import os
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -77,11 +77,15 @@ def _note(digest: str) -> Path:
 
 
 def _digest(model: Path) -> str:
-    digest = hashlib.sha256()
-    for path in sorted([*model.glob("*.safetensors"), *model.glob("pytorch_model*.bin")]):
+    return files_digest(sorted([*model.glob("*.safetensors"), *model.glob("pytorch_model*.bin")]))
+
+
+def files_digest(paths: Iterable[Path]) -> str:
+    whole = hashlib.sha256()
+    for path in paths:
         with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
+            whole.update(hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()
 
 
 def require_unchanged_base(

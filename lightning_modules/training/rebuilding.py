@@ -9,6 +9,7 @@ from torch import nn
 
 from datamodules.errors import MetalmError
 from lightning_modules.network.embeddings import plain_name
+from lightning_modules.network.merging import tied_names
 
 # A subclass's constructor need not pass a config on, so what was saved reaches the base class this way.
 _REBUILDING: ContextVar[tuple[type, dict[str, Any]] | None] = ContextVar("rebuilding", default=None)
@@ -68,10 +69,9 @@ def untie_what_differs(module: nn.Module, state: Mapping[str, Any]) -> None:
 
     T5's config always ties the head, although Flan-T5 has one of its own.
     """
-    first_names: dict[nn.Parameter, str] = {}
     state = {plain_name(name): weight for name, weight in state.items()}
-    for name, weight in list(module.named_parameters(remove_duplicate=False)):
-        first = first_names.setdefault(weight, name)
-        if first != name and first in state and name in state and not state[first].equal(state[name]):
+    for name, first in tied_names(module).items():
+        if first in state and name in state and not state[first].equal(state[name]):
+            weight = module.get_parameter(name)
             owner, _, attribute = name.rpartition(".")
             setattr(module.get_submodule(owner), attribute, nn.Parameter(weight.detach().clone(), weight.requires_grad))

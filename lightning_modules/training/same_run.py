@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from datamodules.errors import MetalmError
 from datamodules.redaction import shareable, without_secrets
 from lightning_modules.network.embeddings import plain_name
-from lightning_modules.network.peft_folders import find_base, find_file
+from lightning_modules.network.peft_folders import files_digest, find_base, find_file
 from lightning_modules.training.arguments import plain_values
 
 # They say how the model is loaded, computed or decoded, so a resumed run may change them.
@@ -66,14 +66,6 @@ def _model_files(name: str, with_weights: bool) -> list[Path]:
         return [*_model_files(base, with_weights), config, *sorted(config.parent.glob("adapter_model.*"))]
     weights = sorted(config.parent.glob("model*.safetensors")) or sorted(config.parent.glob("pytorch_model*.bin"))
     return [config, *weights] if with_weights else [config]
-
-
-def files_digest(paths: Iterable[Path]) -> str:
-    whole = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            whole.update(hashlib.file_digest(file, "sha256").digest())
-    return whole.hexdigest()
 
 
 def may_have_moved(old: str | None, new: str | None) -> bool:

@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from datamodules.errors import MetalmError, RecordError, printable, require_at_least, suggestion
-from datamodules.metadata.document import read_text
+from datamodules.errors import MetalmError, printable, require_at_least, suggestion
 from datamodules.metadata.formats import format_of
-from datamodules.sources import BadRecord, Source, read_records
+from datamodules.sources import Source
 from lightning_modules.causal_lm import CausalLM
+from metalm.evaluation.documents import records_with_texts
 from metalm.evaluation.items import record_id
 from metalm.evaluation.scorer import BATCH_TOKENS, Scorer
 from metalm.evaluation.tasks import share_interval
@@ -91,13 +91,7 @@ def attribute(
 
 
 def _read_texts(scorer: Scorer, records: Source, text_field: str, max_tokens: int | None) -> Iterator[_Text]:
-    for number, record in enumerate(read_records(records, split="test", expected=[text_field, *scorer.config.keys])):
-        if isinstance(record, BadRecord):
-            raise MetalmError(f"{record.place}: {record.cause}\nFix or remove the record.")
-        try:
-            text = read_text(record.fields, text_field)
-        except RecordError as error:
-            raise MetalmError(f"{record.place}: {error}\nFix the record, or set text_field.") from None
+    for number, (record, text) in enumerate(records_with_texts(records, text_field, scorer.config.keys)):
         tokens = scorer.encode([text])[0][:max_tokens].copy()
         yield _Text(record_id(record.fields, number), tokens, scorer.own_values(record.fields, record.place, text))
 

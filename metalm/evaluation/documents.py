@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,7 +84,7 @@ def _survey(records: Source, text_field: str, config: MetadataConfig) -> _Survey
     ids = []
     keys: set[str] = set()
     has_text = False
-    for record, text in _texts(records, text_field):
+    for record, text in records_with_texts(records, text_field):
         ids.append(follow(record.fields, "id"))
         has_text |= bool(text.strip())
         if len(keys) == len(config.keys):
@@ -97,8 +97,8 @@ def _survey(records: Source, text_field: str, config: MetadataConfig) -> _Survey
     return _Survey(ids, keys, has_text)
 
 
-def _texts(records: Source, text_field: str) -> Iterator[tuple[Record, str]]:
-    for record in read_records(records, split="test", expected=[text_field]):
+def records_with_texts(records: Source, text_field: str, keys: Iterable[str] = ()) -> Iterator[tuple[Record, str]]:
+    for record in read_records(records, split="test", expected=[text_field, *keys]):
         if isinstance(record, BadRecord):
             raise MetalmError(f"{record.place}: {record.cause}\nFix or remove the record.")
         try:
@@ -114,7 +114,7 @@ def _require_usable(values: Mapping[str, Any], scorer: Scorer) -> None:
 
 def _with_values(records: Source, text_field: str, values: Mapping[str, Any], path: Path) -> str:
     with path.open("w", encoding="utf-8") as file:
-        for _, text in _texts(records, text_field):
+        for _, text in records_with_texts(records, text_field):
             file.write(json.dumps({_TEXT: text, **values}, default=str) + "\n")
     return str(path)
 

@@ -14,8 +14,9 @@ from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, GradientA
 from datamodules.errors import MetalmError
 from datamodules.preparation.local_copies import local_folder
 from datamodules.redaction import without_secrets
+from lightning_modules.network.peft_folders import files_digest
 from lightning_modules.training.factories import OPTIMIZER_DEFAULTS
-from lightning_modules.training.same_run import files_digest, may_have_moved
+from lightning_modules.training.same_run import may_have_moved
 from lightning_modules.training.stock_callbacks import REPLACE_WEIGHTS
 
 _CHANGE_TRAINING = (*REPLACE_WEIGHTS, BaseFinetuning, EarlyStopping, GradientAccumulationScheduler, Timer)
