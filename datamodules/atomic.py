@@ -31,7 +31,7 @@ def atomic_write(
         yield partial
         if is_local:
             # Otherwise a crash could leave the new name over blocks that were never written.
-            for written in [*Path(partial).glob("*"), partial]:
+            for written in [*Path(partial).glob("*"), Path(partial)]:
                 _sync(written)
             os.replace(partial, path)
             with contextlib.suppress(OSError):
