@@ -231,8 +231,8 @@ def test_tensorboard_shows_one_curve_without_the_steps_that_were_lost(unbroken):
 @pytest.mark.parametrize("logger", [True, False])
 def test_each_unnamed_run_gets_a_new_folder(logger):
     for _ in range(2):
-        fit(run_name=None, max_steps=1, logger=logger)
-    assert runs.saved("runs/version_0") == runs.saved("runs/version_1") == ["best.ckpt", "step-00000001.ckpt"]
+        fit(run_name=None, max_steps=2, logger=logger)
+    assert runs.saved("runs/version_0") == runs.saved("runs/version_1") == ["best.ckpt", "step-00000002.ckpt"]
 
 
 def test_a_run_begun_from_a_checkpoint_carries_on_under_the_same_command_only(unbroken):

@@ -23,14 +23,9 @@ FORMAT = {"labels": {"topic": "at", "junk": "left"}, "prefix_end": "<sep>", "spe
 
 
 def data(**settings):
-    return data_module(
-        records(1500, 0, True),
-        ["junk", "topic"],
-        FORMAT | settings,
-        validation=records(60, 1, True),
-        seq_len=32,
-        batch_size=8,
-    )
+    """There are only eight texts, so the training data is scored on purpose."""
+    source = records(60, 1, True)
+    return data_module(source, ["junk", "topic"], FORMAT | settings, validation=source, seq_len=32, batch_size=8)
 
 
 @pytest.fixture(scope="module")
