@@ -81,7 +81,7 @@ def match_data(arms: Arms, earlier: Sequence[RunFolder]) -> MatchedData:
     order = min((record.get("order", 1) for record in records), default=ORDER)
     shared: dict[str, Any] = {"order": order} | _trained_tokenizer(arms, training[arms.baseline], bool(earlier))
     # What a resumed run keeps, such as the date in a chat template, all runs take from the first.
-    first = next((record["kept"] for record in records if "kept" in record), {})
+    first: dict[str, Any] = next((record["kept"] for record in records if "kept" in record), {})
     spec = training[arms.baseline].spec
     shared |= {name: first.get(name, getattr(spec, name)) for name in spec.kept_on_resume}
     markers = sorted({marker for data in data_modules for marker in data.metadata.special_tokens})

@@ -132,7 +132,7 @@ def test_a_published_recipe_trains_in_its_format(name, shown, gpt2, tmp_path):
     more = {"timestamp": "2020", "website_description": "d", "datasource": "s", "length": 3}
     records = [r | more | {"metadata": [*r["metadata"], paragraph]} for r in tagged_records(30)]
     source = tiny.write_jsonl(tmp_path / "train.jsonl", records)
-    small = [f"--model.name_or_path={gpt2}", "--data.seq_len=128", "--data.batch_size=4", "--trainer.max_steps=6"]
+    small = [f"--model.name_or_path={gpt2}", "--data.seq_len=128", "--data.batch_size=16", "--trainer.max_steps=6"]
     main(["fit", "--config", name, "--data.train", source, *small])
     (event,) = EventAccumulator("runs/version_0").Reload().Tensors("sample_batch/text_summary")
     assert shown in event.tensor_proto.string_val[0].decode().replace("\n    ", "\n")

@@ -32,7 +32,7 @@ def by_hand(folder, prefix, text):
 @pytest.fixture(scope="module")
 def module(gpt2):
     module = metalm.CausalLM(gpt2)
-    module.prepare(data_module(tiny.records(), ["title", "url", "html"], seq_len=48).describe())
+    module.prepare(data_module(None, ["title", "url", "html"], seq_len=48).describe())
     return module
 
 
