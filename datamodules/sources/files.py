@@ -102,14 +102,14 @@ def reading(name: str) -> Iterator[None]:
 
 
 def find_files(
-    locations: Iterable[str | os.PathLike[str]], options: ReadOptions, split: str, settled: Collection[str] = ()
+    locations: Iterable[str], options: ReadOptions, split: str, settled: Collection[str] = ()
 ) -> list[SourceFile]:
     """The files in the order given; those of one glob or folder in the order of their names, and each once.
 
     `settled` has the identities of files whose split the caller knows, so that their names need not show it.
     """
     found = []
-    for location in map(os.fspath, locations):
+    for location in locations:
         name = without_secrets(location)
         with reading(name):
             files, folders = _remote(location) if "://" in location else _local(location)
