@@ -54,7 +54,7 @@ def without_copies(split: Split, train: Split) -> Scored:
 def trained_copies(scored: Split, train: Split) -> np.ndarray:
     """The numbers of the documents of `scored` that `train` has. Of a pair, both texts must be the same.
 
-    Each is looked up in the shards' sorted hashes, so the training data is not read through.
+    Each is looked up in each shard's sorted hashes, so the training data is not read through.
     """
     documents = scored.documents()
     is_copy = np.zeros(len(documents.number), bool)

@@ -20,11 +20,6 @@ _MAX_TITLE_ROWS = 10
 _LONG_NAME = 64
 # Up to three words with no full stop, as in `question`, `source_text` or `Answer (German):`.
 _LIKE_A_NAME = re.compile(r"(?=.{1,32}$)#? ?[^\W\d](?:[\w\-/:#()\[\]]|\.\w)*(?: [\w\-/:#()\[\]]+){0,2}")
-# A name of several words ends in one of these, or in a capitalised word. `Good morning` does neither.
-_ENDS_OF_NAMES = {
-    *("text", "sentence", "phrase", "word", "name", "title", "id", "language", "input", "output", "source", "target"),
-    *("label", "class", "question", "answer", "query", "prompt", "response", "reply", "translation", "summary"),
-}
 
 
 class NoHeader(MetalmError):
@@ -112,7 +107,7 @@ def _has_header(name: str, lines: list[str], dialect: Dialect, expected: Sequenc
     if max(hits, default=0) > 1 or (any(hits[:1]) and not any(" " in cell for cell in first)):
         return True
     # pandas numbers the columns that have no names.
-    is_like_names = all(_is_like_a_name(cell) for cell in first if cell) or first == ["0", "1"]
+    is_like_names = all(_LIKE_A_NAME.fullmatch(cell) for cell in first if cell) or first == ["0", "1"]
     recurs = any(cell and cell == below for cells in others for cell, below in zip(first, cells, strict=False))
     if is_like_names and others and not recurs:
         raise MetalmError(
@@ -120,12 +115,6 @@ def _has_header(name: str, lines: list[str], dialect: Dialect, expected: Sequenc
             "data.input_template and data.target_template. If not, name them in data.read.columns, as [text,label]."
         )
     return False
-
-
-def _is_like_a_name(cell: str) -> bool:
-    first_words, _, last_word = cell.rpartition(" ")
-    is_phrase = first_words and last_word.isalpha() and last_word.islower() and last_word not in _ENDS_OF_NAMES
-    return bool(_LIKE_A_NAME.fullmatch(cell)) and not is_phrase
 
 
 def _require_titles_above(name: str, lines: list[str], dialect: Dialect, row: int, start: int) -> None:

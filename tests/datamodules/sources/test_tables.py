@@ -132,12 +132,9 @@ def test_a_first_row_of_prose_or_with_a_value_that_recurs_is_an_example(first):
     ]
 
 
-@pytest.mark.parametrize("first", ["Good morning\tGuten Morgen", "thank you\tmerci", "Oban\ta harbour town"])
-def test_a_first_row_with_a_short_phrase_is_an_example(first):
-    assert pairs(f"{first}\nthe ferry\tle bac\n") == [tuple(first.split("\t")), ("the ferry", "le bac")]
-
-
-@pytest.mark.parametrize("first", ["English sentence\tFrench sentence", "Old Norse\tEnglish", "line 1\tline 2"])
+@pytest.mark.parametrize(
+    "first", ["English sentence\tFrench sentence", "Customer message\tAgent reply", "line 1\tline 2"]
+)
 def test_names_of_several_words_may_be_a_header(first):
     with pytest.raises(MetalmError, match="header or an example"):
         pairs(f"{first}\nthe ferry\tle bac\n")
