@@ -92,8 +92,7 @@ class ModelDefaults:
     has_added_characters: bool = False  # Then no other tokenizer gives the ids that the model has learnt.
     labels: Sequence[str] = ()
     trained_on: Mapping[str, Any] | None = None  # A `DataDescription`, as a checkpoint or an export stores it.
-    from_checkpoint: bool = False  # Whether the run is about to load one.
-    data_state: Mapping[str, Any] | None = None  # The data module's part of that checkpoint.
+    data_state: Mapping[str, Any] | None = None  # The data module's part of the checkpoint that is about to be loaded.
 
 
 @runtime_checkable

@@ -139,7 +139,6 @@ class Pipeline:
         spec = self.spec
         vocabulary = self.vocabulary
         own: dict[str, Any] = {"tokenizer_files": vocabulary.files, **spec.described(vocabulary)}
-        added = vocabulary.added_characters
         return DataDescription(
             task=spec.task,
             vocab_size=vocabulary.size,
@@ -156,8 +155,7 @@ class Pipeline:
             training_text=self.required_split("train").digests()["text"] if trains else "",
             label_names=self.label_names,
             labels_are_sorted=self._found_classes.order == "sorted",
-            adds_characters=added is not None,
-            new_characters=[added.start, added.stop] if added else [],
+            new_characters=vocabulary.new_characters,
             settings={name: getattr(spec, name) for name in spec.passed_on},
             stage_metadata=[dict(stage.metadata) for stage in spec.stages or ()],
             **own,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from datamodules.additions import with_additions
 from datamodules.encoder import Encoder
 from datamodules.errors import MetalmError
 from datamodules.languages import set_languages, unset_languages
@@ -23,6 +24,8 @@ class Vocabulary(Encoder):
         tokenizer = _load(str(tokenizer)) if isinstance(tokenizer, str | Path) else copy.deepcopy(tokenizer)
         if markers:
             tokenizer.add_tokens(list(markers), special_tokens=True)
+        self._languages = languages
+        self._extensions: dict[Any, Vocabulary] = {}
         self.unset_languages = unset_languages(tokenizer, *languages)
         set_languages(tokenizer, *languages)
         # Read now, since a tokenizer without a target language sets it to the source's when it first encodes a target.
@@ -39,9 +42,26 @@ class Vocabulary(Encoder):
         ids = {marker: tokenizer.convert_tokens_to_ids(marker) for marker in markers}
         super().__init__(backend.to_str(), ids, len(tokenizer), tokenizer.unk_token_id, target_definition)
         self.backend = backend
-        # The ids of the characters that were added for this data. It is empty if they were added in earlier training.
-        self.added_characters: range | None = None
+        self.new_characters: list[int] = []  # The first and the stop id of those that were added for this data.
         self.special_ids = sorted(i for i, token in backend.get_added_tokens_decoder().items() if token.special)
+
+    def extended(self, tokens: Sequence[str], characters: Sequence[str]) -> "Vocabulary":
+        """With these special tokens and characters. Copying a tokenizer takes a second, so the result is kept."""
+        if not characters and set(tokens) <= self.tokenizer.get_added_vocab().keys():
+            return self
+        if self.target_definition is not None:
+            lacking = " ".join(map(repr, characters or tokens))
+            raise MetalmError(
+                f"Marian's tokenizer lacks {lacking:.200}, and nothing can be added to it. "
+                "Remove data.allowed_special, and set data.add_characters=false to train on <unk> instead."
+            )
+        key = (tuple(tokens), tuple(characters))
+        if key not in self._extensions:
+            larger = Vocabulary(with_additions(self.tokenizer, tokens, characters), list(self.markers), self._languages)
+            larger.unset_languages = self.unset_languages
+            larger.new_characters = [self.size, larger.size] if characters else []
+            self._extensions[key] = larger
+        return self._extensions[key]
 
     @functools.cached_property
     def files(self) -> dict[str, str]:

@@ -16,6 +16,7 @@ from lightning.pytorch.callbacks import Timer, WeightAveraging
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.tuner.lr_finder import _LRCallback
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
@@ -31,6 +32,12 @@ class HookedTrainer(L.Trainer):
     def around_loop(self, loop: Callable[[], Any]) -> Any:
         """`loop()` fits, scores or predicts. Everything has been set up and restored by now."""
         return loop()
+
+    def fit_ckpt_path(self, given: Any) -> str | None:
+        """The path that `fit` will take `given` for, which may be `last`."""
+        connector = self._checkpoint_connector
+        path = connector._select_ckpt_path(TrainerFn.FITTING, given, model_provided=True, model_connected=True)
+        return None if path is None else str(path)
 
     def _run(self, model: L.LightningModule, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:
         return self.around_run(functools.partial(super()._run, model, weights_only=weights_only), model, ckpt_path)

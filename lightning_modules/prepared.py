@@ -45,8 +45,6 @@ class PreparedModule(SummedLossModule, KeepsArguments, abc.ABC):
         self.description: DataDescription | None = None
         self.trained_on: DataDescription | None = None  # Scoring other data does not change this one.
         self.adapters: Adapters | None = None  # What trains under LoRA, once the model has met its data.
-        self.starts_from: str | None = None  # The checkpoint that metalm.Trainer is about to load.
-        self._read_ahead = False  # Whether the data was set up for this run's checkpoint.
         self._has_random_weights = bool(self._opened.new_weights or arguments.get("new_head"))
         self.register_load_state_dict_post_hook(_note_loaded)
         self._generation: dict[str, Any] = {}  # The settings of generation that the user chose.
@@ -82,30 +80,33 @@ class PreparedModule(SummedLossModule, KeepsArguments, abc.ABC):
         """The data that this module was trained on, or that the export which it came from was."""
         return self.trained_on.to_dict() if self.trained_on else self._opened.description
 
+    @property
+    def _starts_from(self) -> str | None:
+        """The run's checkpoint, which only metalm.Trainer tells before the data is set up."""
+        return getattr(attached_trainer(self), "starts_from", None)
+
     def offer_defaults(self, data: Any, stage: str = "validate") -> None:
         """Let a data module use this model's tokenizer, classes and settings, or those of the run's checkpoint."""
-        path, self.starts_from = self.starts_from, None
-        self._read_ahead = path is not None
         if not isinstance(data, TakesDefaults):
             return
+        path = self._starts_from
         checkpoint = read_index(path) if path else {}
         trained_on = own_part(checkpoint)["description"] if path else self.training_description()
         latest = trained_on or (vars(self.description) if self.description else {})
         has_added_characters = latest.get("adds_characters", False)
-        if path and trained_on and has_added_characters:
-            tokenizer = DataDescription(**trained_on).load_tokenizer()
-        elif has_added_characters or getattr(data, "tokenizer", None) is None:
-            tokenizer = self.default_tokenizer()
-        else:
+        if not has_added_characters and getattr(data, "tokenizer", None) is not None:
             tokenizer = None
+        elif path and (has_added_characters or stage != "fit"):
+            tokenizer = DataDescription(**latest).load_tokenizer()
+        else:
+            tokenizer = self.default_tokenizer()
         defaults = ModelDefaults(
             stage=stage,
             tokenizer=tokenizer,
             has_added_characters=has_added_characters,
             labels=self.default_labels(),
             trained_on=trained_on,
-            from_checkpoint=path is not None,
-            data_state=checkpoint.get(type(data).__qualname__),
+            data_state=checkpoint.get(type(data).__qualname__, {}) if path else None,
         )
         data.use_defaults(defaults)
 
@@ -113,26 +114,31 @@ class PreparedModule(SummedLossModule, KeepsArguments, abc.ABC):
     def on_validation_start(self) -> None:
         # Validating a new model shows where its training will start from.
         if not self._opened.is_new:
-            self._require_trained()
+            self._require_loaded()
 
     @always_runs
     def on_test_start(self) -> None:
-        self._require_trained()
+        self._require_loaded()
 
     @always_runs
     def on_predict_start(self) -> None:
-        self._require_trained()
+        self._require_loaded()
 
-    def _require_trained(self) -> None:
-        """By now the run's checkpoint has been loaded, if it has one."""
-        path = self.trainer.ckpt_path
-        if path is None and self._has_random_weights:
+    def require_trained(self) -> None:
+        """Refuse to answer from weights that start at random."""
+        if self._has_random_weights:
             names = listed_weights(self._opened.new_weights or self._head_weights())
             raise MetalmError(
                 f"These weights start at random, and have never been trained: {names}.\n"
                 "Fit the model first, or give a trained one: its export as model.name_or_path, or its ckpt_path."
             )
-        if path is not None and not self._read_ahead and self.trainer.state.fn != "fit" and self.description:
+
+    def _require_loaded(self) -> None:
+        """By now the run's checkpoint has been loaded, if it has one."""
+        path = self.trainer.ckpt_path
+        if path is None:
+            self.require_trained()
+        elif not self._starts_from and self.trainer.state.fn != "fit" and self.description:
             saved = own_part(read_index(str(path)))["description"]
             if saved.get("adds_characters") and saved["vocab_size"] > self.description.vocab_size:
                 raise MetalmError(

@@ -170,7 +170,7 @@ class SequenceClassifier(TaskModule):
             raise MetalmError("model.new_head would replace this trained head with a random one. Set it to false.")
         if (new_head or not keeps_labels) and (data.regression or len(names) > 1):
             # A checkpoint brings a head of its own, and its labels are compared when it is loaded.
-            scores_this_head = scores_trained_head and not new_head and not self._read_ahead
+            scores_this_head = scores_trained_head and not new_head and not self._starts_from
             if scores_this_head and data.labels_are_sorted and not _are_indices(names):
                 raise MetalmError(
                     f"The model's classes have no names, so nothing says which of {names!s:.300} each one is. "

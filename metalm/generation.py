@@ -54,6 +54,7 @@ def generate(
     except (AssertionError, RuntimeError) as error:
         raise MetalmError(f"There is no device {device!r} here. Leave it out, or see metalm doctor.") from error
     module = open_model(model, "causal_lm").to(device)
+    module.require_trained()
     stored = stored_description(module) or {"metadata": {"keys": list(metadata or ())}, "seq_len": 512}
     config = trained_format(stored)
     vocabulary = Vocabulary(module.default_tokenizer(), config.special_tokens)

@@ -48,7 +48,7 @@ class RunKeeper:
         """Give the checkpoint to start from, with the loggers ready for it. `given` is the caller's `ckpt_path`."""
         loggers = trainer.loggers
         fits = trainer.state.fn == "fit"
-        self._start = self._find_start(trainer, model, given)
+        self._start = self.start_of_fit(trainer, model, given) if fits else Start(given)
         if fits:
             self._require_unused(trainer, model)
         if self._start.finished or (fits and self._refusal):
@@ -87,8 +87,8 @@ class RunKeeper:
         self._interrupted = None
         return None
 
-    def _find_start(self, trainer: L.Trainer, model: L.LightningModule, given: str | None) -> Start:
-        if trainer.state.fn != "fit" or trainer.fast_dev_run:  # type: ignore[attr-defined]
+    def start_of_fit(self, trainer: L.Trainer, model: L.LightningModule, given: str | None) -> Start:
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return Start(given)
         if self.name is not None:
             return find_start(trainer, CheckpointFolder(str(trainer.log_dir)), given)

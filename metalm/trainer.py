@@ -122,6 +122,8 @@ class Trainer(HookedTrainer):
         self._keeper = RunKeeper(None if run_name is None else str(run_name))
         resolve_url(str(default_root_dir))
         self.configured_seed: int | None = None  # A config's `seed_everything`, which resuming may not change.
+        # The checkpoint of the run under way. Lightning loads it only after the data, which needs its tokenizer.
+        self.starts_from: str | None = None
         self._unnamed_folder: str | None = None
         self._placement: dict[str, Any] | None = None
         if isinstance(accelerator, str) and isinstance(strategy, str) and not plugins:
@@ -159,7 +161,7 @@ class Trainer(HookedTrainer):
             explaining_disks(self.default_root_dir, " Earlier checkpoints are intact."),
             self._keeper.holding_the_name(self),
         ):
-            self._prepare_before_forking(model, datamodule or train_dataloaders)
+            self._prepare_before_forking(model, datamodule or train_dataloaders, ckpt_path)
             with interruptible(), ending_with_the_first_rank(self.strategy), explaining_deaths():
                 super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, weights_only)
 
@@ -172,12 +174,14 @@ class Trainer(HookedTrainer):
         """Whether the ranks are copies of this process, which gets back only the weights."""
         return start_method(self) is not None
 
-    def _prepare_before_forking(self, model: L.LightningModule, data: Any) -> None:
+    def _prepare_before_forking(self, model: L.LightningModule, data: Any, ckpt_path: Any) -> None:
         """Adapters and added tokens must exist here too, or their trained weights would have nowhere to go."""
         if self._forks and isinstance(model, TaskModule) and isinstance(data, DataModule):
             self.strategy.connect(model)
             model.trainer = data.trainer = self
+            self.starts_from = self._keeper.start_of_fit(self, model, self.fit_ckpt_path(ckpt_path)).path
             model.offer_defaults(data, "fit")
+            self.starts_from = None
             model.prepare(data.describe())
             model.trained_on = model.description
 
@@ -191,8 +195,7 @@ class Trainer(HookedTrainer):
         if start_method(self) == "fork":
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and a rank would wait for them for ever.
         with self._keeper.starting(self, model, ckpt_path and str(ckpt_path)) as start:
-            if isinstance(model, TaskModule):
-                model.starts_from = start
+            self.starts_from = start
             try:
                 result = run(start)
             except SIGTERMException:  # Lightning's, which has the exit status 0.
@@ -203,6 +206,8 @@ class Trainer(HookedTrainer):
                 if isinstance(error, MetalmError) or not is_out_of_memory(error):
                     raise
                 raise MetalmError(out_of_memory_advice(self, model)) from error
+            finally:
+                self.starts_from = None
             if self.received_sigterm:  # Lightning misses a signal that comes after the last batch.
                 leave(self, signal.SIGTERM)
         return result

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -14,7 +14,7 @@ CONDITIONS: tuple[Condition, ...] = get_args(Condition)
 
 # These act on stored tokens, so changing them does not tokenise anything again.
 _USAGE_SETTINGS = ("probability", "condition", "dropout", "train_on", "leave_out", "cooldown")
-FORMATS_BY_KEY = ("paths", "labels", "transforms", "announce_markers", "tag_start", "tag_end")
+_FORMATS_BY_KEY = ("paths", "labels", "transforms", "announce_markers", "tag_start", "tag_end")
 MAX_KEYS = 255
 
 
@@ -122,14 +122,8 @@ class MetadataConfig:
             unknown = [key for key in getattr(self, name) if key not in self.keys]
             if unknown:
                 raise MetalmError(f"metadata.{name} names {unknown[0]!r}. Add it to metadata.keys, {self.keys}.")
-        # Only likely misspellings are refused, since one set of formats may serve several lists of keys.
-        for name in FORMATS_BY_KEY:
-            lacking = [key for key in self.keys if key not in getattr(self, name)]
-            unknown = [key for key in getattr(self, name) if key not in self.keys]
-            for key in unknown:
-                near = suggestion(key.lower(), lacking)
-                if near:
-                    raise MetalmError(f"metadata.{name}.{key} is for no configured key.{near} Correct or remove it.")
+        for name, key, near in _misspellings(vars(self)):
+            raise MetalmError(f"metadata.{name}.{key} is for no configured key.{near} Correct or remove it.")
         shares = {"probability": self.probability, "cooldown": self.cooldown}
         shares |= {f"dropout.{key}": share for key, share in self.dropout.items()}
         for name, share in shares.items():
@@ -161,6 +155,36 @@ class MetadataConfig:
         return json.loads(json.dumps(dataclasses.asdict(self)))
 
 
+def _misspellings(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str, str]]:
+    """Each one's setting and key, with a suggestion. A key that is far from all others may serve another list."""
+    keys = settings.get(f"{prefix}keys", ())
+    for name in _FORMATS_BY_KEY:
+        formats = settings.get(prefix + name, {})
+        lacking = [key for key in keys if key not in formats]
+        for key in formats:
+            if key not in keys and (near := suggestion(key.lower(), lacking)):
+                yield prefix + name, key, near
+
+
+def without_misspellings(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Earlier releases stored misspelt formats, which had no effect. `prefix` begins the name of each setting."""
+    corrected = dict(settings)
+    for name, misspelt, _ in _misspellings(settings, prefix):
+        corrected[name] = {key: value for key, value in corrected[name].items() if key != misspelt}
+    return corrected
+
+
+def with_keys(settings: Mapping[str, Any], keys: Sequence[str]) -> MetadataConfig:
+    """Stored settings, for these keys in place of their own."""
+    changed = {**settings, "keys": keys}
+    for name in ("train_on", "leave_out", "suffix_keys"):
+        changed[name] = [key for key in settings.get(name, ()) if key in keys]
+    changed["dropout"] = {key: share for key, share in settings.get("dropout", {}).items() if key in keys}
+    if settings["keys"] and not keys:
+        changed["prefix_start"] = ""  # With no keys left, it would become a prefix of its own.
+    return MetadataConfig(**without_misspellings(changed))
+
+
 def has_constant_prefix(config: MetadataConfig) -> bool:
     """Whether every prefix is just `prefix_start` and `prefix_end`, as for learnable tokens."""
     return bool(config.prefix_start) and all(key in config.suffix_keys for key in config.keys)
@@ -177,11 +201,8 @@ def trained_format(description: Mapping[str, Any]) -> MetadataConfig:
     They have no draws and no controls. The keys that no stage showed are left out.
     """
     settings = description["metadata"]
-    keys = settings["keys"]
-    format_alone = {name: value for name, value in settings.items() if name not in _USAGE_SETTINGS}
-    for name in FORMATS_BY_KEY:
-        format_alone[name] = {key: value for key, value in settings.get(name, {}).items() if key in keys}
-    stages = [{**MetadataConfig().to_dict(), **settings, **each} for each in description.get("stage_metadata") or [{}]]
+    config = with_keys(settings, settings["keys"])
+    stages = [config.to_dict() | dict(changes) for changes in description.get("stage_metadata") or [{}]]
     showing = [stage for stage in stages if stage["condition"] != "absent" and stage["probability"] > 0]
     shown = {
         key
@@ -189,8 +210,8 @@ def trained_format(description: Mapping[str, Any]) -> MetadataConfig:
         for key in stage["keys"]
         if key not in stage["leave_out"] and stage["dropout"].get(key, 0) < 1
     }
-    never_shown = [key for key in keys if key not in shown]
-    return MetadataConfig(**format_alone, leave_out=never_shown, condition="real" if showing else "absent")
+    never_shown = [key for key in config.keys if key not in shown]
+    return MetadataConfig(**format_settings(config), leave_out=never_shown, condition="real" if showing else "absent")
 
 
 def format_settings(config: MetadataConfig) -> dict[str, Any]:

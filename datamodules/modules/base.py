@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_info
 
-from datamodules.additions import lacking_characters, with_additions
+from datamodules.additions import lacking_characters
 from datamodules.description import DataDescription, ModelDefaults, SeenText
 from datamodules.display.preview import Preview, batch_preview
 from datamodules.errors import MetalmError, printable, require_at_least, require_choice
@@ -72,19 +72,15 @@ class _LoadedVocabulary(NamedTuple):
     vocabulary: Vocabulary
 
 
-class _ExtendedVocabulary(NamedTuple):
-    made_from: tuple[Vocabulary, list[str], list[str], bool]
-    vocabulary: Vocabulary
-
-
 class DataModule(SpecModule):
     """What the data modules of all tasks do."""
 
-    _given: frozenset[str]  # The settings that the user has named, even with their default values.
+    _given: Mapping[str, Any]  # The constructor's named arguments, until `__init__` has seen them.
 
     def __new__(cls, *arguments: Any, **settings: Any) -> Self:
+        """Only here can an argument that was left out be told from one that was given its default value."""
         data = super().__new__(cls)
-        data._given = inheriting.named_settings(settings)
+        data._given = settings
         return data
 
     def __init_subclass__(cls) -> None:
@@ -94,11 +90,9 @@ class DataModule(SpecModule):
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.validates_on: DataModule | None = None  # An experiment's common evaluation.
-        self._model: ModelDefaults | None = None
+        self._model = ModelDefaults()
         self._loaded: _LoadedVocabulary | None = None
-        self._extended: _ExtendedVocabulary | None = None
         self._reported: set[str] = set()
-        self._open_to_model: frozenset[str] = frozenset()
         # The user's values of the settings that a trained model, or a resumed run, has replaced.
         self._before_inheriting: dict[str, Any] = {}
         self._before_resuming: dict[str, Any] = {}
@@ -107,6 +101,10 @@ class DataModule(SpecModule):
         self._loop: EpochLoader | None = None  # The loader of a user's own loop, which has no Trainer.
         self._state_for_loop: Mapping[str, Any] | None = None
         super().__init__(arguments)
+        # A subclass may set a value that its caller does not name, so any but the default counts as set too.
+        defaults = inheriting.unset_settings(self.spec_class(), {})
+        unnamed = inheriting.unset_settings(self.spec, vars(self).pop("_given"))
+        self._unset = {name for name, value in unnamed.items() if value == defaults[name]}
 
     def forget(self) -> None:
         self._pipeline = None
@@ -115,18 +113,12 @@ class DataModule(SpecModule):
     def replace(self, **changes: Any) -> Self:
         other = super().replace(**changes)
         other._fit = FitProgress()
-        other._note_given(changes)
         return other
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if not name.startswith("_") and name in vars(self).get("_argument_names", ()):
-            self._note_given([name])
-
-    def _note_given(self, names: Collection[str]) -> None:
-        self._given = self._given.union(names)
-        self._open_to_model = self._open_to_model.difference(names)
-        self._before_inheriting = {name: value for name, value in self._before_inheriting.items() if name not in names}
+    def _assign(self, settings: Mapping[str, Any]) -> None:
+        super()._assign(settings)
+        self._unset = {name for name in self._unset if name.partition(".")[0] not in settings}
+        self._before_inheriting = {name: own for name, own in self._before_inheriting.items() if name not in settings}
 
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"_pipeline": None}
@@ -134,21 +126,24 @@ class DataModule(SpecModule):
             state["trainer"] = None
         return state
 
-    def leave_to_model(self, names: Collection[str]) -> None:
-        """Treat these settings as not set. A command line gives every setting a value, whether the user did or not."""
-        self._open_to_model = frozenset(names)
+    def leave_to_model(self, given: Mapping[str, Any]) -> None:
+        """Treat all but the `given` arguments as not set. A command line gives a value to every one."""
+        self._unset = set(inheriting.unset_settings(self.spec, given))
 
     def use_defaults(self, defaults: ModelDefaults) -> None:
         """Take a model's tokenizer, classes and settings, wherever the user has set none."""
         self._model = defaults
-        spec = dataclasses.replace(self.spec, **self._before_inheriting, inherited=())
-        unset = inheriting.unset_settings(spec, self._given) | self._open_to_model
-        settings = inheriting.inherited_settings(spec, unset, defaults)
+        spec = dataclasses.replace(self.spec, **self._before_inheriting)
+        settings = inheriting.inherited_settings(spec, self._unset, defaults)
         self._before_inheriting = {name: getattr(spec, name) for name in settings}
+        # Keys that the user has named are not the model's, though their format is.
+        inherited = [name for name in settings if name != "metadata" or "metadata.keys" in self._unset]
         # An experiment knows each run's training data, and says itself what is not scored.
         is_scored = defaults.stage != "fit" and spec.unscored is None
         seen = SeenText.of(defaults.trained_on) if defaults.trained_on and is_scored else None
-        self.spec = dataclasses.replace(spec, **settings, inherited=tuple(settings), seen_by_model=seen)
+        self.spec = dataclasses.replace(spec, **settings, inherited=inherited, seen_by_model=seen)
+        if defaults.data_state:
+            self._follow_run(defaults.data_state)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -161,29 +156,30 @@ class DataModule(SpecModule):
             self._pipeline = self.new_pipeline()
         return self._pipeline
 
-    def new_pipeline(self, executor: Executor | None = None) -> Pipeline:
-        """`executor` runs the preparation of shards. The default is all local cores."""
-        model = self._model or ModelDefaults()
+    def new_pipeline(self, executor: Executor | None = None, part: tuple[int, int] | None = None) -> Pipeline:
+        """`executor` runs the preparation of shards. `part` is this job's index in an array, and the array's size."""
+        given = self._given_vocabulary()
+        vocabulary = given.extended(self.spec.whole_tokens(given), self.lacking_characters(executor, part))
         # The inputs of a prediction may have a label column, and it says nothing about the model.
-        labels = model.labels if model.labels or model.stage == "predict" else None
-        return Pipeline(self.spec, self._with_additions(self.lacking_characters(executor)), labels, executor)
+        labels = self._model.labels if self._model.labels or self._model.stage == "predict" else None
+        return Pipeline(self.spec, vocabulary, labels, executor)
 
-    def lacking_characters(self, executor: Executor | None = None) -> list[str]:
+    def lacking_characters(self, executor: Executor | None = None, part: tuple[int, int] | None = None) -> list[str]:
         """The characters that are added. A model that will not learn them, or resumes without them, gets none."""
         spec = self.spec
-        model = self._model or ModelDefaults()
+        model = self._model
         vocabulary = self._given_vocabulary()
         if spec.characters is not None:
             return lacking_characters(vocabulary, spec.characters)
         learns = model.stage == "fit" or (spec.add_characters and model.trained_on is None)
-        if not learns or model.from_checkpoint or spec.source("train") is None:
+        if not learns or model.data_state is not None or spec.source("train") is None:
             return []
-        return characters_to_add(spec, vocabulary, executor)
+        return characters_to_add(spec, vocabulary, executor, part)
 
     def _given_vocabulary(self) -> Vocabulary:
         """Loading a tokenizer takes a second, so it outlives changes to other settings."""
         spec = self.spec
-        model = self._model or ModelDefaults()
+        model = self._model
         tokenizer = model.tokenizer if spec.tokenizer is None or model.has_added_characters else spec.tokenizer
         if tokenizer is None:
             raise MetalmError("There is no tokenizer. Set data.tokenizer to a Hub name or a folder.")
@@ -193,33 +189,12 @@ class DataModule(SpecModule):
             self._loaded = _LoadedVocabulary(arguments, vocabulary)
         return self._loaded.vocabulary
 
-    def _with_additions(self, characters: list[str]) -> Vocabulary:
-        spec = self.spec
-        given = self._given_vocabulary()
-        tokens = spec.whole_tokens(given)
-        had_characters = self._model is not None and self._model.has_added_characters
-        if not characters and not had_characters and set(tokens) <= given.tokenizer.get_added_vocab().keys():
-            return given
-        made_from = (given, tokens, characters, had_characters)
-        if self._extended is None or self._extended.made_from != made_from:
-            if given.target_definition is not None:
-                lacking = " ".join(map(repr, characters or tokens))
-                raise MetalmError(
-                    f"Marian's tokenizer lacks {lacking:.200}, and nothing can be added to it. "
-                    "Remove data.allowed_special, and set data.add_characters=false to train on <unk> instead."
-                )
-            tokenizer = with_additions(given.tokenizer, tokens, characters)
-            vocabulary = Vocabulary(tokenizer, spec.metadata.special_tokens, spec.languages)
-            vocabulary.unset_languages = given.unset_languages
-            if characters or had_characters:
-                vocabulary.added_characters = range(given.size, vocabulary.size if characters else given.size)
-            self._extended = _ExtendedVocabulary(made_from, vocabulary)
-        return self._extended.vocabulary
-
     def describe(self) -> DataDescription:
         """What a Lightning module keeps of this data."""
-        trains = self.spec.source("train") is not None and (self._model is None or self._model.stage == "fit")
-        return self.pipeline.describe(trains)
+        trains = self._model.stage == "fit" and self.spec.source("train") is not None
+        description = self.pipeline.describe(trains)
+        adds_characters = bool(description.new_characters) or self._model.has_added_characters
+        return dataclasses.replace(description, adds_characters=adds_characters)
 
     def preview(self, split: str = "train", rows: int = 3) -> Preview:
         """A summary of a split, and its first rows with each kind of token in its own colour."""
@@ -236,9 +211,8 @@ class DataModule(SpecModule):
         trainer = self.trainer
         if self.spec.rows == "longest" and trainer is not None and trainer.strategy.root_device.type == "xla":
             raise MetalmError("data.rows=longest would recompile for each new length on XLA. Use packed or buckets.")
-        state = self._model.data_state if self._model else None
-        if stage == "fit" or state:
-            self._follow_run(state)
+        if stage == "fit":
+            self._follow_run(self._model.data_state)
         self.forget()
         split = {"fit": "train", "validate": "validation"}.get(stage, "test")
         if trainer is not None and trainer.world_size > 1:

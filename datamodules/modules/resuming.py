@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from datamodules.errors import MetalmError
+from datamodules.metadata.config import without_misspellings
 from datamodules.planning.run import Run
 from datamodules.planning.steps import Cursor
 from datamodules.specs.base import ORDER, DataSpec
@@ -40,6 +41,7 @@ def saved_cursor(state: Mapping[str, Any], run: Run) -> Cursor:
 
 def require_same_identity(state: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     saved = state["identity"] if "order" in state else _NOT_IN_FORMAT_1 | state["identity"]
+    saved = without_misspellings(saved, "data.metadata.")
     changes = []
     for name in now:
         if name not in saved or saved[name] == now[name]:

@@ -77,8 +77,11 @@ class SpecModule(L.LightningDataModule):
         """The same data with other settings, attached to no Trainer."""
         other = copy.copy(self)
         other.trainer = None
-        other.spec = dataclasses.replace(self.spec, **changes)
+        other._assign(changes)
         return other
+
+    def _assign(self, settings: Mapping[str, Any]) -> None:
+        self.spec = dataclasses.replace(self.spec, **settings)
 
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
@@ -92,8 +95,7 @@ class SpecModule(L.LightningDataModule):
 
     @sources.setter
     def sources(self, sources: Mapping[str, Any]) -> None:
-        changes: dict[str, Any] = {role: sources.get(role) for role in SPLITS}
-        self.spec = dataclasses.replace(self.spec, **changes)
+        self._assign({role: sources.get(role) for role in SPLITS})
 
     @property
     def hparams_initial(self) -> Any:
@@ -115,7 +117,7 @@ class SpecModule(L.LightningDataModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_spec" in vars(self) and name in _field_names(self.spec_class):
-            self.spec = dataclasses.replace(self.spec, **{name: value})
+            self._assign({name: value})
             return
         is_new = "_spec" in vars(self) and inspect.getattr_static(self, name, _NO_ATTRIBUTE) is _NO_ATTRIBUTE
         # A user's subclass, which inherits its `spec_class`, may add attributes of any name.

@@ -13,7 +13,9 @@ from datamodules.store.character_corpus import CharacterCorpus
 from datamodules.vocabulary import Vocabulary
 
 
-def characters_to_add(spec: DataSpec, vocabulary: Vocabulary, executor: Executor | None = None) -> list[str]:
+def characters_to_add(
+    spec: DataSpec, vocabulary: Vocabulary, executor: Executor | None, part: tuple[int, int] | None
+) -> list[str]:
     """As `data.add_characters` asks. Nothing is read for a tokenizer that can write any text."""
     is_asked_for = spec.order >= 3 if spec.add_characters is None else spec.add_characters
     if not is_asked_for or not may_lack_characters(vocabulary):
@@ -33,7 +35,11 @@ def characters_to_add(spec: DataSpec, vocabulary: Vocabulary, executor: Executor
         max_documents=spec.max_documents,
         stop_at_bad_records=spec.on_bad_record == "error",
     )
-    sources = Preparer(cache_folder(spec.cache_dir), vocabulary, executor).prepare(origins, recipe)
+    preparer = Preparer(cache_folder(spec.cache_dir), vocabulary, executor)
+    if part is not None:
+        # A job of an array needs every shard's characters. It reads its own share first, while the others read theirs.
+        preparer.prepare_part(origins, recipe, *part)
+    sources = preparer.prepare(origins, recipe)
     found = {character for shards in sources for shard in shards for character in shard.text.facts["characters"]}
     for text in (text for config in formats for text in _fixed_texts(config)):
         for token in whole_tokens:

@@ -28,7 +28,7 @@ def predict(arguments: Sequence[str]) -> None:
             "--output", type=str, default="predictions.jsonl", help="Where to write a JSON line for each input."
         )
 
-    config = RunConfig("predict", stored.with_task(arguments), options)
+    config = RunConfig("predict", [*stored.task_flags(arguments), *arguments], options)
     settings = config.config
     if settings.model.class_path.endswith(".CausalLM"):
         raise MetalmError(f"{predictions.NO_PREDICTIONS} For another task, give its --config.")
@@ -45,7 +45,6 @@ def predict(arguments: Sequence[str]) -> None:
         if given.get("weights_dtype") in QUANTIZATIONS:
             overrides["weights_dtype"] = given["weights_dtype"]  # It is refused if the checkpoint has another.
         model = load_checkpoint(settings.ckpt_path, **overrides)
-        data.tokenizer = model.default_tokenizer()
     else:
         model = config.build("model")
     # Opened first, because a path that cannot be written should not cost the whole run.

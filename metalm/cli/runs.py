@@ -35,7 +35,7 @@ def test(arguments: Sequence[str]) -> None:
 
 
 def _score(method: str, arguments: Sequence[str]) -> None:
-    config = RunConfig(method, stored.with_task(arguments), add_checkpoint_option)
+    config = RunConfig(method, [*stored.task_flags(arguments), *arguments], add_checkpoint_option)
     _run(config, config.build("trainer"), method, stored.build_data(config, arguments))
 
 

@@ -1,15 +1,15 @@
 """`metalm compare` and `metalm experiment`."""
 
-import json
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities import rank_zero_only
 from rich.console import Console
 
+from metalm.cli import stored
 from metalm.cli.outputs import new_folder
-from metalm.models import DATA_MODULES, open_model, stored_description
+from metalm.models import open_model, stored_description
 from metalm.reports import provenance
 from metalm.run_config.parser import RunConfig, add_checkpoint_option
 from metalm.studies import comparison
@@ -20,22 +20,20 @@ def compare(arguments: Sequence[str]) -> None:
     """A model named first brings the settings that it was trained with. The options after it override them."""
     module = None
     source = None
-    defaults = []
     if arguments and not arguments[0].startswith("-"):
         source, *arguments = arguments
         module = open_model(source)
-        if stored := stored_description(module):
-            defaults = _data_flags(stored)
-    config = RunConfig("compare [MODEL]", [*defaults, *arguments], _compare_options)
+        classes = stored.class_flags(stored_description(module))
+    else:
+        classes = stored.task_flags(arguments)
+    config = RunConfig("compare [MODEL]", [*classes, *arguments], _compare_options)
     options = config.config
     if module is None:
         source = options.ckpt_path
         module = open_model(source) if source else config.build("model")
-    if options.data.init_args.tokenizer is None:
-        options.model.init_args.name_or_path = None  # So that the tokenizer is that of the model being scored.
     for name, value in {"run_name": None, "callbacks": None, "enable_checkpointing": False, "logger": False}.items():
         options.trainer[name] = value
-    data = config.build("data")
+    data = stored.build_data(config, arguments)
     trainer = config.build("trainer")
     result = comparison.compare(
         module,
@@ -58,16 +56,6 @@ def compare(arguments: Sequence[str]) -> None:
 def experiment(arguments: Sequence[str]) -> None:
     print_on_first_rank = rank_zero_only(Console().print)
     print_on_first_rank(run_experiment(arguments))
-
-
-def _data_flags(stored: dict[str, Any]) -> list[str]:
-    """The flags that prepare data as a model's stored description says it was trained."""
-    flags = [f"--data=metalm.{DATA_MODULES[stored.get('objective') or stored['task']]}"]
-    flags.append(f"--data.seq_len={stored['seq_len']}")
-    flags.append(f"--data.metadata={json.dumps(stored['metadata'])}")
-    if not stored["packed"]:
-        flags.append("--data.rows=buckets")
-    return flags
 
 
 def _compare_options(parser: LightningArgumentParser) -> None:

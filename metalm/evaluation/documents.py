@@ -11,7 +11,7 @@ import lightning as L
 import pandas as pd
 
 from datamodules.errors import MetalmError, RecordError
-from datamodules.metadata.config import FORMATS_BY_KEY, MetadataConfig
+from datamodules.metadata.config import MetadataConfig, with_keys
 from datamodules.metadata.document import follow, read_document, read_text
 from datamodules.modules.causal_lm import MetadataDataModule
 from datamodules.sources import BadRecord, Record, Source, read_records
@@ -66,7 +66,9 @@ def score(
         frame = pd.DataFrame({"nll": 0.0, "tokens": 0, "bytes": 0}, index=range(len(survey.ids)))
         if survey.has_text:
             # Without metadata the text is cut as it is with its own, so that the two compare token for token.
-            config = _with_only_keys(config, keys, condition="absent" if metadata == {} else config.condition)
+            settings = config.to_dict() | ({"condition": "absent"} if metadata == {} else {})
+            # A data module refuses a key that no record has, which is a mistake only in training.
+            config = with_keys(settings, [key for key in config.keys if key in keys])
             data = _data(scorer, records, text_field, config, cache_dir=Path(scratch) / "cache")
             _fill(frame, scorer, data)
     if any(identifier is not None for identifier in survey.ids):
@@ -117,23 +119,6 @@ def _with_values(records: Source, text_field: str, values: Mapping[str, Any], pa
         for _, text in records_with_texts(records, text_field):
             file.write(json.dumps({_TEXT: text, **values}, default=str) + "\n")
     return str(path)
-
-
-def _with_only_keys(config: MetadataConfig, keys: set[str], condition: Any) -> MetadataConfig:
-    """Keep only `keys`. A data module refuses a key that no record has, which is a mistake only in training."""
-    by_key: Any = {
-        name: {key: each for key, each in getattr(config, name).items() if key in keys} for name in FORMATS_BY_KEY
-    }
-    return dataclasses.replace(
-        config,
-        **by_key,
-        keys=[key for key in config.keys if key in keys],
-        suffix_keys=[key for key in config.suffix_keys if key in keys],
-        leave_out=[key for key in config.leave_out if key in keys],
-        # With no keys left, `prefix_start` would become a prefix of its own.
-        prefix_start=config.prefix_start if keys or not config.keys else "",
-        condition=condition,
-    )
 
 
 def _data(

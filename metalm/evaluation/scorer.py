@@ -44,6 +44,7 @@ class Scorer:
     ) -> None:
         require_at_least("batch_tokens", batch_tokens, 1)
         self.module = cast(CausalLM, open_model(model, "causal_lm"))
+        self.module.require_trained()
         stored = stored_description(self.module)
         if not stored:
             stored = {"metadata": {"keys": list(keys)}, "seq_len": self._default_seq_len()}

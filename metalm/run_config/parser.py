@@ -26,7 +26,7 @@ from metalm.run_config.mistakes import explain, require_yaml
 from metalm.run_config.recipes import find_config
 from metalm.trainer import Trainer
 
-_CONFIG_FLAGS = ("--config", "-c")
+CONFIG_FLAGS = ("--config", "-c")
 
 
 class _Parser(LightningArgumentParser):
@@ -74,7 +74,7 @@ class RunConfig(UnseededCLI):
                     load_from_checkpoint_support=False,
                 )
         except (ArgumentError, UnicodeDecodeError) as error:
-            files = [word for before, word in itertools.pairwise(arguments) if before in _CONFIG_FLAGS]
+            files = [word for before, word in itertools.pairwise(arguments) if before in CONFIG_FLAGS]
             for path in files:
                 require_yaml(path)
             raise MetalmError(explain(str(error), command, files, arguments)) from error
@@ -129,6 +129,12 @@ class RunConfig(UnseededCLI):
         except (ValueError, TypeError, MisconfigurationException) as error:
             raise _own_error(error) or MetalmError(f"{part}: {error}") from error
 
+    def data_settings_in(self, arguments: Sequence[str]) -> dict[str, Any]:
+        """The data module's arguments that some of this config's flags and files give, without the defaults."""
+        classes = [f"--{part}={self.config[part].class_path}" for part in ("model", "data")]
+        words = nested_flags.without_deep_dots(_with_recipes([*classes, *arguments]))
+        return self.parser.parse_args(words, defaults=False).data.as_dict().get("init_args", {})
+
     def dump(self) -> str:
         """The config as YAML, without secrets."""
         text = self.parser.dump(self.config)
@@ -157,5 +163,5 @@ def _with_recipes(arguments: Sequence[str]) -> list[str]:
     """The arguments, with the value of each `--config` replaced by a local file's path."""
     words: list[str] = []
     for argument in arguments:
-        words += argument.split("=", 1) if argument.startswith("--config=") else [argument]
-    return [find_config(word) if before in _CONFIG_FLAGS else word for before, word in itertools.pairwise(["", *words])]
+        words += argument.split("=", 1) if argument.partition("=")[0] in CONFIG_FLAGS else [argument]
+    return [find_config(word) if before in CONFIG_FLAGS else word for before, word in itertools.pairwise(["", *words])]

@@ -10,7 +10,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from datamodules.errors import MetalmError, printable, require_choice
-from datamodules.metadata.config import CONDITIONS, MetadataConfig, format_settings
+from datamodules.metadata.config import CONDITIONS, format_settings, with_keys
 from datamodules.modules.causal_lm import MetadataDataModule
 from lightning_modules.base import TaskModule
 from metalm.evaluation.losses import POSITION_BANDS, Scores, score_split
@@ -64,12 +64,13 @@ def compare(
     by = [by] if isinstance(by, str) else list(by)
     module = open_model(model, data.spec.task)
     stored = stored_description(module)
-    trained = MetadataConfig.from_dict(stored["metadata"]) if stored else None
+    trained = with_keys(stored["metadata"], stored["metadata"]["keys"]) if stored else None
+    data = data.replace()  # The caller's data module is left as it is.
+    module.offer_defaults(data)
     config = data.metadata if data.metadata.keys or trained is None else trained
     if not config.keys:
         raise MetalmError("There is no metadata to compare. Set data.metadata.keys.")
     data = data.replace(metadata=always_shown(config, "real"))
-    module.offer_defaults(data)
     frame = document_frame(data.pipeline.required_split(split), data.metadata, by, id_field)
     excluded = tuple(data.vocabulary.markers.values()) if exclude_markers else ()
     trainer = trainer or scoring_trainer(module, enable_progress_bar=False)

@@ -12,6 +12,7 @@ from jsonargparse import Namespace
 from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, GradientAccumulationScheduler, Timer
 
 from datamodules.errors import MetalmError
+from datamodules.metadata.config import without_misspellings
 from datamodules.preparation.local_copies import local_folder
 from datamodules.redaction import without_secrets
 from lightning_modules.network.peft_folders import files_digest
@@ -77,7 +78,8 @@ def run_identity(config: Namespace, model: Mapping[str, Any], data: Mapping[str,
 
 def require_same_run(stored: Mapping[str, Any], current: Mapping[str, Any], url: str) -> None:
     """A setting that a later release added is not in `stored`, and so is not compared."""
-    for key, value in (_UNUSED_IN_FORMAT_1 | without_secrets(stored)).items():
+    stored = without_misspellings(without_secrets(stored), "data.metadata.")
+    for key, value in (_UNUSED_IN_FORMAT_1 | stored).items():
         if key in _NO_PART_OF_TRAINING or current.get(key) == value:
             continue
         if _DEFAULTS.get(key) == value and current.get(key) is None and _UNSET not in stored:

@@ -9,9 +9,11 @@ import transformers
 
 import metalm
 from datamodules.batches import IGNORE
+from datamodules.store.character_corpus import CharacterCorpus
 from metalm import MetalmError, Seq2SeqLM, TextToTextDataModule
 from tests import tiny, tiny_tasks
 from tests.conformance.architectures import LANGUAGES, tokenizer
+from tests.distributed.processes import launch
 from tests.training import trainer
 
 T5 = tiny_tasks.tokenizer("t5 with sentinels")
@@ -240,6 +242,38 @@ def test_lightnings_own_trainer_is_told_how_to_resume_a_run_from_before_characte
     with pytest.raises(MetalmError, match="add_characters=false"):
         L.Trainer(max_steps=2, **quiet).fit(Seq2SeqLM(t5), notes(), ckpt_path="old.ckpt")
     L.Trainer(max_steps=2, **quiet).fit(Seq2SeqLM(t5), notes(add_characters=False), ckpt_path="old.ckpt")
+
+
+@pytest.mark.slow
+def test_ranks_that_are_forked_resume_a_run_from_before_characters_were_added(t5, tmp_path):
+    script = f"""
+import metalm
+def fit(steps, order):
+    model = metalm.Seq2SeqLM({str(t5)!r})
+    data = metalm.TextToTextDataModule({NOTES * 4!r}, **{SMALL!r}).replace(order=order)
+    run = metalm.Trainer(accelerator="cpu", devices=2, strategy="ddp_notebook", max_steps=steps, run_name="old")
+    run.fit(model, data)
+    assert len(model.tokenizer) == {len(T5)}
+fit(1, order=2)
+fit(2, order=3)
+"""
+    launch(tmp_path, ["-c", script], timeout=120)
+
+
+def test_a_job_of_an_array_reads_its_own_shards_first_and_none_twice(tmp_path, monkeypatch):
+    files = [tiny.write_jsonl(tmp_path / f"{name}.jsonl", [{"text": "a", "label": name}]) for name in "øéñü"]
+    monkeypatch.setenv("METALM_CACHE", str(tmp_path / "cache"))
+    read = []
+    records = CharacterCorpus.records
+
+    def recording(self, shard, *fields):
+        read.append(shard.names[0][-len("ø.jsonl")])
+        return records(self, shard, *fields)
+
+    monkeypatch.setattr(CharacterCorpus, "records", recording)
+    second, first = (notes(files, tokenizer=T5).new_pipeline(part=(job, 2)) for job in (1, 0))
+    assert read == list("éüøñ")
+    assert first.vocabulary.digest == second.vocabulary.digest == notes(files, tokenizer=T5).vocabulary.digest
 
 
 @pytest.mark.parametrize("kind", ["t5", "mbart"])

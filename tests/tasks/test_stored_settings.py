@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import transformers
 import yaml
 
 import metalm
@@ -22,6 +23,7 @@ TRAINED = {
     "metadata": {"keys": ["source"], "probability": 0.1},
 }
 INPUT = {"q": "gulls", "source": "ferry"}
+ITEM = {"query": "the", "choices": ["ferry", "gulls"], "gold": 0}
 READ = "source: ferry ||| ask: gulls<sep></s>"
 
 
@@ -75,6 +77,54 @@ def test_what_the_user_sets_holds_even_if_it_is_the_default(stored, seen):
     assert seen == [("dawn</s>", 5), ("dawn</s>", 7), (READ.replace("|||", "|"), 5)]
 
 
+def test_metadata_that_is_set_to_a_default_holds_and_named_keys_get_the_models_format(gpt2):
+    trained = {"keys": ["url", "title"], "transforms": {"url": "domain"}, "prefix_end": " >", "probability": 0.5}
+    model = metalm.CausalLM(gpt2)
+    data = metalm.MetadataDataModule(tiny.records(), metadata=trained | {"dropout": {"title": 0.5}}, seq_len=32)
+    trainer(max_steps=1, limit_val_batches=0).fit(model, data)
+
+    def used(metadata):
+        data = metalm.MetadataDataModule(test=tiny.records(2), metadata=metadata)
+        trainer().test(model, data, verbose=False)
+        return data.metadata
+
+    assert used({"probability": 1, "dropout": {}}) == metalm.MetadataConfig(**trained | {"probability": 1})
+    assert used({"keys": ["url"]}) == metalm.MetadataConfig(["url"], transforms={"url": "domain"}, prefix_end=" >")
+    assert used(metalm.MetadataConfig(["url"])) == metalm.MetadataConfig(["url"])
+
+
+def test_a_checkpoint_is_scored_with_its_own_chat_template(gpt2):
+    chats = [{"prompt": record["title"], "completion": "the ferry"} for record in tiny.records(4)]
+    template = "{% for turn in messages %}{{ turn.role }} says {{ turn.content }}{{ eos_token }}{% endfor %}"
+    model, runner = metalm.CausalLM(gpt2), trainer(max_steps=1, limit_val_batches=0)
+    runner.fit(model, metalm.ChatDataModule(chats, chat_template=template, seq_len=64))
+    runner.save_checkpoint("last.ckpt")
+    expected = trainer().test(model, metalm.ChatDataModule(test=chats, chat_template=template), verbose=False)
+    found = trainer().test(metalm.CausalLM(gpt2), metalm.ChatDataModule(test=chats), "last.ckpt", verbose=False)
+    assert found == expected
+
+
+def test_a_run_with_a_misspelt_format_from_before_that_was_refused_is_still_of_use(gpt2, monkeypatch):
+    def fit(steps, **metadata):
+        model = metalm.CausalLM(gpt2, schedule="constant", warmup_steps=0)
+        data = metalm.MetadataDataModule(tiny.records(), metadata={"keys": ["title"]} | metadata, seq_len=32)
+        runner = trainer(max_steps=steps, run_name="run", enable_checkpointing=True, limit_val_batches=0)
+        runner.fit(model, data)
+        return model, runner
+
+    with monkeypatch.context() as as_released:
+        as_released.setattr("datamodules.metadata.config.suggestion", lambda *_: "")
+        fit(1, labels={"titel": "Name"})[0].export("export")
+    scored = tiny.write_jsonl(Path("scored.jsonl"), tiny.records(4, seed=1))
+    main(["compare", "export", f"--data.validation={scored}", "--trainer.accelerator=cpu", "--output=report"])
+    main(["test", "--model.name_or_path=export", f"--data.test={scored}", "--trainer.accelerator=cpu"])
+    with pytest.raises(MetalmError, match="Correct or remove it"):
+        fit(2, labels={"titel": "Name"})
+    with pytest.raises(MetalmError, match=r"Cannot resume: data\.metadata\.labels"):
+        fit(2, labels={"title": "Name"})
+    assert fit(2)[1].global_step == 2
+
+
 def test_data_keeps_nothing_of_one_model_for_the_next(stored, seen):
     data = TextToTextDataModule(test=[INPUT | {"text": "dawn"}])
     for name in ("export", "base"):
@@ -114,15 +164,17 @@ def test_an_export_is_scored_as_it_was_trained(stored):
         (["--config", "translation", "--model.name_or_path={stored}/export"], 5),
         (["--config", "text_to_text", "--model.name_or_path={stored}/export", "--data.target_len", "128"], 128),
         (["--config", "own.yaml", "--model.name_or_path={stored}/export"], 9),
+        (["--config=translation", "--config=dotted.yaml", "--model.name_or_path={stored}/export"], 8),
     ],
 )
 def test_the_commands_put_the_stored_settings_above_a_recipes_and_below_the_users(stored, seen, flags, length):
     data = {"class_path": "metalm.TextToTextDataModule", "init_args": {"target_len": 9}}
     Path("own.yaml").write_text(yaml.safe_dump({"model": {"class_path": "metalm.Seq2SeqLM"}, "data": data}))
+    Path("dotted.yaml").write_text("data.target_len: 8")
     tiny.write_jsonl(Path("inputs.jsonl"), [INPUT | {"a": "salt"}])
     flags = [*(flag.format(stored=stored) for flag in flags), "--data.test=inputs.jsonl", "--trainer.accelerator=cpu"]
     main(["predict", *flags])
-    main(["test", *flags, "--data.metadata.probability=0.999"])
+    main(["test", *flags, "--data.metadata.probability=1"])
     assert set(seen) == {(READ, length)}
 
 
@@ -195,6 +247,26 @@ def test_a_head_that_starts_at_random_is_refused_until_it_is_trained(tmp_path, m
     use(model)
     use(SequenceClassifier(base), ckpt_path="last.ckpt")
     use(SequenceClassifier.load_from_checkpoint("last.ckpt"))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model: metalm.generate(model, prompt="the"),
+        lambda model: metalm.score(model, tiny.records(2), trainer=trainer()),
+        lambda model: metalm.evaluate(model, {"task": [ITEM]}, trainer=trainer()),
+        lambda model: metalm.compare(
+            model, metalm.MetadataDataModule(None, tiny.records(2), metadata={"keys": ["title"]}, seq_len=32)
+        ),
+    ],
+    ids=["generate", "score", "evaluate", "compare"],
+)
+def test_nothing_answers_from_a_language_model_without_its_head(gpt2, use):
+    body = transformers.AutoModel.from_pretrained(gpt2, tie_word_embeddings=False)
+    body.save_pretrained("body")
+    transformers.AutoTokenizer.from_pretrained(gpt2).save_pretrained("body")
+    with pytest.raises(MetalmError, match=r"start at random.*lm_head"):
+        use("body")
 
 
 def test_a_new_model_is_validated_as_a_starting_point_and_predicts_nothing():
