@@ -79,9 +79,10 @@ def test_a_killed_script_leaves_no_workers_and_its_finished_shards_are_kept(expe
 
 def test_ctrl_c_among_workers_prints_one_line(expected, gpt2):
     Path("script.py").write_text(
-        "import loky, sys\n"
+        "import loky, signal, sys\n"
         "from datamodules.preparation import executors\n"
         "from metalm.cli.main import main\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.\n"
         "executors.is_worth_workers = lambda sizes: True\n"
         "loky.cpu_count = lambda: 2\n"
         "main(sys.argv[1:])\n"

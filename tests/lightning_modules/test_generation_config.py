@@ -89,7 +89,7 @@ def test_what_could_not_be_saved_is_refused_at_the_start(gpt2, generation, messa
 def test_a_summarisers_lengths_do_not_override_what_was_learnt(tmp_path):
     base = tiny_tasks.save_model(tmp_path / "base", "text_to_text", "bart", init_std=0.02)
     module = Seq2SeqLM(publish_generation(base, min_length=20, num_beams=4, forced_bos_token_id=9), learning_rate=1e-2)
-    data = TextToTextDataModule(PAIRS * 120, PAIRS, seq_len=8, target_len=24, rows="longest", batch_size=4)
+    data = TextToTextDataModule(PAIRS, PAIRS, seq_len=8, target_len=24, rows="longest", batch_size=4)
     run = trainer(max_steps=60)
     run.fit(module, data)
     assert run.callback_metrics["val/exact_match"] == 1
