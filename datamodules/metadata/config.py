@@ -198,20 +198,28 @@ def closing(config: MetadataConfig) -> str:
 def trained_format(description: Mapping[str, Any]) -> MetadataConfig:
     """The settings to prompt a model with, from the `metadata` and the `stage_metadata` of its data's description.
 
-    They have no draws and no controls. The keys that no stage showed are left out.
+    They have no draws and no controls. The keys that no stage showed are left out. If every stage that showed keys
+    had a format of its own, the last one's is used.
     """
     settings = description["metadata"]
+    stage_settings = [{**settings, **changes} for changes in description.get("stage_metadata") or [{}]]
+    stages = [with_keys(each, each["keys"]) for each in stage_settings]
+    showing = [stage for stage in stages if stage.condition != "absent" and stage.probability > 0]
     config = with_keys(settings, settings["keys"])
-    stages = [config.to_dict() | dict(changes) for changes in description.get("stage_metadata") or [{}]]
-    showing = [stage for stage in stages if stage["condition"] != "absent" and stage["probability"] > 0]
+    with_values = [stage for stage in showing if stage.keys]
+    if with_values and not any(_writes_like(stage, config) for stage in with_values):
+        config = with_values[-1]
     shown = {
-        key
-        for stage in showing
-        for key in stage["keys"]
-        if key not in stage["leave_out"] and stage["dropout"].get(key, 0) < 1
+        key for stage in showing for key in stage.keys if key not in stage.leave_out and stage.dropout.get(key, 0) < 1
     }
     never_shown = [key for key in config.keys if key not in shown]
     return MetadataConfig(**format_settings(config), leave_out=never_shown, condition="real" if showing else "absent")
+
+
+def _writes_like(stage: MetadataConfig, config: MetadataConfig) -> bool:
+    """Whether the stage has some of the config's keys and no others, in the config's format."""
+    shared_keys = [key for key in config.keys if key in stage.keys]
+    return format_settings(stage) == format_settings(with_keys(config.to_dict(), shared_keys))
 
 
 def format_settings(config: MetadataConfig) -> dict[str, Any]:

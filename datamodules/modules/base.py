@@ -357,10 +357,10 @@ class DataModule(SpecModule):
         """Take the order of the run that saved `state`, and what else it settled. With None, go back to the user's."""
         settled = resuming.settled_settings(state) if state else {}
         own = {name: getattr(self.spec, name) for name in settled} | self._before_resuming
-        self._before_resuming = {name: value for name, value in own.items() if settled.get(name, value) != value}
-        changes = {name: value for name, value in (own | settled).items() if getattr(self.spec, name) != value}
-        if changes:
-            self.spec = dataclasses.replace(self.spec, **changes)
+        self._before_resuming = own if state else {}
+        wanted = own | settled
+        if any(getattr(self.spec, name) != value for name, value in wanted.items()):
+            self.spec = dataclasses.replace(self.spec, **wanted)
 
     def _checked_cursor(self, state: Mapping[str, Any], settings: RunSettings) -> Cursor:
         prepared_for = self.vocabulary.digest if self.trainer is not None else None

@@ -145,7 +145,7 @@ class DataSpec(abc.ABC):
     @property
     def text_uses(self) -> tuple[TextUse, TextUse]:
         """What a record's first and second text are to the model, which decides whether characters are added."""
-        return ("conversation", "ignored")
+        return ("target", "ignored")
 
     def whole_tokens(self, vocabulary: Vocabulary) -> list[str]:
         """The special tokens that texts or metadata may spell."""

@@ -20,6 +20,7 @@ from datamodules.objectives.causal import CausalObjective
 from datamodules.objectives.objective import Objective
 from datamodules.sources import Source
 from datamodules.specs.base import DataSpec
+from datamodules.store.character_corpus import TextUse
 from datamodules.store.conversations import ChatCorpus
 from datamodules.store.corpus import Corpus
 from datamodules.vocabulary import Vocabulary
@@ -51,6 +52,10 @@ class ChatSpec(DataSpec):
 
     def corpus(self, source: Source, role: str) -> ChatCorpus:
         return ChatCorpus(source=source, role=role, options=self.read, messages_field=self.messages_field)
+
+    @property
+    def text_uses(self) -> tuple[TextUse, TextUse]:
+        return ("conversation", "ignored")
 
     def for_vocabulary(self, corpus: Corpus, vocabulary: Vocabulary) -> Corpus:
         assert isinstance(corpus, ChatCorpus)

@@ -13,7 +13,6 @@ from datamodules.objectives.masked import MaskedObjective, Masking, reading_mask
 from datamodules.objectives.objective import Objective
 from datamodules.sources import Source
 from datamodules.specs.base import DataSpec
-from datamodules.store.character_corpus import TextUse
 from datamodules.store.corpus import Corpus, Texts
 from datamodules.vocabulary import Vocabulary
 
@@ -52,10 +51,6 @@ class CausalSpec(DataSpec):
     def corpus(self, source: Source, role: str) -> Corpus:
         kind = _InheritedFieldCorpus if "text_field" in self.inherited else Corpus
         return kind(source=source, role=role, options=self.read, text_field=self.text_field)
-
-    @property
-    def text_uses(self) -> tuple[TextUse, TextUse]:
-        return ("target", "ignored")
 
     def policy(self, vocabulary: Vocabulary, split: str) -> CutPolicy:
         if vocabulary.eos_id is None:

@@ -93,6 +93,19 @@ def test_metadata_that_is_set_to_a_default_holds_and_named_keys_get_the_models_f
     assert used(metalm.MetadataConfig(["url"])) == metalm.MetadataConfig(["url"])
 
 
+@pytest.mark.parametrize(
+    ("metadata", "changes"),
+    [({}, {"keys": ["source"]}), ({"keys": ["source"], "prefix_end": " |", "probability": 0}, {"prefix_end": " |||"})],
+)
+def test_a_format_that_only_a_stage_had_is_the_one_that_a_prediction_gets(stored, seen, metadata, changes):
+    stages = [{"share": 0.5}, {"share": 0.5, "metadata": changes | {"probability": 1}}]
+    data = TextToTextDataModule(RECORDS, validation_fraction=0, stages=stages, **TRAINED | {"metadata": metadata})
+    model = Seq2SeqLM(stored / "base")
+    trainer(max_steps=2).fit(model, data)
+    metalm.predict(model, [INPUT], trainer())
+    assert seen[-1] == (READ, 5)
+
+
 def test_a_checkpoint_is_scored_with_its_own_chat_template(gpt2):
     chats = [{"prompt": record["title"], "completion": "the ferry"} for record in tiny.records(4)]
     template = "{% for turn in messages %}{{ turn.role }} says {{ turn.content }}{{ eos_token }}{% endfor %}"
