@@ -1,5 +1,6 @@
 """One output for each input, in input order, however the inputs were batched and shared out."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ def predict(model: TaskModule | str | Path, data: Any, trainer: L.Trainer | None
 
     Args:
         model: A module, a checkpoint or an export.
-        data: A list of texts or of records; a file or another source; or a data module, whose `test` source is used.
+        data: A list of texts or of records; files or another source; or a data module, whose `test` source is used.
         trainer: Chooses the device and the precision. By default, as the model last ran.
     """
     model = open_model(model)
@@ -43,7 +44,8 @@ def predict(model: TaskModule | str | Path, data: Any, trainer: L.Trainer | None
         return []
     if not isinstance(data, DataModule):
         is_list = isinstance(data, list | tuple)
-        inputs = [{"text": each} if isinstance(each, str) else each for each in data] if is_list else data
+        has_texts = is_list and not all(isinstance(each, str) and os.path.isfile(each) for each in data)
+        inputs = [{"text": each} if isinstance(each, str) else each for each in data] if has_texts else data
         data = getattr(metalm, DATA_MODULES[model.task])(test=inputs)
     trainer = trainer or scoring_trainer(model)
     batches: Any = trainer.predict(model, datamodule=data, return_predictions=True)

@@ -254,6 +254,8 @@ class DataModule(SpecModule):
         if trainer is None or trainer.state.finished or settings != RunSettings():
             require_at_least("ranks", ranks, 1)
             require_choice("rank", rank, range(ranks))
+            if trainer is not None and not settings.has_length and len(self.spec.stage_settings()) > 1:
+                settings = dataclasses.replace(settings, max_steps=self.total_steps())  # That of the fit.
             return self._epoch_loader(settings, Placement(rank=rank, ranks=ranks, workers=self.spec.num_workers))
         loader = self._fit.running_loader(trainer, self.pipeline)
         if loader is None:

@@ -34,7 +34,7 @@ def prepare(arguments: Sequence[str]) -> None:
     if all(source is None for source in data.sources.values()):
         raise MetalmError("There is no data. Set data.train.")
     with dask_executor(scheduler) if scheduler else contextlib.nullcontext() as executor:
-        pipeline = data.new_pipeline(executor)
+        pipeline = data.new_pipeline(executor, part)
         if part is not None:
             pipeline.opener.prepare_part(*part)
         else:

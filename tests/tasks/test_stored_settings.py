@@ -67,6 +67,12 @@ def test_a_text_fills_the_only_field_and_has_no_metadata(stored, seen):
     assert metalm.predict(stored / "export", []) == []
 
 
+def test_a_list_of_files_is_read_and_not_taken_for_texts(stored, seen, tmp_path):
+    (tmp_path / "new.jsonl").write_text('{"text": "gulls"}\n')
+    metalm.predict(stored / "export", ["new.jsonl"], trainer())
+    assert seen == [("ask: gulls<sep></s>", 5)]
+
+
 def test_what_the_user_sets_holds_even_if_it_is_the_default(stored, seen):
     model = Seq2SeqLM(stored / "export")
     data = TextToTextDataModule(test=[INPUT | {"text": "dawn"}], input_template="{text}", metadata=None)

@@ -73,7 +73,7 @@ def test_bf16_mixed_keeps_weights_and_metric_sums_in_fp32(gpt2):
 def test_weights_stay_tied_through_a_second_fit_a_checkpoint_and_an_export(gpt2):
     from transformers import AutoModelForCausalLM
 
-    module, data = causal(gpt2)()
+    module, data = causal(gpt2, cooldown=0)()
     save = Probe(lambda trainer, _: trainer.save_checkpoint("last.ckpt"))
     for callbacks in ([], [save, metalm.Export("export")]):
         metalm.Trainer(accelerator="xla", max_steps=2, callbacks=callbacks, **QUIET).fit(module, data)

@@ -29,7 +29,7 @@ def test_muon_on_sharded_weights_keeps_fixed_shapes_and_matches_one_cpu(gpt2):
 
 
 def test_a_comparison_after_a_fit_uses_the_mesh_and_compiles_no_more_for_more_batches(gpt2):
-    run = harness.fit(causal(gpt2), metalm.Trainer, devices=2, max_steps=2)
+    run = harness.fit(causal(gpt2, cooldown=0), metalm.Trainer, devices=2, max_steps=2)
     metadata, compiled = metalm.MetadataConfig(keys=["title"]), []
     for documents in (12, 12, 40):
         data = metalm.MetadataDataModule(
