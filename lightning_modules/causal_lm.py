@@ -13,7 +13,7 @@ from datamodules.description import DataDescription
 from datamodules.errors import MetalmError, require_choice
 from lightning_modules.base import TaskModule
 from lightning_modules.network.branches import BranchingBatch
-from lightning_modules.network.generation import causal_settings, with_data_settings
+from lightning_modules.network.generation import causal_settings
 from lightning_modules.network.head_loss import Head, TokenLosses, find_head, head_loss, is_plain_linear, logits_loss
 from lightning_modules.network.lora import Lora
 from lightning_modules.network.packed import PackedRunner
@@ -83,16 +83,16 @@ class CausalLM(TaskModule):
         if self._head is None or not is_plain_linear(layer):
             return logits_loss(self.runner(self.model, batch), batch.labels, excluded=excluded)
         hidden = self.keep_hidden(self.runner(self.model.base_model, batch))
-        head = self._head._replace(layer=layer, compiled=self.hparams["compile"])
+        head = self._head._replace(layer=layer, compiled=self.settings.compile)
         return head_loss(hidden, head, batch.labels, excluded=excluded)
 
     def _hidden_states(self, batch: TokenBatch) -> Tensor:
         return self.runner(self.model.base_model, batch)
 
-    def _generation_config(self, data: DataDescription) -> Any:
-        return with_data_settings(self.model.generation_config, causal_settings(self.model, data), self._generation)
+    def _generation_settings(self, data: DataDescription) -> dict[str, Any]:
+        return causal_settings(self.model, data)
 
-    def _metric(self, stage: str) -> Metric:
+    def _metric(self) -> Metric:
         return LanguageModelMetrics()
 
     def _summed_loss(self, batch: TokenBatch, metric: Metric) -> Tensor:
@@ -110,7 +110,7 @@ class CausalLM(TaskModule):
                 "This model adds a router loss, which metalm does not compute. "
                 "To train without it, set model.config.output_router_logits=false."
             )
-        self.runner = PackedRunner(self.model, causal=True, compiled=self.hparams["compile"])
+        self.runner = PackedRunner(self.model, causal=True, compiled=self.settings.compile)
         if self.hparams["loss"] == "full":
             return
         self._head = find_head(self.model)

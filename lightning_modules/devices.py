@@ -7,11 +7,14 @@ import resource
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+if TYPE_CHECKING:
+    from lightning import Trainer
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
@@ -50,6 +53,28 @@ def skip_metadata_server(environment: MutableMapping[str, str] = os.environ) -> 
 
 # At import, which comes before any Trainer that will run one of our modules, Lightning's own included.
 skip_metadata_server()
+
+
+class StrategyTraits:
+    """What the rest of metalm asks of a strategy. Ours derive from this, and Lightning's get these answers."""
+
+    shard_weights = False  # Whether the weights are split over the devices.
+    fills_blocks = False  # Whether it gives each deferred block its weights, as it shards that block.
+    lends_shards = False  # Whether each rank can write its own shards of a checkpoint.
+
+    @property
+    def devices_per_process(self) -> int:
+        """How many devices share each batch. A data module multiplies its batch size by this."""
+        return 1
+
+    @contextlib.contextmanager
+    def saving(self, writer: Callable[[dict[str, Any]], None] | None = None) -> Iterator[None]:
+        """`metalm.Trainer` saves a checkpoint inside this. Only a strategy that `lends_shards` takes a `writer`."""
+        yield
+
+
+def strategy_traits(trainer: "Trainer") -> StrategyTraits:
+    return trainer.strategy if isinstance(trainer.strategy, StrategyTraits) else StrategyTraits()
 
 
 def needs_fixed_shapes(device: torch.device) -> bool:

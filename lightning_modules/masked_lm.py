@@ -15,7 +15,6 @@ from lightning_modules.network.bypass import VocabularyLoss, gather, head_reads,
 from lightning_modules.network.head_loss import TokenLosses
 from lightning_modules.network.lora import Lora
 from lightning_modules.network.packed import PackedRunner
-from lightning_modules.training.hooks import always_runs
 from lightning_modules.training.optimization import OptimizerName, ScheduleName
 from lightning_modules.training.settings import WeightsDtype
 from lightning_modules.training.text_metrics import MaskedMetrics
@@ -97,11 +96,9 @@ class MaskedLM(TaskModule):
             }
         return predictions
 
-    @always_runs
-    def on_predict_start(self) -> None:
-        super().on_predict_start()
-        assert self.description is not None
-        self._tokenizer = self.description.load_tokenizer()
+    def _setup_run(self, stage: str) -> None:
+        if stage == "predict" and self.description:
+            self._tokenizer = self.description.load_tokenizer()
 
     def _logits(self, batch: MaskedBatch, columns: Tensor) -> Tensor:
         if self._head_is_per_token:
@@ -111,7 +108,7 @@ class MaskedLM(TaskModule):
     def _hidden_states(self, batch: MaskedBatch) -> Tensor:
         return self._run(self.model.base_model, batch)
 
-    def _metric(self, stage: str) -> Metric:
+    def _metric(self) -> Metric:
         return MaskedMetrics()
 
     def _summed_loss(self, batch: MaskedBatch, metric: Metric) -> Tensor:
@@ -124,9 +121,9 @@ class MaskedLM(TaskModule):
         model = self.model
         ids = trial_ids(model.device)
         self._head_is_per_token = head_reads(model, column=2, per_token=True)
-        self._loss = VocabularyLoss(model, lambda: model(input_ids=ids).logits, self.hparams["compile"])
+        self._loss = VocabularyLoss(model, lambda: model(input_ids=ids).logits, self.settings.compile)
         self._loss.is_chunked &= self._head_is_per_token
-        self._run = PackedRunner(model, causal=False, compiled=self.hparams["compile"])
+        self._run = PackedRunner(model, causal=False, compiled=self.settings.compile)
 
     def _check(self, data: DataDescription) -> None:
         super()._check(data)

@@ -18,10 +18,9 @@ from lightning_modules.base import TaskModule
 from lightning_modules.lightning_internals import attached_trainer
 from lightning_modules.network.bypass import VocabularyLoss, trial_ids
 from lightning_modules.network.decoding import causal_mask, greedy, require_plain_greedy
-from lightning_modules.network.generation import stop_tokens, target_settings, with_data_settings
+from lightning_modules.network.generation import stop_tokens, target_settings
 from lightning_modules.network.lora import Lora
 from lightning_modules.network.packed import additive_mask
-from lightning_modules.training.hooks import always_runs
 from lightning_modules.training.optimization import OptimizerName, ScheduleName
 from lightning_modules.training.settings import WeightsDtype
 from lightning_modules.training.text_metrics import TargetMetrics
@@ -86,8 +85,7 @@ class Seq2SeqLM(TaskModule):
         if isinstance(label_smoothing, str) or not 0 <= label_smoothing < 1:
             raise MetalmError(f"model.label_smoothing is {label_smoothing!r}. Give a number from 0 to below 1.")
         require_at_least("model.beams", beams, 1)
-        outputs_per_input = (generation or {}).get("num_return_sequences") or 1
-        if outputs_per_input > 1:
+        if generation and (generation.get("num_return_sequences") or 1) > 1:
             raise MetalmError("Each input is scored by one output. Remove model.generation.num_return_sequences.")
         self._smoothing = label_smoothing
         super().__init__(locals())
@@ -147,19 +145,16 @@ class Seq2SeqLM(TaskModule):
         ]
         return dict(zip(batch.info.examples.tolist(), outputs, strict=True))
 
-    @always_runs
-    def setup(self, stage: str) -> None:
+    def _setup_run(self, stage: str) -> None:
         if str(self.trainer.precision).startswith("16") and "t5" in self.model.config.model_type:
             raise MetalmError("T5's activations overflow in fp16. Set trainer.precision to bf16-mixed or 32-true.")
-        super().setup(stage)
         generates = self.hparams["generate"] or stage == "predict"
         if generates and devices.needs_fixed_shapes(self.trainer.strategy.root_device):
             require_plain_greedy(self.model.generation_config)
 
-    def _generation_config(self, data: DataDescription) -> Any:
+    def _generation_settings(self, data: DataDescription) -> dict[str, Any]:
         tokenizer = self._tokenizer if data == self.description else data.load_tokenizer()
-        from_data = target_settings(self.model, data, tokenizer, is_trained=self.trained_on is not None)
-        return with_data_settings(self.model.generation_config, from_data, self._generation)
+        return target_settings(self.model, data, tokenizer, is_trained=self.trained_on is not None)
 
     def _trimmed(self, batch: Seq2SeqBatch) -> Seq2SeqBatch:
         """Where a new shape costs nothing, drop the filler rows and the columns that are all padding."""
@@ -190,8 +185,10 @@ class Seq2SeqLM(TaskModule):
 
     @property
     def _is_sharded(self) -> bool:
-        strategy = getattr(attached_trainer(self), "strategy", None)
-        return getattr(strategy, "shard_weights", False) or "FSDP" in type(strategy).__name__
+        trainer = attached_trainer(self)
+        if trainer is None:
+            return False
+        return devices.strategy_traits(trainer).shard_weights or "FSDP" in type(trainer.strategy).__name__
 
     def _input_mask(self, batch: Seq2SeqBatch) -> Tensor:
         dtype = devices.autocast_dtype(self.device, default=self.model.dtype)
@@ -215,7 +212,7 @@ class Seq2SeqLM(TaskModule):
             synced_gpus=self._is_sharded,
         )
 
-    def _metric(self, stage: str) -> Metric:
+    def _metric(self) -> Metric:
         return TargetMetrics(smoothed=self._smoothing > 0)
 
     def _summed_loss(self, batch: Seq2SeqBatch, metric: Metric) -> Tensor:
@@ -250,14 +247,14 @@ class Seq2SeqLM(TaskModule):
             config.tie_word_embeddings = False  # As Flan-T5's config was published. transformers sets it on loading.
         super()._adapt(data)
         # A config made by hand has the defaults of someone else's tokenizer, or none.
-        if self._opened.is_new and self.hparams["name_or_path"] is None:
-            given = self.hparams["config"]
+        if self._opened.is_new and self.settings.name_or_path is None:
+            given = self.settings.config or {}
             for name in {"pad_token_id", "decoder_start_token_id"} - set(given):
                 setattr(config, name, data.pad_id)
             config.eos_token_id = given.get("eos_token_id", data.eos_id)
         ids = trial_ids(model.device)
         self._loss = VocabularyLoss(
-            model, lambda: model(input_ids=ids, decoder_input_ids=ids, use_cache=False).logits, self.hparams["compile"]
+            model, lambda: model(input_ids=ids, decoder_input_ids=ids, use_cache=False).logits, self.settings.compile
         )
 
     def _check(self, data: DataDescription) -> None:

@@ -1,5 +1,6 @@
 """A class or a number for a text, or for a pair of texts."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -16,7 +17,7 @@ from lightning_modules.lightning_internals import attached_trainer
 from lightning_modules.network.classifier import ClassifierRunner, has_own_labels, label_names, set_labels
 from lightning_modules.network.lora import Lora
 from lightning_modules.readback import readable
-from lightning_modules.training.checkpoint import own_part
+from lightning_modules.training.checkpoint import starts_from
 from lightning_modules.training.label_metrics import ClassMetrics, LabelSetMetrics, RegressionMetrics
 from lightning_modules.training.optimization import OptimizerName, ScheduleName
 from lightning_modules.training.scoreboard import STAGES
@@ -103,16 +104,14 @@ class SequenceClassifier(TaskModule):
         probabilities = dict(zip(names, logits.softmax(0).tolist(), strict=True))
         return {"label": names[logits.argmax()], "probabilities": probabilities}
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = own_part(checkpoint)["model_config"]["id2label"]
+    def _check_checkpoint(self, own: Mapping[str, Any]) -> None:
+        saved = own["model_config"]["id2label"]
         now = label_names(self.model)
-        # The weights would load into a head whose outputs mean something else.
         names = [saved[index] for index in sorted(saved, key=int)]
         if names != now:
             raise MetalmError(
                 f"The checkpoint has the labels {names}, and this run has {now}. Set data.labels to those."
             )
-        super().on_load_checkpoint(checkpoint)
 
     @property
     def _regresses(self) -> bool:
@@ -122,7 +121,7 @@ class SequenceClassifier(TaskModule):
     def _is_multi_label(self) -> bool:
         return bool(self.model.config.problem_type == _MULTI_LABEL)
 
-    def _metric(self, stage: str) -> Metric:
+    def _metric(self) -> Metric:
         return RegressionMetrics(())  # Until the data says which labels there are.
 
     def _summed_loss(self, batch: ClassificationBatch, metric: Metric) -> Tensor:
@@ -170,7 +169,7 @@ class SequenceClassifier(TaskModule):
             raise MetalmError("model.new_head would replace this trained head with a random one. Set it to false.")
         if (new_head or not keeps_labels) and (data.regression or len(names) > 1):
             # A checkpoint brings a head of its own, and its labels are compared when it is loaded.
-            scores_this_head = scores_trained_head and not new_head and not self._starts_from
+            scores_this_head = scores_trained_head and not new_head and not starts_from(self)
             if scores_this_head and data.labels_are_sorted and not _are_indices(names):
                 raise MetalmError(
                     f"The model's classes have no names, so nothing says which of {names!s:.300} each one is. "
@@ -179,7 +178,7 @@ class SequenceClassifier(TaskModule):
             set_labels(self.model, names, _problem_type(data), new_head)
         if config.pad_token_id is None:
             config.pad_token_id = data.pad_id  # A decoder's head finds the last token by it.
-        self._run = ClassifierRunner(self.model, compiled=self.hparams["compile"])
+        self._run = ClassifierRunner(self.model, compiled=self.settings.compile)
 
     def _check(self, data: DataDescription) -> None:
         super()._check(data)

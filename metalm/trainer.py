@@ -1,6 +1,5 @@
 """Lightning's Trainer, with our device selection and defaults."""
 
-import contextlib
 import signal
 from collections.abc import Callable, Iterable
 from datetime import timedelta
@@ -21,7 +20,7 @@ from callbacks.checkpointing.stop_signals import leave
 from datamodules.errors import MetalmError, require_at_least
 from datamodules.modules.base import DataModule
 from lightning_modules.base import TaskModule
-from lightning_modules.devices import uses_whole_mesh
+from lightning_modules.devices import strategy_traits, uses_whole_mesh
 from lightning_modules.lightning_internals import HookedTrainer, attached_trainer, start_method
 from metalm.accelerators.launchers import launched_nodes
 from metalm.accelerators.selection import device_arguments
@@ -188,7 +187,7 @@ class Trainer(HookedTrainer):
     def save_checkpoint(
         self, filepath: str | Path, weights_only: bool | None = None, storage_options: Any = None
     ) -> None:
-        with getattr(self.strategy, "saving", contextlib.nullcontext)():
+        with strategy_traits(self).saving():
             super().save_checkpoint(filepath, bool(weights_only), storage_options)
 
     def around_run(self, run: Callable[[Any], Any], model: L.LightningModule, ckpt_path: Any) -> Any:

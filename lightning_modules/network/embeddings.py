@@ -33,6 +33,14 @@ def fit_vocabulary(model: Any, data: DataDescription, exactly: bool) -> None:
         resize(model, data.vocab_size)
 
 
+def add_later_tokens(model: Any, data: DataDescription, earlier_size: int) -> range:
+    """For data with more tokens than the model has met so far. Gives the ids that are new to the model."""
+    first = min(vocabulary_size(model), earlier_size)
+    fit_vocabulary(model, data, exactly=False)
+    start_characters(model, data, earlier_size)
+    return range(first, min(data.vocab_size, vocabulary_size(model)))
+
+
 def _uses_tokens_from(data: DataDescription, size: int) -> bool:
     """Whether a batch can hold a token that the model lacks. Gemma 3's tokenizer has one that only images use."""
     if data.adds_characters and not data.new_characters:

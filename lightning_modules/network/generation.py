@@ -24,9 +24,35 @@ _SEARCH = ("do_sample", "num_beams", "num_return_sequences")
 _WRAPPING_TYPES = ("mbart", "plbart")
 
 
-def start_generation_config(
-    opened: Opened, settings: Mapping[str, Any], saved: Mapping[str, Any] | None
-) -> dict[str, Any]:
+class GenerationChoices:
+    """The settings that the user chose: by an argument, for an earlier export, or by editing the model's config."""
+
+    def __init__(self, opened: Opened, settings: Mapping[str, Any], saved: Mapping[str, Any] | None) -> None:
+        self.chosen = _start_config(opened, settings, saved)
+        self._as_set = opened.model.generation_config.to_diff_dict()
+
+    def config_with(self, model: Any, from_data: Mapping[str, Any]) -> Any:
+        """A copy of the model's config with the data's tokens and lengths, wherever the user has not chosen others."""
+        self._note_edits(model.generation_config)
+        config = copy.deepcopy(model.generation_config)
+        for name, value in from_data.items():
+            if name not in self.chosen and not (name == "max_length" and "max_new_tokens" in self.chosen):
+                setattr(config, name, value)
+        return config
+
+    def apply(self, model: Any, from_data: Mapping[str, Any]) -> None:
+        model.generation_config = self.config_with(model, from_data)
+        self._as_set = model.generation_config.to_diff_dict()
+
+    def _note_edits(self, config: Any) -> None:
+        # An unset setting counts only if it was chosen: a whole new config must not lose the data's tokens.
+        now = dict.fromkeys(self.chosen) | config.to_diff_dict()
+        for name, value in now.items():
+            if value != self._as_set.get(name) and not name.startswith("_"):
+                self.chosen[name] = value
+
+
+def _start_config(opened: Opened, settings: Mapping[str, Any], saved: Mapping[str, Any] | None) -> dict[str, Any]:
     """Set the model's generation config from a module's `settings`, and give what the user has chosen.
 
     What was chosen for an export, or for the checkpoint whose `metalm` part is `saved`, holds until it is chosen anew.
@@ -98,24 +124,6 @@ def _apply(
     except (ValueError, TypeError) as error:
         cause = " ".join(str(error).partition("If you're using a pretrained model")[0].split())
         raise MetalmError(f"{cause}\nMend it in model.generation.") from error
-
-
-def edited_settings(before: Mapping[str, Any], config: Any, chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that have been given other values since `before`, which is a `to_diff_dict()`.
-
-    One that has been unset counts only if it was `chosen`: a whole new config must not lose the data's tokens.
-    """
-    now = dict.fromkeys(chosen) | config.to_diff_dict()
-    return {name: value for name, value in now.items() if value != before.get(name) and not name.startswith("_")}
-
-
-def with_data_settings(config: Any, from_data: Mapping[str, Any], chosen: Mapping[str, Any]) -> Any:
-    """A copy of a generation config with the data's tokens and lengths, wherever the user has not chosen others."""
-    config = copy.deepcopy(config)
-    for name, value in from_data.items():
-        if name not in chosen and not (name == "max_length" and "max_new_tokens" in chosen):
-            setattr(config, name, value)
-    return config
 
 
 def causal_settings(model: Any, data: DataDescription) -> dict[str, Any]:

@@ -7,13 +7,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import nn
 
+from datamodules.description import DataDescription
 from datamodules.errors import MetalmError
 from lightning_modules.network.deferred import DeferredBlocks, defer_loaded, defer_new, is_deferring, nothing_deferred
+from lightning_modules.network.embeddings import first_new_token, vocabulary_size
 from lightning_modules.network.fused import fuse_gelu, fuse_llama_layers
 from lightning_modules.network.loading import load_model, load_model_config, load_pretrained, report_new_weights
+from lightning_modules.network.lora import Adapters, Lora, plan_adapters
 from lightning_modules.network.peft_folders import find_base, find_file, merge_peft_folder
 from lightning_modules.network.quantized import QUANTIZATIONS, load_quantized
 
@@ -29,6 +32,14 @@ class Opened:
     tokenizer: str | None = None  # The Hub name or the folder of the model's own tokenizer.
     deferred: DeferredBlocks = field(default_factory=nothing_deferred)
     description: dict[str, Any] | None = None  # What `read_description` gave, if the model is from an export.
+
+    def plan_lora(self, lora: Lora, data: DataDescription, pretrained_size: int, head: list[str]) -> Adapters:
+        """Beside the adapters, the `head`, any new weights and the rows of new tokens train."""
+        if self.is_new:
+            rank_zero_warn("The model is new, so all its weights train, and model.lora saves nothing. Leave it out.")
+        first = first_new_token(data, pretrained_size, self.tokenizer)
+        new_tokens = range(first, min(data.vocab_size, vocabulary_size(self.model)))
+        return plan_adapters(self.model, lora, [*self.new_weights, *head], new_tokens)
 
 
 def open_model(auto_class: str, arguments: Mapping[str, Any], saved_config: dict[str, Any] | None) -> Opened:

@@ -269,6 +269,14 @@ def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(allowed, dtype=dtype).masked_fill(~allowed, torch.finfo(dtype).min)
 
 
+def require_positions(model: Any, seq_len: int) -> None:
+    config = model.config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 0
+    positions -= first_position(model)
+    if positions > 0 and seq_len > positions:
+        raise MetalmError(f"data.seq_len is {seq_len}, and the model has {positions} positions. Lower it.")
+
+
 def first_position(model: Any) -> int:
     """RoBERTa and its kin count positions from after their padding index."""
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)

@@ -7,19 +7,18 @@ import os
 import posixpath
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import fsspec
+import lightning as L
 from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor
 
-from datamodules.description import DataDescription
 from datamodules.errors import MetalmError
+from lightning_modules.lightning_internals import attached_trainer
 from lightning_modules.network.embeddings import vocabulary_size
 from lightning_modules.network.loading import quiet_transformers
-from lightning_modules.network.lora import Adapters, Lora
 from lightning_modules.network.merging import merged_state, pruned_state, weights_to_save
 from lightning_modules.network.opening import DESCRIPTION_FILE, EXPORT_VERSION
 from lightning_modules.network.peft_folders import (
@@ -30,6 +29,7 @@ from lightning_modules.network.peft_folders import (
     write_peft_folder,
 )
 from lightning_modules.network.quantized import QUANTIZATIONS
+from lightning_modules.training.checkpoint import Trained
 from lightning_modules.training.model_card import model_card
 from lightning_modules.training.portable import adapt_config, adapt_tokenizer, portable_weights, without_paths
 from lightning_modules.training.quantized_export import add_restored_layers, plain_state
@@ -39,20 +39,6 @@ _CARD_BESIDE_USERS = "USAGE.md"
 # Left from an earlier export, any of these would be loaded in place of the new files, or with them.
 _REPLACED = ("model*.safetensors*", "adapter_model.safetensors", BASE_DIGEST_FILE, "*config.json", "*.jinja")
 _CLASSIFIER_CONFIG = ("id2label", "label2id", "problem_type", "pad_token_id")
-
-
-@dataclass(frozen=True)
-class Trained:
-    """What an export is made from."""
-
-    model: Any  # For its class and its config. Its own weights may be shards, or on a device.
-    auto_class: str
-    state: Mapping[str, Tensor]  # The model's whole state dict.
-    settings: Mapping[str, Any]
-    adapters: Adapters | None
-    generation_config: Any
-    chosen_generation: Mapping[str, Any]
-    data: DataDescription
 
 
 def adapter_base(settings: Mapping[str, Any], destination: str | None) -> str:
@@ -74,7 +60,19 @@ def adapter_base(settings: Mapping[str, Any], destination: str | None) -> str:
     return name
 
 
-def write_export(trained: Trained, destination: str, adapters_alone: bool = False) -> None:
+def export_module(module: L.LightningModule, trained: Trained, destination: str, adapters_alone: bool) -> None:
+    """Every rank helps to gather the weights, and the first one writes them."""
+    trainer = attached_trainer(module)
+    if trainer is not None and trainer.strategy.lightning_module is module:
+        state = trainer.strategy.lightning_module_state_dict()
+    else:
+        state = module.state_dict()
+    if trainer is None or trainer.is_global_zero:
+        of_model = {name.removeprefix("model."): weight for name, weight in state.items() if name.startswith("model.")}
+        _replace_folder(trained, of_model, destination, adapters_alone)
+
+
+def _replace_folder(trained: Trained, state: Mapping[str, Tensor], destination: str, adapters_alone: bool) -> None:
     """Files are finished elsewhere and then moved in."""
     base = adapter_base(trained.settings, destination) if adapters_alone else None
     filesystem, path = fsspec.core.url_to_fs(destination)
@@ -88,7 +86,7 @@ def write_export(trained: Trained, destination: str, adapters_alone: bool = Fals
         card_name = _CARD_BESIDE_USERS if _CARD in earlier and _card_was_edited(filesystem, path) else _CARD
         filesystem.makedirs(path, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=Path(path).parent if is_local else None) as scratch:
-            _write(trained, Path(scratch), base, card_name)
+            _write(trained, state, Path(scratch), base, card_name)
             # The description goes first, so that an interrupted export may be written over.
             names = sorted(os.listdir(scratch), key=lambda name: name != DESCRIPTION_FILE)
             move = os.replace if is_local else filesystem.put_file
@@ -111,20 +109,20 @@ def _card_was_edited(filesystem: Any, path: str) -> bool:
     return hashlib.sha256(filesystem.cat_file(f"{path}/{_CARD}")).hexdigest() != written
 
 
-def _write(trained: Trained, folder: Path, base: str | None, card_name: str) -> None:
+def _write(trained: Trained, state: Mapping[str, Tensor], folder: Path, base: str | None, card_name: str) -> None:
     from safetensors import SafetensorError
 
     description = {name: value for name, value in trained.data.to_dict().items() if name != "tokenizer_files"}
-    if trained.adapters is not None and trained.settings["weights_dtype"] in QUANTIZATIONS:
-        description["adapters_trained_on"] = trained.settings["weights_dtype"]
+    if trained.adapters is not None and trained.settings.is_quantized:
+        description["adapters_trained_on"] = trained.settings.weights_dtype
     description["generation"] = dict(trained.chosen_generation)
     suits_version_4 = True
     try:
         with quiet_transformers():
             if base is None:
-                suits_version_4 = _write_model(trained, folder)
+                suits_version_4 = _write_model(trained, state, folder)
             else:
-                description["adapters"] = _write_adapters(trained, folder, base)
+                description["adapters"] = _write_adapters(trained, _host_state(state), folder, base)
             if trained.generation_config is not None:
                 trained.generation_config.save_pretrained(folder)
     except SafetensorError as error:
@@ -139,20 +137,20 @@ def _write(trained: Trained, folder: Path, base: str | None, card_name: str) -> 
     (folder / DESCRIPTION_FILE).write_text(text + "\n", encoding="utf-8")
 
 
-def _host_state(trained: Trained) -> dict[str, Tensor]:
-    return pruned_state({name: weight.detach().cpu() for name, weight in trained.state.items()})
+def _host_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return pruned_state({name: weight.detach().cpu() for name, weight in state.items()})
 
 
-def _write_model(trained: Trained, folder: Path) -> bool:
+def _write_model(trained: Trained, state: Mapping[str, Tensor], folder: Path) -> bool:
     """Says whether transformers 4 can read it as the same model."""
     model = trained.model
-    is_quantized = trained.settings["weights_dtype"] in QUANTIZATIONS
+    is_quantized = trained.settings.is_quantized
     if is_quantized:
-        state = plain_state(model, trained.state, trained.adapters)
-    elif trained.adapters is not None:
-        state = merged_state(model, _host_state(trained), Lora(**trained.settings["lora"]), trained.adapters)
+        state = plain_state(model, state, trained.adapters)
+    elif trained.adapters and trained.settings.lora:
+        state = merged_state(model, _host_state(state), trained.settings.lora, trained.adapters)
     else:
-        state = _host_state(trained)
+        state = _host_state(state)
     weights, must_untie = weights_to_save(model, state)
     weights, changes, suits_version_4 = portable_weights(model.config, state, weights)
     if is_quantized:
@@ -165,15 +163,14 @@ def _write_model(trained: Trained, folder: Path) -> bool:
     return adapt_config(folder, model.config, changes) and suits_version_4
 
 
-def _write_adapters(trained: Trained, folder: Path, base: str) -> dict[str, Any]:
+def _write_adapters(trained: Trained, state: Mapping[str, Tensor], folder: Path, base: str) -> dict[str, Any]:
     """Gives what a peft folder does not say: how the base model has to be changed before the adapters fit."""
-    assert trained.adapters is not None
+    assert trained.adapters and trained.settings.lora
     model = trained.model
     task = trained.data.task
-    state = _host_state(trained)
     require_unchanged_base(base, trained.auto_class, trained.settings, state, trained.adapters)
-    shapes = write_peft_folder(folder, model, state, Lora(**trained.settings["lora"]), trained.adapters, base, task)
-    changes = without_paths(trained.settings["config"] or {})
+    shapes = write_peft_folder(folder, model, state, trained.settings.lora, trained.adapters, base, task)
+    changes = without_paths(trained.settings.config or {})
     if task == "classification":
         changes.pop("num_labels", None)
         changes |= {name: getattr(model.config, name) for name in _CLASSIFIER_CONFIG}

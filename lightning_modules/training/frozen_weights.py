@@ -10,6 +10,7 @@ from torch import nn
 
 from datamodules.errors import MetalmError
 from lightning_modules.network.embeddings import plain_name
+from lightning_modules.network.lora import Adapters
 from lightning_modules.network.new_weights import ROWS
 from lightning_modules.network.opening import Opened, open_model
 from lightning_modules.network.quantized import QUANTIZATIONS
@@ -73,11 +74,11 @@ def _is_in_head(model: Any, path: str) -> bool:
     return is_classifier and not path.startswith(f"{model.base_model_prefix}.")
 
 
-def leave_out(module: Any, checkpoint: dict[str, Any], base: Mapping[str, Any]) -> None:
-    kept = module.adapters.whole if module.adapters else ()
+def leave_out(checkpoint: dict[str, Any], model: nn.Module, adapters: Adapters | None, base: Mapping[str, str]) -> None:
+    kept = adapters.whole if adapters else ()
     frozen = [
         f"model.{name}"
-        for name, weight in module.model.named_parameters(remove_duplicate=False)
+        for name, weight in model.named_parameters(remove_duplicate=False)
         if not (weight.requires_grad or ".lora_" in name or name.endswith(ROWS) or plain_name(name) in kept)
     ]
     left_out = [name for name in frozen if name in checkpoint["state_dict"]]

@@ -4,12 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import lightning as L
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
-
-from lightning_modules.training.muon import Muon
-from lightning_modules.training.xla_adamw import XLAAdamW
 
 OptimizerName = Literal["adamw", "adafactor", "muon"]
 ScheduleName = Literal["linear", "cosine", "constant", "wsd", "inverse_sqrt"]
@@ -79,32 +77,7 @@ def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     return [group for group in groups if group["params"]]
 
 
-def make_optimizer(
-    name: OptimizerName, groups: list[dict[str, Any]], rate: float, betas: tuple[float, float], may_fuse: bool
-) -> torch.optim.Optimizer:
-    device = groups[0]["params"][0].device
-    if name == "adafactor":
-        from transformers.optimization import Adafactor
-
-        # As T5 was fine-tuned: our schedule sets the rate.
-        return Adafactor(groups, lr=rate, relative_step=False, scale_parameter=False)
-    if name == "muon":
-        return Muon(groups, rate, betas)
-    if device.type == "xla":
-        return XLAAdamW(groups, lr=rate, betas=betas)
-    fused = may_fuse and device.type in ("cpu", "cuda")
-    optimizer = torch.optim.AdamW(groups, lr=rate, betas=betas, fused=fused or None)
-    optimizer.register_load_state_dict_pre_hook(_keep_kernel)
-    return optimizer
-
-
-def _keep_kernel(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    """Whether to fuse depends on this run's device and scaler, not on those of the run that saved the state."""
-    groups = [group | {"fused": optimizer.defaults["fused"]} for group in saved["param_groups"]]
-    return saved | {"param_groups": groups}
-
-
-def scales_loss(trainer: Any) -> bool:
+def scales_loss(trainer: L.Trainer) -> bool:
     return getattr(trainer.precision_plugin, "scaler", None) is not None
 
 
@@ -119,8 +92,10 @@ def allocate_state(optimizer: torch.optim.Optimizer) -> None:
                 optimizer.state[weight] = {"step": torch.zeros((), dtype=torch.float32), **moments}
 
 
-def clip_gradients(wrapper: Any, weights: list[nn.Parameter], limit: float, by_value: bool) -> torch.Tensor:
-    """Clip, unless `limit` is 0, and give the norm from before. `wrapper` is the model as the strategy holds it."""
+def clip_gradients(trainer: L.Trainer, optimizer: torch.optim.Optimizer, limit: float, by_value: bool) -> torch.Tensor:
+    """Clip, unless `limit` is 0, and give the norm from before."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    wrapper: Any = trainer.strategy.model
     if hasattr(wrapper, "clip_grad_norm_"):  # Lightning's own FSDP, whose gradients are flat shards.
         norm = wrapper.clip_grad_norm_(limit if limit and not by_value else math.inf)
     else:

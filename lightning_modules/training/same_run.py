@@ -1,21 +1,29 @@
-"""Refuse to resume a run with another model or other settings, which the checkpoint would replace in silence."""
+"""What a checkpoint records of its run, under the key `metalm`.
+
+A run is not resumed with another model or other settings, which the checkpoint would replace in silence.
+"""
 
 import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import lightning as L
 import torch
+from torch import Tensor, nn
 
 from datamodules.errors import MetalmError
 from datamodules.redaction import shareable, without_secrets
+from lightning_modules.lightning_internals import attached_trainer
 from lightning_modules.network.embeddings import plain_name
 from lightning_modules.network.peft_folders import files_digest, find_base, find_file
-from lightning_modules.training.arguments import plain_values
+from lightning_modules.training import checkpoint as checkpoints
+from lightning_modules.training import frozen_weights
+from lightning_modules.training.settings import Settings
+from lightning_modules.training.subclassing import ConstructorCall, plain_values
 
 # They say how the model is loaded, computed or decoded, so a resumed run may change them.
 _FREE_ON_RESUME = {
@@ -42,8 +50,8 @@ class Origin:
     earlier_checkpoint: str | None = None  # What the run which saved those weights had itself been loaded from.
 
     @classmethod
-    def of_named_model(cls, settings: Mapping[str, Any]) -> "Origin":
-        files = _model_files(settings["name_or_path"], settings["pretrained"]) if settings["name_or_path"] else []
+    def of_named_model(cls, settings: Settings) -> "Origin":
+        files = _model_files(settings.name_or_path, settings.pretrained) if settings.name_or_path else []
         return cls(files_digest(files) if files else None)
 
     @classmethod
@@ -54,6 +62,81 @@ class Origin:
             digest.update(weight.flatten()[:_SAMPLED_VALUES].cpu().float().numpy().tobytes())
         saved = cls(**checkpoint["metalm"]["origin"])
         return cls(saved.files, digest.hexdigest(), saved.checkpoint)
+
+
+class RunHistory:
+    """How a module was made, where its weights came from, and which run it carries on.
+
+    Args:
+        base: The source and the digest of the pretrained model, if there is one.
+    """
+
+    def __init__(self, call: ConstructorCall, base: dict[str, str] | None) -> None:
+        self.call = call
+        self.base = base
+        self._origin: Origin | None = None  # Computed when it is first needed, since that reads the model's files.
+        self._optimizers: dict[str, Any] = {}  # The options of this fit's optimizers, if a user's code made them.
+        self._resumed_identity: dict[str, Any] = {}
+        self._random_states: dict[str, Tensor] | None = None
+
+    def _known_origin(self, settings: Settings) -> Origin:
+        if self._origin is None:
+            self._origin = Origin.of_named_model(settings)
+        return self._origin
+
+    def start_fit(self, trainer: L.Trainer, settings: Settings) -> None:
+        self._resumed_identity = {}
+        if trainer.checkpoint_callbacks:
+            self._known_origin(settings)  # Read now, since an export may have replaced the files by the first save.
+
+    def write(self, checkpoint: dict[str, Any], module: L.LightningModule, trained: checkpoints.Trained) -> None:
+        settings = trained.settings
+        own = checkpoint["metalm"] = {
+            "format_version": checkpoints.FORMAT_VERSION,
+            "settings": without_secrets(dict(settings)),
+            "constructor": without_secrets(self.call.to_json(settings)),
+            "model_config": json.loads(trained.model.config.to_json_string(use_diff=False)),
+            "adapters": None if trained.adapters is None else asdict(trained.adapters),
+            "description": trained.data.to_dict(),
+            "random_states": checkpoints.random_states(module.trainer),
+            "origin": asdict(self._known_origin(settings)),
+            "identity": without_secrets(self.call.identity | self._optimizers),
+        }
+        if trained.generation_config is not None:
+            own["generation_config"] = json.loads(trained.generation_config.to_json_string())
+            own["generation"] = trained.chosen_generation
+        if self.base and frozen_weights.are_left_out(settings):
+            frozen_weights.leave_out(checkpoint, trained.model, trained.adapters, self.base)
+        checkpoint[module.CHECKPOINT_HYPER_PARAMS_KEY] = without_secrets(plain_values(module.hparams))
+        of_data = L.LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY
+        if of_data in checkpoint:
+            checkpoint[of_data] = without_secrets(checkpoint[of_data])
+
+    def follow(self, checkpoint: Mapping[str, Any], module: L.LightningModule, settings: Settings, task: str) -> None:
+        """Note a checkpoint that is being loaded, and refuse one that does not belong to this run."""
+        own = checkpoint["metalm"]
+        trainer = attached_trainer(module)
+        if trainer is None:
+            self._origin = Origin.of_loaded(checkpoint)
+        elif trainer.state.fn == "fit":
+            self._origin = _require_same_model(checkpoint, module, settings, self._known_origin(settings))
+            _require_unchanged(own["identity"], self.call.identity)
+            checkpoints.require_same_data(trainer, checkpoint)
+            self._resumed_identity = own["identity"]
+            self._random_states = own["random_states"]
+        elif own["settings"]["lora"] != settings["lora"] or own["description"]["task"] != task:
+            raise MetalmError("The checkpoint has another task or model.lora. Use the config of the run that saved it.")
+
+    def compare_optimizers(self, trainer: L.Trainer, settings: Settings, is_overridden: bool) -> None:
+        """Call it before the checkpoint's state replaces the learning rates and options that they were built with."""
+        are_users = is_overridden or not isinstance(settings.optimizer, str) or settings.lr_scheduler
+        self._optimizers = _optimizers_as_built(trainer) if are_users else {}
+        _require_unchanged(self._resumed_identity, self._optimizers)
+
+    def restore_random_states(self, trainer: L.Trainer) -> None:
+        if self._random_states:
+            checkpoints.restore_random_states(trainer, self._random_states)
+            self._random_states = None
 
 
 def _model_files(name: str, with_weights: bool) -> list[Path]:
@@ -73,32 +156,32 @@ def may_have_moved(old: str | None, new: str | None) -> bool:
     return bool(old and new) and shareable(os.path.abspath(str(old))) == shareable(os.path.abspath(str(new)))
 
 
-def require_same_model(checkpoint: Mapping[str, Any], module: Any, origin: Origin) -> Origin:
+def _require_same_model(checkpoint: Mapping[str, Any], module: nn.Module, settings: Settings, origin: Origin) -> Origin:
     """Compare the settings and the first weights. Gives the origin of the run that is resumed."""
     own = checkpoint["metalm"]
     saved = {name: value for name, value in own["settings"].items() if name not in _FREE_ON_RESUME}
     old_name = saved.pop("name_or_path")
-    new_name = module.settings["name_or_path"]
+    new_name = settings.name_or_path
     # A function is compared by what it builds. Earlier releases took a class in a config for one.
     for name in ("optimizer", "lr_scheduler"):
         if saved.get(name) == {"callable": "partial"}:
             del saved[name]
     if saved["learning_rate"] is None:
         del saved["learning_rate"]
-    if _adapts_the_same_layers(checkpoint, module):
-        saved["lora"] = saved["lora"] | {"targets": module.settings["lora"]["targets"]}
-    require_unchanged(_prefixed(saved), _prefixed(module.settings))
+    if settings.lora and saved["lora"] and _adapts_the_same_layers(checkpoint, module):
+        saved["lora"] = saved["lora"] | {"targets": settings.lora.targets}
+    _require_unchanged(_prefixed(saved), _prefixed(settings))
     old = Origin(**own["origin"])
     if old.files and origin.files and old.files != origin.files:
         raise _refusal(f"model.name_or_path is {new_name!r}, whose files are not those of {old_name!r} as it was")
     if not (old.files and origin.files) and not may_have_moved(old_name, new_name):
-        require_unchanged({"model.name_or_path": old_name}, {"model.name_or_path": new_name})
+        _require_unchanged({"model.name_or_path": old_name}, {"model.name_or_path": new_name})
     if old.checkpoint and origin.checkpoint and old.checkpoint not in (origin.checkpoint, origin.earlier_checkpoint):
         raise _refusal("the model was loaded from another checkpoint than this run began with")
     return Origin(old.files or origin.files, old.checkpoint)
 
 
-def require_unchanged(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def _require_unchanged(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """What only one side has is not compared: a later release, or later code of the user's, may have added it."""
     saved = without_secrets(saved)
     now = without_secrets(now)
@@ -107,8 +190,8 @@ def require_unchanged(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         raise _refusal("; ".join(f"{name} was {saved[name]!r} and is {now[name]!r}" for name in changed))
 
 
-def optimizers_as_built(trainer: L.Trainer) -> dict[str, Any]:
-    """What a user's functions made, which no setting records. Call it before a checkpoint's state is restored."""
+def _optimizers_as_built(trainer: L.Trainer) -> dict[str, Any]:
+    """What a user's functions made, which no setting records."""
     built: dict[str, Any] = {}
     for number, optimizer in enumerate(trainer.optimizers):
         name = f"optimizer {number + 1}" if number else "the optimizer"
@@ -127,10 +210,8 @@ def optimizers_as_built(trainer: L.Trainer) -> dict[str, Any]:
     return built
 
 
-def _adapts_the_same_layers(checkpoint: Mapping[str, Any], module: Any) -> bool:
+def _adapts_the_same_layers(checkpoint: Mapping[str, Any], module: nn.Module) -> bool:
     """A target that matched no layer may be removed, although a released run was allowed to have one."""
-    if not (module.settings["lora"] and checkpoint["metalm"]["settings"]["lora"]):
-        return False
     now = {plain_name(name) for name, _ in module.named_parameters() if ".lora_" in name}
     return now == {plain_name(name) for name in checkpoint["state_dict"] if ".lora_" in name}
 

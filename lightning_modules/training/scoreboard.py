@@ -33,14 +33,14 @@ class _Tee:
 class Scoreboard(nn.Module):
     """A metric for each stage, and a watch for losses and gradients that are not finite."""
 
-    def __init__(self, make_metric: Callable[[str], Metric]) -> None:
+    def __init__(self, make_metric: Callable[[], Metric]) -> None:
         super().__init__()
         # `train` is a method of every module, and so cannot be a key.
-        self._metrics = nn.ModuleDict({f"{stage}_": make_metric(stage) for stage in STAGES})
+        self._metrics = nn.ModuleDict({f"{stage}_": make_metric() for stage in STAGES})
         self._finite = FiniteSteps()
         self._sets: dict[str, Metric] = {}  # Named validation sets, during a pass.
         # Stays on the host, outside the module's tree, because copying a metric on XLA would compile a graph.
-        self._blank = {"val": make_metric("val")}
+        self._blank = {"val": make_metric()}
         self._running_set: str | None = None
         # None if there has been a batch since they were read.
         self._counts: StepCounts | None = StepCounts(healthy=True, steps=0, skipped=0)

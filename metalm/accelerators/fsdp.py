@@ -22,11 +22,11 @@ from transformers.optimization import Adafactor
 from callbacks.checkpointing.io import AtomicCheckpointIO
 from datamodules.errors import MetalmError
 from lightning_modules.base import TaskModule
+from lightning_modules.devices import StrategyTraits
 from lightning_modules.network.deferred import deferring, is_placeholder
 from lightning_modules.network.loading import blocks
 from lightning_modules.training.archive import lend_shards
 from lightning_modules.training.checkpoint import read_index
-from lightning_modules.training.loop import SummedLossModule
 from lightning_modules.training.sharded_checkpoint import with_shards
 from metalm.accelerators.tensors import map_tensors
 
@@ -35,7 +35,7 @@ _COLUMN_FACTOR = "exp_avg_sq_col"  # Adafactor's statistic for each column, whic
 _MIXED = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
-class ShardedStrategy(DDPStrategy):
+class ShardedStrategy(StrategyTraits, DDPStrategy):
     """Split weights, gradients and optimizer state over the ranks. Checkpoints are those of a single device.
 
     Each transformer block is gathered only while it runs. The rest, with the embeddings and the head, is gathered for
@@ -75,8 +75,8 @@ class ShardedStrategy(DDPStrategy):
         if not isinstance(module, FSDPModule):
             # Sharding takes one block at a time, so the whole model never has to fit on the host or the device.
             shard(module, self._mesh(), mixed_precision(self.precision_plugin.precision), self._materialise)
-            extra_loss = getattr(type(module), "extra_loss", SummedLossModule.extra_loss)
-            if extra_loss is not SummedLossModule.extra_loss:
+            extra_loss = getattr(type(module), "extra_loss", TaskModule.extra_loss)
+            if extra_loss is not TaskModule.extra_loss:
                 register_fsdp_forward_method(module, "extra_loss")  # It gathers the weights as `forward` does.
         self.model_to_device()
         if self._load_when_sharded is not None:
@@ -122,7 +122,7 @@ class ShardedStrategy(DDPStrategy):
 
     @contextmanager
     def saving(self, writer: Callable[[dict[str, Any]], None] | None = None) -> Iterator[None]:
-        """Leave tensors sharded for our writer to gather one at a time. `metalm.Trainer` saves inside this.
+        """Leave tensors sharded for our writer to gather one at a time.
 
         With a `writer`, every rank hands its checkpoint to that instead, and nothing is gathered.
         """

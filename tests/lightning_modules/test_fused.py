@@ -94,8 +94,8 @@ def test_a_fit_ends_with_the_weights_of_one_without_the_fast_paths(tmp_path, mon
         fast = weights()
     fast_paths = (
         "network.opening.fuse_llama_layers",
-        "training.loop.allocate_state",
-        "training.loop.SummedLossModule.on_train_batch_start",
+        "training.optimization.allocate_state",
+        "base.TaskModule.on_train_batch_start",
     )
     for name in fast_paths:
         monkeypatch.setattr(f"lightning_modules.{name}", lambda *_: None)

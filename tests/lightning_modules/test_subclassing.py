@@ -246,3 +246,30 @@ def test_an_argument_named_as_a_secret_is_kept_in_memory_alone(gpt2):
     with pytest.raises(MetalmError, match="lacks the argument 'api_token'"):
         Notifying.load_from_checkpoint("last.ckpt")
     assert Notifying.load_from_checkpoint("last.ckpt", api_token="renewed").hparams.api_token == "renewed"
+
+
+def test_a_secret_is_not_replaced_by_its_default_in_silence(gpt2):
+    class Asking(CausalLM):
+        def __init__(self, answer_token="Yes", **settings):
+            super().__init__(**settings)
+
+    for answer in ("Yes", "Oui"):
+        run = trainer(max_steps=1, limit_val_batches=0)
+        run.fit(Asking(answer, name_or_path=gpt2), small_data())
+        run.save_checkpoint(f"{answer}.ckpt")
+    assert Asking.load_from_checkpoint("Yes.ckpt").hparams.answer_token == "Yes"
+    with pytest.raises(MetalmError, match="lacks the argument 'answer_token'"):
+        Asking.load_from_checkpoint("Oui.ckpt")
+    assert Asking.load_from_checkpoint("Oui.ckpt", answer_token="Oui").hparams.answer_token == "Oui"
+
+
+def test_each_constructor_gives_its_arguments_to_its_own_module(gpt2):
+    class Student(WithProbe):
+        def __init__(self, name_or_path, temperature=2.0):
+            teacher = CausalLM(name_or_path)
+            super().__init__(name_or_path, probe_weight=0.9)
+            self.teacher = teacher
+
+    student = Student(gpt2)
+    assert (student.hparams.temperature, student.hparams.probe_weight, student.hparams.width) == (2.0, 0.9, 2)
+    assert student.teacher.hparams == CausalLM(gpt2).hparams

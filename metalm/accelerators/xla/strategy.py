@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from callbacks.checkpointing.io import AtomicCheckpointIO
 from datamodules.errors import MetalmError
-from lightning_modules.devices import cut_graph
+from lightning_modules.devices import StrategyTraits, cut_graph
 from lightning_modules.lightning_internals import given_checkpoint_io, set_root_device
 from metalm.accelerators.tensors import keeping_ties
 from metalm.accelerators.xla import precision as xla_precision
@@ -25,7 +25,7 @@ from metalm.accelerators.xla import runtime as xla_runtime
 from metalm.accelerators.xla.sharding import DeviceMesh
 
 
-class PJRTStrategy(SingleDeviceXLAStrategy):
+class PJRTStrategy(StrategyTraits, SingleDeviceXLAStrategy):
     """Runs on the Trainer's `devices`. To Lightning, several of them are one device, and `world_size` is 1.
 
     The graph is cut before each batch, after its backward pass and after the optimizer step. So a batch's graph
@@ -49,7 +49,6 @@ class PJRTStrategy(SingleDeviceXLAStrategy):
 
     @property
     def devices_per_process(self) -> int:
-        """How many devices share each batch. A data module multiplies its batch size by this."""
         return max(1, len(self._devices))
 
     @property
