@@ -34,6 +34,8 @@ OWNERS = {
     "_run": lambda: L.Trainer,
     "_run_stage": lambda: L.Trainer,
     "_val_check_time_interval": lambda: trainer(L.Trainer),
+    "_checkpoint_connector": lambda: trainer(L.Trainer),
+    "_select_ckpt_path": lambda: trainer(L.Trainer)._checkpoint_connector,
     "_set_seed": lambda: LightningCLI,
     "_trainer": L.LightningModule,
     "_log_hyperparams": L.LightningModule,
