@@ -32,7 +32,7 @@ ROWS = ("gpt2", "smollm2", "html", "start", "loader", "document")
 
 def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["datamodules.modules.causal_lm", "transformers.models.auto.tokenization_auto"])
+    context.set_forkserver_preload(["datamodules.tasks.causal", "transformers.models.auto.tokenization_auto"])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *arguments).result()
 

@@ -12,7 +12,8 @@ import tempfile
 import time
 from collections.abc import Callable
 
-from datamodules.sources import Record, read_records
+from datamodules.read.reader import read_records
+from datamodules.read.records import Record
 from metalm.annotate.command import annotate
 from metalm.annotate.markup import extract
 

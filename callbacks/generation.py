@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from datamodules.chat.template import ChatTemplate
 from datamodules.errors import MetalmError, require_at_least
 from datamodules.metadata.config import MetadataConfig
-from datamodules.prompts import chat_tokens, opening_tokens
-from datamodules.vocabulary import Vocabulary
+from datamodules.store.vocabulary import Vocabulary
+from datamodules.tasks.chat.template import ChatTemplate
+from datamodules.tasks.prompts import chat_tokens, opening_tokens
 from lightning_modules.network.generation import stop_tokens
 
 _LONGEST_CHARACTER = 4  # In bytes, and so in tokens.

@@ -8,7 +8,7 @@ import lightning as L
 import yaml
 
 from callbacks.tensorboard_text import log_text
-from datamodules.modules.base import DataModule
+from datamodules.base import DataModule
 from datamodules.redaction import without_secrets
 from lightning_modules.base import TaskModule
 

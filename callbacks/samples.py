@@ -8,7 +8,7 @@ from callbacks.generation import Writer
 from callbacks.tensorboard_text import log_text
 from datamodules.errors import MetalmError, require_at_least
 from datamodules.metadata.config import trained_format
-from datamodules.specs.chat import ChatSpec
+from datamodules.tasks.chat.module import ChatSpec
 from lightning_modules.causal_lm import CausalLM
 from lightning_modules.devices import needs_fixed_shapes
 from lightning_modules.training.logging import ends_step

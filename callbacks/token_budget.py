@@ -4,9 +4,9 @@ from typing import Any
 
 import lightning as L
 
+from datamodules.base import DataModule
 from datamodules.errors import MetalmError
-from datamodules.modules.base import DataModule
-from datamodules.modules.trainer_view import token_budget
+from datamodules.trainer_view import token_budget
 from lightning_modules.training.logging import log_scalars, logs_now
 
 

@@ -1,14 +1,38 @@
-"""The batches that data modules hand to Lightning modules."""
+"""The batches that data modules hand to Lightning modules, and how they are shown in a terminal or a notebook."""
 
-from typing import NamedTuple
+import enum
+import html
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
 from torch import Tensor
 
-from datamodules.display.batches import batch_html
-from datamodules.kinds import Kind as Kind
+from datamodules.errors import printable
+from datamodules.store.tokenising import Encoder
 
 IGNORE = -100
+
+
+_SHOWN_ROWS = 16
+
+
+class Kind(enum.IntEnum):
+    """What a position in a row holds."""
+
+    PADDING = 0
+    BOS = 1
+    PREFIX = 2
+    TAG = 3
+    TEXT = 4
+    SUFFIX = 5
+    EOS = 6
+    CONTEXT = 7  # A chat template's tokens, the turns that are not trained on, and sentinels.
 
 
 class BatchInfo(NamedTuple):
@@ -94,3 +118,120 @@ class Seq2SeqBatch(NamedTuple):
 
     def _repr_html_(self) -> str:
         return batch_html(self)
+
+
+def batch_html(batch: Any) -> str:
+    """The tensors' shapes, and each row as a bar coloured by what its positions hold."""
+    shapes = {name: list(value.shape) for name, value in batch._asdict().items() if isinstance(value, Tensor)}
+    counts = {
+        "text tokens": f"{batch.info.text_tokens:,}",
+        "padding": f"{batch.info.padding / batch.info.positions:.1%}",
+    }
+    bars = []
+    for parts in itertools.islice(zip(*(kinds.tolist() for _, kinds in sequences(batch)), strict=True), _SHOWN_ROWS):
+        runs = [(Kind(kind), len(list(run))) for kind, run in itertools.groupby(itertools.chain(*parts))]
+        cells = "".join(f'<span style="flex:{size};background:{LOOKS[kind].background}"></span>' for kind, size in runs)
+        bars.append(f'<div style="display:flex;height:1.2em;margin:2px 0">{cells}</div>')
+    hint = "<p><code>data.show(batch)</code> gives the text.</p>"
+    return table_html(type(batch).__name__, counts | shapes) + f"<p>{legend_html()}</p>{''.join(bars)}{hint}"
+
+
+Row = list[tuple[str, Kind]]
+
+
+class Look(NamedTuple):
+    name: str
+    terminal: str
+    background: str
+
+
+LOOKS = {
+    Kind.PREFIX: Look("prefix", "bold cyan", "#bfe3f7"),
+    Kind.TAG: Look("tags", "bold magenta", "#f3c9ee"),
+    Kind.SUFFIX: Look("suffix", "bold blue", "#cfd2fb"),
+    Kind.TEXT: Look("scored text", "green", "#dcf3d6"),
+    Kind.CONTEXT: Look("context", "default", "#f4efe6"),
+    Kind.BOS: Look("start and end", "yellow", "#fbe9b0"),
+    Kind.EOS: Look("start and end", "yellow", "#fbe9b0"),
+    Kind.PADDING: Look("padding", "bright_black", "#dddddd"),
+}
+_LEGEND: Row = [(look.name, kind) for kind, look in LOOKS.items() if kind != Kind.EOS]
+
+
+@dataclass(frozen=True, repr=False)
+class Preview:
+    """Print it, or leave it as a notebook cell's last value."""
+
+    split: str
+    summary: dict[str, Any]
+    rows: list[Row]
+
+    def _lines(self) -> list[tuple[str, str]]:
+        lines = []
+        for name, value in self.summary.items():
+            if isinstance(value, dict):
+                lines += [(f"{name} of {key}", f"{share:.1%}") for key, share in value.items()]
+            elif value:
+                lines.append((name.replace("_", " "), f"{value:,}" if isinstance(value, int) else str(value)))
+        return [(printable(name), printable(value)) for name, value in lines]
+
+    def __repr__(self) -> str:
+        rows = ["".join(printable(text) for text, _ in row) for row in self.rows]
+        return "\n".join([self.split, *(f"  {name}: {value}" for name, value in self._lines()), *rows])
+
+    def __rich__(self) -> Group:
+        table = Table(self.split, "")
+        table.columns[1].justify = "right"
+        for name, value in self._lines():
+            table.add_row(Text(name), Text(value))
+        legend = Text("  ").join(Text(name, LOOKS[kind].terminal) for name, kind in _LEGEND)
+        rows = [
+            Text.assemble("\n", *((printable(text), LOOKS[kind].terminal) for text, kind in row)) for row in self.rows
+        ]
+        return Group(table, *([legend, *rows] if rows else []))
+
+    def _repr_html_(self) -> str:
+        cells = "".join(f"<tr><td>{html.escape(name)}</td><td>{html.escape(v)}</td></tr>" for name, v in self._lines())
+        rows = "".join(
+            '<pre style="white-space:pre-wrap;margin:.8em 0">' + "".join(_span(*run) for run in row) + "</pre>"
+            for row in self.rows
+        )
+        return f"<table><tr><th>{self.split}</th><th></th></tr>{cells}</table><p>{legend_html()}</p>{rows}"
+
+
+def batch_preview(batch: Any, vocabulary: Encoder) -> Preview:
+    summary = {"text_tokens": batch.info.text_tokens, "padding": batch.info.padding}
+    return Preview("batch", summary, batch_rows(batch, vocabulary))
+
+
+def batch_rows(batch: Any, vocabulary: Encoder) -> list[Row]:
+    """Each row as runs of one kind. A row's target, where a task has one, follows its input."""
+    rows: list[Row] = [[] for _ in batch.input_ids]
+    for number, (ids, kinds) in enumerate(sequences(batch)):
+        for row, row_ids, row_kinds in zip(rows, ids.tolist(), kinds.tolist(), strict=True):
+            if number > 0:
+                row.append((" → ", Kind.BOS))
+            for kind, run in itertools.groupby(zip(row_ids, row_kinds, strict=True), key=lambda pair: pair[1]):
+                tokens = [token for token, _ in run]
+                text = f"[{len(tokens)} padding]" if kind == Kind.PADDING else vocabulary.decode(tokens)
+                row.append((text, Kind(kind)))
+    return rows
+
+
+def sequences(batch: Any) -> list[tuple[np.ndarray, np.ndarray]]:
+    pairs = [("input_ids", "kinds"), ("target_ids", "target_kinds")]
+    return [(getattr(batch, a).cpu().numpy(), getattr(batch, b).cpu().numpy()) for a, b in pairs if hasattr(batch, b)]
+
+
+def legend_html() -> str:
+    return " ".join(_span(*entry) for entry in _LEGEND)
+
+
+def _span(text: str, kind: Kind) -> str:
+    return f'<span style="background:{LOOKS[kind].background};color:#111">{html.escape(printable(text))}</span>'
+
+
+def table_html(title: str, rows: Mapping[str, Any]) -> str:
+    cells = ((html.escape(printable(name)), html.escape(printable(str(value)))) for name, value in rows.items())
+    body = "".join(f"<tr><td>{name}</td><td>{value}</td></tr>" for name, value in cells)
+    return f"<table><tr><th>{html.escape(title)}</th><th></th></tr>{body}</table>"

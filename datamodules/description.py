@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from datamodules.additions import decode_layout
-from datamodules.chat.choosing import files_to_export
-from datamodules.tokenizer_files import tokenizer_from, write_files
+from datamodules.store.vocabulary import decode_layout, tokenizer_from, write_files
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,11 +45,13 @@ class DataDescription:
         return dataclasses.asdict(self)
 
     def write_tokenizer(self, folder: Path) -> None:
+        from datamodules.tasks.chat.prefix import files_to_export
+
         write_files(files_to_export(self), folder)
 
     def usage_snippet(self) -> str:
         """Python that gives this data's tokens for any metadata and text, with transformers alone."""
-        from datamodules.snippet import usage_snippet
+        from datamodules.tasks.card import usage_snippet
 
         return usage_snippet(self)
 

@@ -2,39 +2,39 @@
 
 import dataclasses
 import functools
-import warnings
+import itertools
+import math
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
 
-from datamodules.chat.lookalikes import chat_marker
-from datamodules.description import DataDescription
+from datamodules.batches import Kind, Preview, batch_rows, sequences
+from datamodules.batching.assembly import Assembler
+from datamodules.batching.collation import Objective
+from datamodules.batching.loader import EpochLoader, Loader, Placement
+from datamodules.batching.packing import Cursor, Measures, Order, WholeEpochOrder
+from datamodules.batching.run import Run, RunSettings, StageShare
+from datamodules.batching.streams import MixtureOrder, SourceOrder
+from datamodules.description import DataDescription, ModelDefaults
 from datamodules.errors import MetalmError
-from datamodules.loader import EpochLoader, Loader, Placement
 from datamodules.metadata.config import MetadataConfig, format_settings
 from datamodules.metadata.formats import is_custom
-from datamodules.objectives.objective import Objective
-from datamodules.planning.measures import Measures
-from datamodules.planning.run import Run, RunSettings, StageShare
-from datamodules.planning.steps import Cursor, Order
-from datamodules.planning.streams import MixtureOrder, SourceOrder
-from datamodules.planning.whole_epoch import WholeEpochOrder
-from datamodules.preparation.cache import cache_folder
-from datamodules.preparation.preparer import Preparer
-from datamodules.specs.base import DataSpec
-from datamodules.specs.documents import CausalSpec
-from datamodules.specs.paired import ClassificationSpec, PairedSpec
-from datamodules.splits import checks, labels, overlap
-from datamodules.splits.opening import Opener
-from datamodules.splits.split import Split
-from datamodules.vocabulary import Vocabulary
+from datamodules.spec import DataSpec
+from datamodules.split import Scored, Split, built_sources, choose_hold_out, prepare, without_copies, without_documents
+from datamodules.store.builder import Origin, Recipe, StoreBuilder, all_shards
+from datamodules.store.cache import cache_folder
+from datamodules.store.characters import CharacterCorpus, CharacterManifest
+from datamodules.store.examples import HashRange, share_below
+from datamodules.store.vocabulary import Vocabulary, lacking_characters, layout_in, may_lack_characters
 
 # A plain source with at most this many examples is planned an epoch at a time. That takes about as long as packing the
 # sample from which a larger source's epoch length is estimated.
 MOST_PLANNED_WHOLE = 65_536
-_CHUNKS_LOOKED_AT = 16
+
+_MEASURED_STEPS = 4000
+_LISTED_SHAPES = 8
 
 
 class Pipeline:
@@ -43,35 +43,29 @@ class Pipeline:
     Args:
         spec: The settings.
         vocabulary: The spec's tokenizer, with its markers.
-        model_labels: The classes to use where the spec neither lists any nor has training data.
+        model: What the model offers, and the stage that the data is for.
         executor: Runs the preparation of shards. The default is all local cores.
     """
 
     def __init__(
-        self,
-        spec: DataSpec,
-        vocabulary: Vocabulary,
-        model_labels: Sequence[str] | None = None,
-        executor: Executor | None = None,
+        self, spec: DataSpec, vocabulary: Vocabulary, model: ModelDefaults, executor: Executor | None = None
     ) -> None:
         self.spec = spec
         self.vocabulary = vocabulary
-        self.preparer = Preparer(cache_folder(spec.cache_dir), spec.encoder(vocabulary), executor)
-        self.opener = Opener(spec, vocabulary, self.preparer)
-        self._model_labels = model_labels
+        self.model = model
+        self.builder = StoreBuilder(cache_folder(spec.cache_dir), spec.encoder(vocabulary), executor)
         self._splits: dict[str, Split | None] = {}
-        self._scored: dict[str, overlap.Scored] = {}
+        self._scored: dict[str, Scored] = {}
         self._run: Run | None = None
 
     def split(self, name: str) -> Split | None:
         """`train`, `validation` or `test`, or None if there is no such split."""
         if name not in self._splits:
-            split = self.opener.open(name)
-            if split is not None:
-                self._classes(split, strict=name != "test")
-                self._warn_of_templated_chat(split)
-            self._splits[name] = split
+            self._splits[name] = self.prepare(name)
         return self._splits[name]
+
+    def prepare(self, name: str) -> Split | None:
+        return prepare(self.spec, name, self.vocabulary, self.builder)
 
     def required_split(self, name: str) -> Split:
         split = self.split(name)
@@ -102,28 +96,33 @@ class Pipeline:
     def evaluation_loader(self, name: str, indices: np.ndarray, devices: int, placement: Placement) -> Loader:
         """These examples of a split, in their own order and always with the same draws."""
         split = self.required_split(name)
-        objective = self._objective(split, self.spec.written_metadata)
+        objective = self.objective(split, split.assembler(self.spec.written_metadata))
         order = WholeEpochOrder(self._measures(split, [objective]), indices, seed=None)
         text_tokens = split.table.total("text_tokens")
         run = Run(order, [StageShare(1.0, (1.0,))], RunSettings(devices=devices), self.spec.batch_size, text_tokens)
         return Loader(run, [objective], placement, Cursor())
 
-    def scored(self, name: str) -> overlap.Scored:
+    def scored(self, name: str) -> Scored:
         """The examples of `validation` or `test` that count in a score."""
         if name not in self._scored:
             split = self.required_split(name)
             if self.spec.unscored is not None or self.spec.source("train") is None or self.spec.order < 3:
-                self._scored[name] = overlap.without(split, (self.spec.unscored or {}).get(name, ()))
+                self._scored[name] = without_documents(split, (self.spec.unscored or {}).get(name, ()))
             else:
-                self._scored[name] = overlap.without_copies(split, self._seen_text(split))
+                self._scored[name] = without_copies(split, self._seen_text(split))
         return self._scored[name]
 
     def require_answers(self, name: str) -> None:
         """Refuse to score data that can only be predicted."""
-        split = self.required_split(name)
-        if isinstance(self.spec, PairedSpec):
-            checks.require_answers(split.sources, self.spec.fields().label)
-            self._classes(split, strict=True)
+        self.spec.require_answers(self.required_split(name).sources)
+
+    def held_out_shares(self) -> dict[str, float]:
+        """For each training source, the share of the range of hashes that is not trained on."""
+        if not self.spec.holds_out:
+            return {}
+        sources = built_sources(self.spec, "train", self.vocabulary, self.builder)
+        trained = choose_hold_out(self.spec, sources).trained
+        return {source.origin.name: share_below(hashes.low) for source, hashes in zip(sources, trained, strict=True)}
 
     def _seen_text(self, scored: Split) -> Split:
         """The training data. A model that trained on other text may have seen the files named for scoring, too."""
@@ -132,15 +131,19 @@ class Pipeline:
         if seen is None or scored.is_held_out or seen.digest == train.digests()["text"]:
             return train
         whole = dataclasses.replace(self.spec, validation=None, test=None, validation_fraction=0)
-        return Opener(whole, self.vocabulary, self.preparer).open("train") or train
+        builder = StoreBuilder(self.builder.cache, self.builder.encoder)
+        builder.share = self.builder.share
+        return prepare(whole, "train", self.vocabulary, builder) or train
 
-    def describe(self, trains: bool) -> DataDescription:
-        """What a model keeps of this data. Only if it `trains` on it does that need the training split."""
+    def describe(self) -> DataDescription:
+        """What a model keeps of this data. The training split is prepared for it only if the model is being trained."""
         spec = self.spec
         vocabulary = self.vocabulary
+        trains = self.model.stage == "fit" and spec.source("train") is not None
         own: dict[str, Any] = {"tokenizer_files": vocabulary.files, **spec.described(vocabulary)}
         return DataDescription(
             task=spec.task,
+            objective=spec.variant,
             vocab_size=vocabulary.size,
             added_tokens=vocabulary.markers,
             bos_id=vocabulary.bos_id,
@@ -151,10 +154,9 @@ class Pipeline:
             metadata=spec.written_metadata.to_dict(),
             custom_formats=[key for key in spec.metadata.keys if is_custom(key)],
             held_out=spec.validation_fraction if spec.holds_out else 0.0,
-            held_out_by_source=self.opener.held_out_shares() if trains else {},
+            held_out_by_source=self.held_out_shares() if trains else {},
             training_text=self.required_split("train").digests()["text"] if trains else "",
-            label_names=self.label_names,
-            labels_are_sorted=self._found_classes.order == "sorted",
+            adds_characters=bool(vocabulary.new_characters) or self.model.has_added_characters,
             new_characters=vocabulary.new_characters,
             settings={name: getattr(spec, name) for name in spec.passed_on},
             stage_metadata=[dict(stage.metadata) for stage in spec.stages or ()],
@@ -162,10 +164,7 @@ class Pipeline:
         )
 
     def fixed_settings(self) -> dict[str, Any]:
-        settings = self.spec.fixed_settings()
-        if isinstance(self.spec, ClassificationSpec):
-            return settings | {"data.labels": self.label_names}
-        return settings
+        return self.spec.fixed_settings()
 
     def identity(self, rows_per_step: int) -> dict[str, Any]:
         """All that decides the training batches, named for an error message."""
@@ -177,42 +176,13 @@ class Pipeline:
             **{f"the training data's {name}": digest for name, digest in digests.items()},
         }
 
-    @property
-    def label_names(self) -> list[str]:
-        return self._found_classes.names
-
-    @functools.cached_property
-    def _found_classes(self) -> labels.Classes:
-        return labels.find_classes(self.spec, self.opener, self._model_labels)
-
-    def _classes(self, split: Split, strict: bool) -> dict[str, int]:
-        spec = self.spec
-        if not isinstance(spec, ClassificationSpec) or spec.fields().numeric:
-            return {}
-        return labels.class_indices(split.sources, self._found_classes, strict)
-
-    def _warn_of_templated_chat(self, split: Split) -> None:
-        if type(self.spec) is not CausalSpec or split.is_held_out:
-            return
-        for source, origin in enumerate(split.origins):
-            indices = split.table.source_range(source)
-            stride = max(len(indices) // _CHUNKS_LOOKED_AT, 1)
-            sample = split.table[indices[::stride][:_CHUNKS_LOOKED_AT]]
-            marker = chat_marker([self.vocabulary.decode(tokens.tolist()) for tokens in split.table.text(sample)])
-            if marker is not None:
-                warnings.warn(
-                    f"{origin.setting} looks like conversations in a chat template: it has {marker!r}. As plain "
-                    "documents, their control tokens are split as text, and every turn is trained on. "
-                    "Give the messages to metalm.ChatDataModule instead.",
-                    stacklevel=1,
-                )
-
     @functools.cached_property
     def _training_objectives(self) -> list[Objective]:
         split = self.required_split("train")
         stages = self.spec.stage_settings()
         return [
-            self._objective(split, stage.metadata, stage.weights if self.spec.mixture else None) for stage in stages
+            self.objective(split, split.assembler(stage.metadata, stage.weights if self.spec.mixture else None))
+            for stage in stages
         ]
 
     @functools.cached_property
@@ -226,9 +196,8 @@ class Pipeline:
             return WholeEpochOrder(measures, np.arange(len(split)), spec.seed)
         return SourceOrder(measures, spec.seed, spec.order)
 
-    def _objective(self, split: Split, config: MetadataConfig, weights: Sequence[float] | None = None) -> Objective:
-        assembler = split.assembler(config, weights)
-        return self.spec.objective(assembler, self.vocabulary, self._classes(split, strict=False))
+    def objective(self, split: Split, assembler: Assembler) -> Objective:
+        return self.spec.objective(assembler, self.vocabulary)
 
     def _measures(self, split: Split, objectives: Sequence[Objective]) -> Measures:
         spec = self.spec
@@ -242,3 +211,138 @@ class Pipeline:
             buckets=spec.buckets,
             assemblers=() if is_matched else assemblers,
         )
+
+
+def characters_to_add(
+    spec: DataSpec, vocabulary: Vocabulary, executor: Executor | None, part: tuple[int, int] | None
+) -> list[str]:
+    """As `data.add_characters` asks. Nothing is read for a tokenizer that can write any text."""
+    is_asked_for = spec.order >= 3 if spec.add_characters is None else spec.add_characters
+    if not is_asked_for or not may_lack_characters(vocabulary):
+        return []
+    # Before order 3, neither metadata nor line breaks counted.
+    in_use = [stage.metadata for stage in spec.stage_settings()] if spec.order >= 3 else [MetadataConfig()]
+    formats = list({repr(format_settings(config)): config for config in in_use}.values())
+    if spec.text_uses == ("ignored", "ignored") and not any(config.keys or config.prefix_start for config in formats):
+        return []
+    whole_tokens = spec.whole_tokens(vocabulary)
+    origins = [_scanning(origin, spec, formats, whole_tokens) for origin in spec.origins("train")]
+    recipe = Recipe(
+        formats=formats,
+        matched=(),
+        policy=spec.policy(vocabulary, "train"),
+        hashes=HashRange(),
+        max_documents=spec.max_documents,
+        stop_at_bad_records=spec.on_bad_record == "error",
+    )
+    builder = StoreBuilder(cache_folder(spec.cache_dir), vocabulary, executor)
+    if part is not None:
+        # A job of an array needs every shard's characters. It reads its own share first, while the others read theirs.
+        builder.build_part(origins, recipe, *part)
+    shards = all_shards(builder.build(origins, recipe))
+    found = {character for shard in shards for character in shard.text.manifest(CharacterManifest).characters}
+    for text in (text for config in formats for text in _fixed_texts(config)):
+        for token in whole_tokens:
+            text = text.replace(token, "")
+        found.update(text, layout_in(text))
+    return [each for each in lacking_characters(vocabulary, found) if spec.order >= 3 or not each.isspace()]
+
+
+def _scanning(origin: Origin, spec: DataSpec, formats: list[MetadataConfig], whole_tokens: list[str]) -> Origin:
+    scanned = origin.corpus
+    corpus = CharacterCorpus(
+        source=scanned.source,
+        role=scanned.role,
+        options=scanned.options,
+        aligned=scanned.aligned,
+        # A shard's job carries this corpus, which must not bring all of the source along.
+        scanned=scanned if scanned.aligned else dataclasses.replace(scanned, source=[]),
+        uses=spec.text_uses,
+        formats=formats,
+        where=origin.where,
+        whole_tokens=whole_tokens,
+    )
+    return dataclasses.replace(origin, corpus=corpus)
+
+
+def _fixed_texts(config: MetadataConfig) -> list[str]:
+    """What a format writes between the labels and values of records."""
+    texts = [config.prefix_start, config.prefix_end] if config.keys or config.prefix_start else []
+    if len(config.keys) > 1:
+        texts.append(config.separator)
+    if config.suffix_keys:
+        texts.append(config.suffix_start)
+    if config.announce:
+        texts += [config.announce_markers.get(key, key) for key in config.keys]
+    return texts
+
+
+def preview(pipeline: Pipeline, name: str, settings: RunSettings, rows: int) -> Preview:
+    """A split's summary and first rows. A run without a length is taken to be one epoch."""
+    split = pipeline.required_split(name)
+    summary = split.summary()
+    if name == "train":
+        if not settings.has_length:
+            settings = dataclasses.replace(settings, max_epochs=1)
+        loader = pipeline.train_loader(settings, Placement(), Cursor())
+        summary |= _run_summary(split, loader.run)
+    else:
+        loader = pipeline.evaluation_loader(name, np.arange(len(split)), settings.devices, Placement())
+        if any(split.source_names):
+            for source, source_name in enumerate(split.source_names):
+                summary[f"set {source_name}"] = f"{split.table.total('text_tokens', source):,} text tokens"
+    summary |= _measured(loader, is_shuffled=name == "train")
+    batches = (loader.batch(step) for step in loader.run.steps(Cursor()))
+    shown = (row for batch in batches for row in batch_rows(batch, pipeline.vocabulary))
+    return Preview(name, summary, list(itertools.islice(shown, rows)))
+
+
+def _measured(loader: Loader, is_shuffled: bool) -> dict[str, Any]:
+    """Batch shapes and each kind of token's share, from a shuffled epoch's first steps or else evenly spread ones."""
+    steps = loader.run.planned_steps(0)
+    stride = 1 if is_shuffled else math.ceil(steps / _MEASURED_STEPS)
+    most = _MEASURED_STEPS
+    if len(loader.run.stage_starts) > 1:
+        # Past the end of a short run, all steps would be in its last stage.
+        most = min(most, loader.run.total_steps)
+    counts = np.zeros(len(Kind), np.int64)
+    shapes = []
+    for step in itertools.islice(loader.run.steps(Cursor()), 0, stride * most, stride):
+        shapes.append(step.rows.shape)
+        for part in range(loader.accumulation):
+            for _, kinds in sequences(loader.batch(step, part)):
+                counts += np.bincount(kinds.ravel(), minlength=len(Kind))
+    by_kind = counts / counts.sum()
+    shares = {"text": float(by_kind[Kind.TEXT])}
+    if counts[Kind.CONTEXT]:
+        shares["context"] = float(by_kind[Kind.CONTEXT])
+    shares["metadata"] = float(by_kind[[Kind.PREFIX, Kind.TAG, Kind.SUFFIX]].sum())
+    shares["start and end"] = float(by_kind[[Kind.BOS, Kind.EOS]].sum())
+    shares["padding"] = float(by_kind[Kind.PADDING])
+    listed_shapes = sorted(set(shapes))[:_LISTED_SHAPES]
+    return {
+        "steps_per_epoch": steps,
+        "shapes": " ".join("x".join(map(str, shape)) for shape in listed_shapes),
+        "share": shares,
+        "shares_measured_on": f"{len(shapes):,} of {steps:,} steps" if len(shapes) < steps else None,
+    }
+
+
+def _run_summary(split: Split, run: Run) -> dict[str, Any]:
+    """Each stage's steps, and each source's share of the run and how often it is gone through."""
+    stages = split.spec.stage_settings()
+    if not split.spec.mixture and len(stages) == 1:
+        return {}
+    edges = [*run.stage_starts, run.total_steps]
+    summary: dict[str, Any] = {"steps_in_the_run": run.total_steps}
+    taken = np.zeros(len(split.source_names))
+    for number, (stage, (first, stop)) in enumerate(zip(stages, itertools.pairwise(edges), strict=True)):
+        if len(stages) > 1:
+            summary[f"stage {number}"] = f"steps {first + 1:,} to {stop:,}" if stop > first else "no steps"
+        if split.spec.mixture:
+            taken += (stop - first) * run.tokens_per_step(number) * np.array(stage.weights)
+    for source, name in enumerate(split.spec.mixture or ()):
+        tokens = split.table.total("text_tokens", source)
+        share = taken[source] / taken.sum()
+        summary[f"source {name}"] = f"{tokens:,} text tokens, share {share:.1%}, repeats {taken[source] / tokens:,.3f}"
+    return summary

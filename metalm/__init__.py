@@ -22,15 +22,15 @@ if TYPE_CHECKING:
     from datamodules.metadata.document import Span as Span
     from datamodules.metadata.formats import MetadataFormat as MetadataFormat
     from datamodules.metadata.formats import register_format as register_format
-    from datamodules.metadata.render import render as render
-    from datamodules.modules.causal_lm import MetadataDataModule as MetadataDataModule
-    from datamodules.modules.chat import ChatDataModule as ChatDataModule
-    from datamodules.modules.classification import ClassificationDataModule as ClassificationDataModule
-    from datamodules.modules.masked_lm import MaskedLMDataModule as MaskedLMDataModule
-    from datamodules.modules.span_corruption import SpanCorruptionDataModule as SpanCorruptionDataModule
-    from datamodules.modules.text_to_text import TextToTextDataModule as TextToTextDataModule
-    from datamodules.sources.options import HubDataset as HubDataset
-    from datamodules.sources.options import ReadOptions as ReadOptions
+    from datamodules.metadata.formats import render as render
+    from datamodules.read.options import HubDataset as HubDataset
+    from datamodules.read.options import ReadOptions as ReadOptions
+    from datamodules.tasks.causal import MetadataDataModule as MetadataDataModule
+    from datamodules.tasks.chat.module import ChatDataModule as ChatDataModule
+    from datamodules.tasks.masked import MaskedLMDataModule as MaskedLMDataModule
+    from datamodules.tasks.pairs.classification import ClassificationDataModule as ClassificationDataModule
+    from datamodules.tasks.pairs.text_to_text import TextToTextDataModule as TextToTextDataModule
+    from datamodules.tasks.spans.module import SpanCorruptionDataModule as SpanCorruptionDataModule
     from lightning_modules.causal_lm import CausalLM as CausalLM
     from lightning_modules.masked_lm import MaskedLM as MaskedLM
     from lightning_modules.network.lora import Lora as Lora

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from lightning.pytorch.strategies import Strategy
 
 from datamodules.errors import MetalmError
-from datamodules.processes import end_with_parent
+from datamodules.store.executors import end_with_parent
 
 _PID_VARIABLE = "METALM_FIRST_RANK_PID"
 # Taken out of the environment, so that this process's own children do not mistake it for theirs.

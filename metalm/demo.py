@@ -14,7 +14,7 @@ import lightning as L
 from rich.console import Console
 
 from datamodules.metadata.config import MetadataConfig
-from datamodules.modules.causal_lm import MetadataDataModule
+from datamodules.tasks.causal import MetadataDataModule
 from lightning_modules.causal_lm import CausalLM
 from metalm.studies.comparison import compare
 from metalm.trainer import Trainer

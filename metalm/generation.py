@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from callbacks.generation import Writer
-from datamodules.chat.choosing import chat_template
 from datamodules.errors import MetalmError
 from datamodules.metadata.config import trained_format
-from datamodules.vocabulary import Vocabulary
+from datamodules.store.vocabulary import Vocabulary
+from datamodules.tasks.chat.prefix import chat_template
 from lightning_modules.causal_lm import CausalLM
 from metalm.models import open_model, stored_description
 

@@ -6,8 +6,8 @@ from typing import Any
 import metalm
 from datamodules.errors import MetalmError
 from datamodules.metadata.formats import is_custom
-from datamodules.preparation.local_copies import local_folder
 from datamodules.redaction import without_secrets
+from datamodules.store.cache import local_folder
 from lightning_modules.base import TaskModule
 from lightning_modules.network.opening import read_description
 from lightning_modules.training.checkpoint import own_part, read_index

@@ -8,8 +8,8 @@ import lightning as L
 from lightning.pytorch.utilities import rank_zero_info
 
 import metalm
+from datamodules.base import DataModule
 from datamodules.errors import MetalmError
-from datamodules.modules.base import DataModule
 from lightning_modules.base import TaskModule
 from lightning_modules.causal_lm import CausalLM
 from metalm.models import DATA_MODULES, open_model, stored_description

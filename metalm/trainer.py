@@ -17,8 +17,8 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from callbacks.checkpointing.io import use_atomic_io
 from callbacks.checkpointing.stop_signals import leave
+from datamodules.base import DataModule
 from datamodules.errors import MetalmError, require_at_least
-from datamodules.modules.base import DataModule
 from lightning_modules.base import TaskModule
 from lightning_modules.devices import strategy_traits, uses_whole_mesh
 from lightning_modules.lightning_internals import HookedTrainer, attached_trainer, start_method

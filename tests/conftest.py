@@ -14,7 +14,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from datamodules import pipeline
-from datamodules.planning import windows
+from datamodules.batching import streams
 from tests import tiny
 
 settings.register_profile(
@@ -54,14 +54,14 @@ def gpt2(tmp_path_factory):
 def large_source(monkeypatch):
     """Any source is planned as a large one is, a window at a time."""
     monkeypatch.setattr(pipeline, "MOST_PLANNED_WHOLE", 0)
-    monkeypatch.setattr(windows, "WINDOW", 64)
+    monkeypatch.setattr(streams, "WINDOW", 64)
 
 
 @pytest.fixture(params=["whole epoch", "windows"])
 def both_planners(request, monkeypatch):
     if request.param == "windows":
         request.getfixturevalue("large_source")
-        monkeypatch.setattr(windows, "WINDOW", 8)
+        monkeypatch.setattr(streams, "WINDOW", 8)
 
 
 @pytest.fixture(autouse=True)

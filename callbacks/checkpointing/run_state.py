@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from callbacks.token_budget import given_max_steps
 from datamodules.errors import MetalmError
-from datamodules.modules.trainer_view import token_budget
+from datamodules.trainer_view import token_budget
 from lightning_modules.lightning_internals import timer_seconds
 from lightning_modules.training.checkpoint import own_part
 

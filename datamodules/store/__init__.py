@@ -1,1 +1,1 @@
-"""Memory-mapped arrays that are built once and shared by ranks and workers."""
+"""Tokenise and cut each shard once, into memory-mapped arrays that ranks and workers share. Nothing imports torch."""

@@ -6,9 +6,9 @@ import json
 import os
 import shutil
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow
@@ -26,6 +26,10 @@ _MOST_MAPPED = 30_000  # Linux allows a process 65,530 mappings.
 _mapped: "collections.deque[weakref.ref[Store]]" = collections.deque()
 
 
+_MODULUS = 2**64
+Manifest = TypeVar("Manifest")
+
+
 class Store:
     """Read-only arrays, mapped when first used. It pickles as its path, so workers map the same pages."""
 
@@ -39,8 +43,9 @@ class Store:
         self.folder = folder
         self.digest: str = manifest["digest"]  # Of its arrays.
         self.made_from: list[str] = manifest["made_from"]  # The digests of the stores that its arrays point into.
-        self.facts: dict[str, Any] = manifest["facts"]
         self.lease: object = None  # Whatever keeps it from being removed, which then lives as long as it does.
+        self._recorded: dict[str, Any] = manifest["facts"]
+        self._manifests: dict[type, Any] = {}
         self._layout: dict[str, dict[str, Any]] = manifest["arrays"]
         self._arrays: dict[str, np.ndarray] = {}
 
@@ -51,6 +56,16 @@ class Store:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self.folder,)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._layout
+
+    def manifest(self, kind: type[Manifest]) -> Manifest:
+        """The record of this type that was given to `StoreWriter.record`."""
+        if kind not in self._manifests:
+            names = kind.__annotations__.keys() & self._recorded.keys()
+            self._manifests[kind] = kind(**{name: self._recorded[name] for name in names})
+        return self._manifests[kind]
 
     def length(self, name: str) -> int:
         return self._layout[name]["length"]
@@ -77,12 +92,12 @@ class Store:
 
 
 class StoreWriter:
-    """Appends to arrays on disk, so that memory does not grow with them. `facts` go into the manifest."""
+    """Appends to arrays on disk, so that memory does not grow with them. `metalm cache` lists it under `source`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, source: str) -> None:
         self.folder = folder
-        self.facts: dict[str, Any] = {}
         self.made_from: list[str] = []
+        self._recorded: dict[str, Any] = {"source": source}
         self._buffers: dict[str, bytearray] = {}
         self._layout: dict[str, dict[str, Any]] = {}
 
@@ -111,6 +126,10 @@ class StoreWriter:
         if items:
             self.append(name, np.concatenate(items, axis=None, dtype=dtype, casting="unsafe"), dtype)
 
+    def record(self, manifest: NamedTuple) -> None:
+        """Add a record of JSON values to the manifest. A store may have several, with different field names."""
+        self._recorded |= manifest._asdict()
+
     def finish(self) -> None:
         digest = xxhash.xxh3_128()
         with (self.folder / _ARRAYS).open("wb") as file:
@@ -127,7 +146,7 @@ class StoreWriter:
             "digest": digest.hexdigest(),
             "made_from": self.made_from,
             "arrays": self._layout,
-            "facts": self.facts,
+            "facts": self._recorded,
         }
         (self.folder / MANIFEST).write_text(json.dumps(manifest))
 
@@ -149,13 +168,60 @@ def find_store(folder: Path) -> Store | None:
 
 
 @contextlib.contextmanager
-def building(folder: Path) -> Iterator[StoreWriter]:
+def building(folder: Path, source: str = "") -> Iterator[StoreWriter]:
     """Write a store, in place of any that is damaged or out of date. The caller holds a lock that covers it."""
     if folder.exists():
         shutil.rmtree(folder)
     with atomic_write(folder, partial=f"{folder}{PARTIAL}") as partial:
         shutil.rmtree(partial, ignore_errors=True)  # What a killed build left.
         os.mkdir(partial)
-        writer = StoreWriter(Path(partial))
+        writer = StoreWriter(Path(partial), source)
         yield writer
         writer.finish()
+
+
+def stored_text(store: Store, name: str, document: int) -> str:
+    """An item that was written with `utf8`, such as a document's `reference` or `place`."""
+    return store.item(name, document).tobytes().decode()
+
+
+def utf8(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode(errors="replace"), np.uint8)
+
+
+def scramble(values: np.ndarray) -> np.ndarray:
+    """The SplitMix64 mixing function, on an array of uint64."""
+    state = values + np.uint64(0x9E3779B97F4A7C15)
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return state ^ (state >> np.uint64(31))
+
+
+class Checksum(NamedTuple):
+    """The sum of the scrambled values, and that sum weighted by position.
+
+    >>> Checksum().add([1, 2, 3]) == joined([Checksum().add([1]), Checksum().add([2, 3])]) != Checksum().add([2, 1, 3])
+    True
+    """
+
+    length: int = 0
+    total: int = 0
+    weighted: int = 0
+
+    def add(self, values: ArrayLike) -> "Checksum":
+        scrambled = scramble(np.asarray(values, np.uint64).ravel())
+        positions = np.arange(len(scrambled), dtype=np.uint64)
+        added = Checksum(length=len(scrambled), total=int(scrambled.sum()), weighted=int((scrambled * positions).sum()))
+        return joined([self, added])
+
+
+def joined(checksums: Iterable[Iterable[int]]) -> Checksum:
+    """The checksum of several sequences, end to end."""
+    whole = Checksum()
+    for length, total, weighted in checksums:
+        whole = Checksum(
+            length=whole.length + length,
+            total=(whole.total + total) % _MODULUS,
+            weighted=(whole.weighted + weighted + whole.length * total) % _MODULUS,
+        )
+    return whole

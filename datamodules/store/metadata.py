@@ -17,7 +17,7 @@ import dataclasses
 import functools
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,22 +26,87 @@ from datamodules.errors import RecordError
 from datamodules.metadata.config import MetadataConfig
 from datamodules.metadata.dates import AmbiguousDate, NoDate, date_order
 from datamodules.metadata.document import available_keys, find_value, read_document
-from datamodules.metadata.formats import format_of
-from datamodules.metadata.render import Tags, ordered_tags
-from datamodules.metadata.transforms import is_date
-from datamodules.metadata.where import Where, matches
-from datamodules.sources import Record
-from datamodules.sources.shards import Shard
-from datamodules.store.arrays import StoreWriter
-from datamodules.store.checksum import Checksum
-from datamodules.store.corpus import BadRecords
-from datamodules.store.pairs import utf8
-from datamodules.store.tags import NO_TAGS, TagEncoder, TagTokens, place
-from datamodules.store.text import Tokenised
+from datamodules.metadata.formats import Tags, format_of, ordered_tags
+from datamodules.metadata.transforms import Where, is_date, matches
+from datamodules.read.records import Record
+from datamodules.read.shards import Shard
+from datamodules.store.arrays import Checksum, StoreWriter, utf8
+from datamodules.store.text import BadRecords, FirstBadRecord, Tokenised
 from datamodules.store.tokenising import WINDOW_CHARACTERS, TextTokenizer
+
+_MAX_REMEMBERED = 100_000
 
 MISSING, GLOBAL, LOCAL = range(3)
 _MAX_LISTED_KEYS = 200
+
+
+class TagTokens(NamedTuple):
+    """One entry per tag token. Slot 2p follows text token p - 1, and slot 2p + 1 precedes text token p.
+
+    Both stand in the same gap, but a cut there sends them to different chunks.
+    """
+
+    tokens: np.ndarray
+    slots: np.ndarray
+    keys: np.ndarray
+
+
+NO_TAGS = TagTokens(np.empty(0, np.uint32), np.empty(0, np.uint32), np.empty(0, np.uint8))
+
+
+class TagEncoder:
+    """Most tags recur, so each is tokenised once."""
+
+    def __init__(self, tokenizer: TextTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._known: dict[str, bytes] = {}
+
+    def encode(self, documents: Iterable[Tags]) -> Mapping[str, bytes]:
+        """The tokens of these documents' tags, among others, as the bytes of uint32s."""
+        if len(self._known) > _MAX_REMEMBERED:
+            self._known = {}
+        texts = set().union(*(tags.texts.tolist() for tags in documents))
+        new = [text for text in texts if text not in self._known]
+        encoded = self._tokenizer.encoder.encode_markup(new, self._tokenizer.encode)
+        self._known.update(zip(new, (np.asarray(ids, np.uint32).tobytes() for ids in encoded), strict=True))
+        return self._known
+
+
+def place(tags: Tags, tokens_of: Mapping[str, bytes], ranges: np.ndarray) -> TagTokens:
+    """`ranges` are the text tokens' characters, [tokens, 2]. A span widens to whole tokens and characters."""
+    positions = _token_positions(tags.offsets, tags.closes, ranges)
+    order = np.argsort(positions, kind="stable")
+    # In the gap before text token p, a closing tag takes slot 2p and an opening one slot 2p + 1.
+    opens = ~tags.closes
+    slots = (2 * positions + opens)[order]
+    # A closing tag that follows an opening one in its gap takes that one's slot, so that their order survives.
+    slots = np.maximum.accumulate(slots)
+    encoded = list(map(tokens_of.__getitem__, tags.texts[order].tolist()))
+    lengths = np.fromiter(map(len, encoded), np.int64, len(encoded)) // np.dtype(np.uint32).itemsize
+    tokens = np.frombuffer(b"".join(encoded), np.uint32)
+    keys = tags.keys[order].astype(np.uint8)
+    return TagTokens(tokens, slots.astype(np.uint32).repeat(lengths), keys.repeat(lengths))
+
+
+def _token_positions(offsets: np.ndarray, closes: np.ndarray, ranges: np.ndarray) -> np.ndarray:
+    starts, ends = (np.maximum.accumulate(column) for column in ranges.T)
+    # Tokens that share a character form one group, and tags go only between groups.
+    gaps = np.concatenate([[0], np.flatnonzero(starts[1:] >= ends[:-1]) + 1, [len(ranges)]])
+    before = np.searchsorted(ends[gaps[1:] - 1], offsets, side="right")
+    after = np.searchsorted(starts[gaps[:-1]], offsets, side="left")
+    return gaps[np.where(closes, after, before)]
+
+
+class MetadataManifest(NamedTuple):
+    counts: dict[str, int]  # Of `documents`, `filtered_out` and `bad_records`.
+    first_bad: FirstBadRecord | None
+    coverage: dict[str, int]  # The documents that have each key.
+    checksums: Mapping[str, Sequence[int]]
+    labels: list[int]  # The distinct values that these documents have in the text store's array `label`.
+    keys_found: list[str]  # Some of the keys that the records could supply, for error messages.
+    date_orders: dict[str, list[str]]  # By field: the orders of day and month that its dates prove.
+    ambiguous_dates: dict[str, list[str]]  # By field: the place and the value of its first ambiguous date.
+    first_with_spans: list[str] | None  # The place and the key of the first local metadata.
 
 
 class _Rendered(NamedTuple):
@@ -152,17 +217,18 @@ class MetadataWriter:
         order = np.argsort(hashes, kind="stable")
         self._writer.append("sorted_hash", hashes[order], np.uint32)
         self._writer.append("hash_order", order, np.int32)
-        self._writer.facts |= {
-            "counts": dict(self._counts, bad_records=self._bad.count),
-            "first_bad": self._bad.first,
-            "coverage": self._coverage,
-            "checksums": self._checksums,
-            "labels": list(self._labels),
-            "keys_found": sorted(self._keys_found),
-            "date_orders": {key: sorted(orders) for key, orders in self._orders_found.items()},
-            "ambiguous_dates": self._ambiguous,
-            "first_with_spans": self._first_with_spans,
-        }
+        manifest = MetadataManifest(
+            counts=dict(self._counts, bad_records=self._bad.count),
+            first_bad=self._bad.first,
+            coverage=self._coverage,
+            checksums=self._checksums,
+            labels=list(self._labels),
+            keys_found=sorted(self._keys_found),
+            date_orders={key: sorted(orders) for key, orders in self._orders_found.items()},
+            ambiguous_dates=self._ambiguous,
+            first_with_spans=self._first_with_spans,
+        )
+        self._writer.record(manifest)
 
     def _filtered(self, block: Block) -> list[tuple[Tokenised, RecordError | None]]:
         """The documents that the filter keeps, and those that it fails on. It is tried once for each distinct value."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.errors import MetalmError
-from datamodules.preparation.cache import cache_folder
+from datamodules.store.cache import cache_folder
 from lightning_modules.network.embeddings import plain_name, resize, vocabulary_shapes, vocabulary_size
 from lightning_modules.network.lora import Adapters, Lora, peft_config
 from lightning_modules.network.new_weights import state_with_rows

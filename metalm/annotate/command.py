@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from datamodules.errors import MetalmError, RecordError
-from datamodules.sources import BadRecord, ReadOptions, Record, Source, read_records
+from datamodules.read.options import ReadOptions, Source
+from datamodules.read.reader import read_records
+from datamodules.read.records import BadRecord, Record
 from metalm.annotate.documents import Annotator, Document, Key
 from metalm.annotate.entities import EntityLabeller
 from metalm.annotate.output import json_lines

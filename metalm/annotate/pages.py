@@ -5,14 +5,12 @@ import os
 import re
 
 from datamodules.errors import MetalmError, log
-from datamodules.sources import BadRecord, ReadOptions, Record, Source
-from datamodules.sources.compression import decompressed
-from datamodules.sources.decoding import TextFile
-from datamodules.sources.extensions import format_by_extension
-from datamodules.sources.files import SourceFile, files_under, find_files, reading
-from datamodules.sources.formats.plain_text import read_plain_text
-from datamodules.sources.resolving import file_locations
-from datamodules.sources.walking import local_identity
+from datamodules.read.decoding import TextFile, decompressed
+from datamodules.read.files import SourceFile, files_under, find_files, local_identity, reading
+from datamodules.read.options import ReadOptions, Source, format_by_extension
+from datamodules.read.plain_text import read_plain_text
+from datamodules.read.reader import file_locations
+from datamodules.read.records import BadRecord, Record
 
 _PAGE = re.compile(r"\.x?html?(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
 _CHARSET = re.compile(rb"<meta[^<>]{0,200}charset\s*=\s*[\"']?\s*([\w\-]+)", re.IGNORECASE)

@@ -2,7 +2,8 @@
 
 from datamodules.errors import MetalmError
 from datamodules.metadata.urls import domain
-from datamodules.sources import BadRecord, read_records
+from datamodules.read.reader import read_records
+from datamodules.read.records import BadRecord
 
 _SITE_COLUMNS = ("domain", "site", "host", "url")
 _DESCRIPTION_COLUMNS = ("description", "website_description")

@@ -12,8 +12,8 @@ from jsonargparse import ArgumentError, ArgumentParser
 from rich.console import Console
 
 from datamodules.errors import MetalmError, printable, suggestion
+from datamodules.read.options import ReadOptions
 from datamodules.redaction import shareable, without_secrets
-from datamodules.sources import ReadOptions
 from metalm.accelerators.launchers import launched_nodes
 from metalm.cli.outputs import is_an_input, new_folder
 from metalm.evaluation import attribution, documents, tasks

@@ -4,8 +4,8 @@ import os
 
 import fsspec
 
-from datamodules.sources import ReadOptions, Source
-from datamodules.sources.resolving import source_files
+from datamodules.read.options import ReadOptions, Source
+from datamodules.read.reader import source_files
 
 
 def is_an_input(output: str, source: Source, options: ReadOptions) -> bool:

@@ -10,9 +10,9 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from rich.console import Console
 
 from callbacks.run_record import RunRecord
+from datamodules.batching.run import RunSettings
 from datamodules.errors import MetalmError, printable
-from datamodules.inspection import preview
-from datamodules.planning.run import RunSettings
+from datamodules.pipeline import preview
 from metalm.cli import stored
 from metalm.models import load_checkpoint
 from metalm.run_config.parser import RunConfig, add_checkpoint_option

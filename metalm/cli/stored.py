@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from datamodules.preparation.local_copies import local_folder
+from datamodules.store.cache import local_folder
 from lightning_modules.network.opening import read_description
 from lightning_modules.training.checkpoint import own_part, read_index
 from metalm.models import DATA_MODULES, MODULES

@@ -14,12 +14,13 @@ from rich.table import Table
 from rich.text import Text
 
 from datamodules.errors import MetalmError, printable
-from datamodules.preparation.cache import Entry, cache_folder, list_entries, remove_unused
+from datamodules.store.cache import Entry, cache_folder, list_entries, remove_unused
 
 
 def prepare(arguments: Sequence[str]) -> None:
-    from datamodules.preparation.executors import dask_executor
-    from datamodules.specs.base import SPLITS
+    from datamodules.spec import SPLITS
+    from datamodules.split import prepare_part
+    from datamodules.store.executors import dask_executor
     from metalm.run_config.parser import RunConfig, add_checkpoint_option
 
     def options(parser: Any) -> None:
@@ -36,7 +37,7 @@ def prepare(arguments: Sequence[str]) -> None:
     with dask_executor(scheduler) if scheduler else contextlib.nullcontext() as executor:
         pipeline = data.new_pipeline(executor, part)
         if part is not None:
-            pipeline.opener.prepare_part(*part)
+            prepare_part(pipeline.spec, pipeline.vocabulary, pipeline.builder, *part)
         else:
             for name in SPLITS:
                 split = pipeline.split(name)
@@ -44,8 +45,8 @@ def prepare(arguments: Sequence[str]) -> None:
                     print(f"{name}: {len(split):,} examples, {split.table.total('text_tokens'):,} text tokens.")
                     for note in split.notes():
                         _say(f"  {note}")
-    preparer = pipeline.preparer
-    _say(f"Tokenised {len(preparer.tokenised):,} of {len(preparer.shards):,} shards. They are in {preparer.cache}")
+    builder = pipeline.builder
+    _say(f"Tokenised {len(builder.tokenised):,} of {len(builder.shards):,} shards. They are in {builder.cache}")
 
 
 def _part(text: str) -> tuple[int, int]:

@@ -8,8 +8,8 @@ from typing import Any
 from lightning import LightningModule, Trainer
 
 from datamodules.errors import MetalmError
-from datamodules.examples.spans import Corruption
-from datamodules.vocabulary import Vocabulary
+from datamodules.store.vocabulary import Vocabulary
+from datamodules.tasks.spans.cutting import Corruption
 from lightning_modules.network.loading import load_model_config
 from lightning_modules.network.lora import Lora
 from metalm.accelerators.indices import device_indices

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from datamodules.errors import MetalmError, printable, require_at_least, suggestion
 from datamodules.metadata.formats import format_of
-from datamodules.sources import Source
+from datamodules.read.options import Source
 from lightning_modules.causal_lm import CausalLM
 from metalm.evaluation.documents import records_with_texts
 from metalm.evaluation.items import record_id

@@ -13,8 +13,10 @@ import pandas as pd
 from datamodules.errors import MetalmError, RecordError
 from datamodules.metadata.config import MetadataConfig, with_keys
 from datamodules.metadata.document import follow, read_document, read_text
-from datamodules.modules.causal_lm import MetadataDataModule
-from datamodules.sources import BadRecord, Record, Source, read_records
+from datamodules.read.options import Source
+from datamodules.read.reader import read_records
+from datamodules.read.records import BadRecord, Record
+from datamodules.tasks.causal import MetadataDataModule
 from lightning_modules.causal_lm import CausalLM
 from metalm.evaluation.losses import score_split
 from metalm.evaluation.scorer import BATCH_TOKENS, Scorer

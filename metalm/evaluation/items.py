@@ -10,7 +10,9 @@ import numpy as np
 
 from datamodules.errors import MetalmError, RecordError, require_at_least
 from datamodules.metadata.document import as_text
-from datamodules.sources import BadRecord, Source, read_records
+from datamodules.read.options import Source
+from datamodules.read.reader import read_records
+from datamodules.read.records import BadRecord
 
 _FIELDS = ("query", "choices", "gold", "answer", "sentence_good", "sentence_bad")
 _LAYOUTS = "`query`, `choices` and `gold`; `query` and `answer`; or `sentence_good` and `sentence_bad`"

@@ -11,7 +11,7 @@ import torch
 
 from datamodules.batches import IGNORE, ClassificationBatch, Seq2SeqBatch
 from datamodules.errors import MetalmError
-from datamodules.splits.split import Split
+from datamodules.split import Split
 from lightning_modules.base import TaskModule
 from lightning_modules.readback import readable
 from lightning_modules.sequence_classifier import SequenceClassifier

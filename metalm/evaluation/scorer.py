@@ -12,9 +12,9 @@ import numpy as np
 from datamodules.errors import MetalmError, RecordError, require_at_least
 from datamodules.metadata.config import MetadataConfig, trained_format
 from datamodules.metadata.document import read_document
-from datamodules.modules.causal_lm import MetadataDataModule
-from datamodules.prompts import opening_tokens
-from datamodules.vocabulary import Vocabulary
+from datamodules.store.vocabulary import Vocabulary
+from datamodules.tasks.causal import MetadataDataModule
+from datamodules.tasks.prompts import opening_tokens
 from lightning_modules.causal_lm import CausalLM
 from metalm.evaluation.running import Likelihoods, likelihoods
 from metalm.evaluation.trees import Request

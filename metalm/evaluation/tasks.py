@@ -10,8 +10,8 @@ import pandas as pd
 from scipy import stats
 
 from datamodules.errors import MetalmError
+from datamodules.read.options import Source
 from datamodules.redaction import shareable
-from datamodules.sources import Source
 from lightning_modules.causal_lm import CausalLM
 from metalm.evaluation.answers import Answers, answer_with
 from metalm.evaluation.items import read_task

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from datamodules.batches import IGNORE, BatchInfo, Kind, TokenBatch
-from datamodules.planning.packing import pack
+from datamodules.batching.packing import pack
 from lightning_modules.network.branches import BranchingBatch
 
 _SHORTEST_PACKED_ROW = 128

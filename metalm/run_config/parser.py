@@ -14,10 +14,10 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.optim import Optimizer
 
 import metalm
+from datamodules.base import DataModule
 from datamodules.errors import MetalmError
-from datamodules.modules.base import DataModule
-from datamodules.preparation.local_copies import local_folder
 from datamodules.redaction import without_secrets
+from datamodules.store.cache import local_folder
 from lightning_modules.base import TaskModule
 from lightning_modules.lightning_internals import UnseededCLI
 from lightning_modules.training.factories import OPTIMIZER_DEFAULTS

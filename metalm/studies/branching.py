@@ -8,9 +8,9 @@ import lightning as L
 
 from callbacks.checkpointing.io import AtomicCheckpointIO
 from callbacks.checkpointing.run_state import RunState
+from datamodules.base import StageStart
 from datamodules.description import SeenText
 from datamodules.errors import MetalmError
-from datamodules.modules.base import StageStart
 from lightning_modules.training.checkpoint import own_part, read_checkpoint
 from lightning_modules.training.setup_optimizers import schedule_for
 from metalm.studies.curves import CURVE_STATE

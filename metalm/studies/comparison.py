@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from datamodules.errors import MetalmError, printable, require_choice
 from datamodules.metadata.config import CONDITIONS, format_settings, with_keys
-from datamodules.modules.causal_lm import MetadataDataModule
+from datamodules.tasks.causal import MetadataDataModule
 from lightning_modules.base import TaskModule
 from metalm.evaluation.losses import POSITION_BANDS, Scores, score_split
 from metalm.models import open_model, stored_description

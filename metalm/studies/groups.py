@@ -12,7 +12,7 @@ from datamodules.metadata.config import MetadataConfig
 from datamodules.metadata.dates import AmbiguousDate
 from datamodules.metadata.document import as_text, available_keys, find_value, follow
 from datamodules.metadata.transforms import transformed
-from datamodules.splits.split import Split
+from datamodules.split import Split
 
 SET = "set"  # The column that names a document's source, where a split has several.
 _NONE = "(none)"

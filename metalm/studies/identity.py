@@ -13,8 +13,8 @@ from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, GradientA
 
 from datamodules.errors import MetalmError
 from datamodules.metadata.config import without_misspellings
-from datamodules.preparation.local_copies import local_folder
 from datamodules.redaction import without_secrets
+from datamodules.store.cache import local_folder
 from lightning_modules.network.peft_folders import files_digest
 from lightning_modules.training.factories import OPTIMIZER_DEFAULTS
 from lightning_modules.training.same_run import may_have_moved

@@ -10,11 +10,9 @@ import pandas as pd
 
 from datamodules.errors import MetalmError
 from datamodules.metadata.config import MetadataConfig
-from datamodules.modules.causal_lm import MetadataDataModule
-from datamodules.modules.classification import ClassificationDataModule
-from datamodules.specs.base import ORDER
-from datamodules.specs.documents import CausalSpec
-from datamodules.specs.paired import ClassificationSpec
+from datamodules.spec import ORDER
+from datamodules.tasks.causal import DocumentSpec, MetadataDataModule
+from datamodules.tasks.pairs.classification import ClassificationDataModule, ClassificationSpec
 from metalm.studies.arms import Arms
 from metalm.studies.groups import document_frame
 from metalm.studies.run_folder import RunFolder
@@ -47,7 +45,7 @@ class MatchedData:
     @property
     def scored_shares(self) -> dict[str, float]:
         """The part of each training source that is the validation data."""
-        shares = self.common.pipeline.opener.held_out_shares()
+        shares = self.common.pipeline.held_out_shares()
         return {name: min(share, self.common.validation_fraction) for name, share in shares.items()}
 
     def document_frames(self, by: Sequence[str], id_field: str | None) -> dict[str, pd.DataFrame]:
@@ -167,7 +165,7 @@ def _with_scoring(
     # Every document's loss is stored. The report leaves out those that are trained on, which depends on the arms.
     changes: dict[str, Any] = {"seed": 0, "stages": None, "matched_with": list(formats.values()), "unscored": {}}
     changes["seq_len"] = min(data.seq_len for data in own.values())
-    cuts = {(data.long_documents, data.min_last_chunk) for data in own.values() if isinstance(data.spec, CausalSpec)}
+    cuts = {(data.long_documents, data.min_last_chunk) for data in own.values() if isinstance(data.spec, DocumentSpec)}
     if len(cuts) > 1:
         changes |= {"long_documents": "chunk", "min_last_chunk": 0}
     common = own[arms.baseline].replace(**changes)

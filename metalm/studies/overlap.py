@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from datamodules.errors import MetalmError
-from datamodules.splits.overlap import trained_copies
-from datamodules.splits.split import Split
+from datamodules.split import Split, trained_copies
 from metalm.studies.matching import MatchedData
 
 

@@ -20,7 +20,7 @@ import fsspec
 from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules.errors import MetalmError
-from datamodules.preparation.executors import dask_client
+from datamodules.store.executors import dask_client
 
 _LINES_SHOWN = 12
 

@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from datamodules.modules.base import DataModule
-from datamodules.modules.display import overview
+from datamodules.base import DataModule
 from datamodules.redaction import shareable
+from datamodules.settings import overview
 
 _LONGEST_SETTING = 400
 

@@ -15,11 +15,12 @@ from datamodules.errors import RecordError, require_at_least
 from datamodules.metadata.config import MetadataConfig
 from datamodules.metadata.dates import AmbiguousDate
 from datamodules.metadata.document import find_value
-from datamodules.metadata.where import matches
-from datamodules.preparation.preparer import Origin
-from datamodules.sources import Record, read_records
-from datamodules.sources.shards import digest_of, list_shards
-from datamodules.specs.base import DataSpec
+from datamodules.metadata.transforms import matches
+from datamodules.read.reader import read_records
+from datamodules.read.records import Record
+from datamodules.read.shards import digest_of, list_shards
+from datamodules.spec import DataSpec
+from datamodules.store.builder import Origin
 from metalm.storage import explaining_disks
 
 _END = "<|endoftext|>"

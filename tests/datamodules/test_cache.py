@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from datamodules.preparation.cache import list_entries, remove_unused
-from datamodules.preparation.tasks import ShardTask
-from datamodules.sources import shards
+from datamodules.read import shards
 from datamodules.store.arrays import Store, building
+from datamodules.store.cache import list_entries, remove_unused
+from datamodules.store.jobs import ShardJob
 from tests import tiny
 from tests.batches import data_module
 
@@ -90,7 +90,7 @@ def test_ctrl_c_says_one_line_and_leaves_no_partial_store(files, monkeypatch, ca
     def interrupted(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(ShardTask, "_read", interrupted)
+    monkeypatch.setattr(ShardJob, "_read", interrupted)
     with caplog.at_level(logging.INFO, "lightning.pytorch"), pytest.raises(KeyboardInterrupt):
         data_module(files, cache_dir=CACHE).setup()
     assert caplog.messages == ["Interrupted. The shards that were finished are kept."]

@@ -12,15 +12,15 @@ import fsspec
 import pytest
 
 from datamodules.batches import Kind
-from datamodules.preparation import tasks
-from datamodules.sources import shards, splitting
-from datamodules.sources.files import SourceFile, Stamp
+from datamodules.read import shards
+from datamodules.read.files import SourceFile, Stamp
+from datamodules.store import jobs
 from metalm import MetalmError, TextToTextDataModule
 from tests import tiny, tiny_tasks
 from tests.batches import data_module, epoch_chunks
 
 # Just before one of these is called, a file may change. Among them they cover every gap in a preparation.
-MOMENTS = [(tasks, "divide"), (tasks, "building"), (shards, "read_file"), (tasks, "Block"), (tasks, "build_examples")]
+MOMENTS = [(jobs, "divide"), (jobs, "building"), (shards, "read_file"), (jobs, "Block"), (jobs, "build_examples")]
 
 
 def trained_on(source, keys=(), **options):
@@ -112,7 +112,7 @@ def changing_at(moments, corpus):
 def test_files_that_change_before_during_or_after_a_preparation_never_give_stale_text(seed, monkeypatch):
     rng = random.Random(seed)
     if seed % 3 == 1:
-        monkeypatch.setattr(splitting, "PART_BYTES", 150)
+        monkeypatch.setattr(shards, "PART_BYTES", 150)
     if seed % 3 == 2:
         monkeypatch.setattr(shards, "_FILES_IN_A_GROUP", 2)
     corpus = Corpus(rng)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules.batches import Kind
-from datamodules.planning.packing import choose_shapes, pack
+from datamodules.batching.packing import choose_shapes, pack
 from metalm import MetalmError
 from tests import tiny
 from tests.batches import chunks_of, data_module, epoch_batches, epoch_chunks, span

@@ -308,7 +308,7 @@ def test_another_key_tokenises_no_conversation_again():
     examples(data)
     other = data.replace(metadata={"keys": ["url"], "special_tokens": ["<go>"]})
     assert len(examples(other)) == 5
-    assert data.pipeline.preparer.tokenised and not other.pipeline.preparer.tokenised
+    assert data.pipeline.builder.tokenised and not other.pipeline.builder.tokenised
 
 
 def test_conversations_given_as_documents_are_pointed_to_the_chat_module():

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamodules.examples.table import ExampleTable
-from datamodules.planning import windows
-from datamodules.planning.permutation import ROUNDS, permuted
-from datamodules.planning.streams import SourceOrder
+from datamodules.batching import streams
+from datamodules.batching.draws import ROUNDS, permuted
+from datamodules.batching.streams import SourceOrder
+from datamodules.store.examples import ExampleTable
 from tests import tiny
 from tests.batches import data_module, epoch_batches
 
@@ -64,7 +64,7 @@ def test_no_example_is_left_out_however_the_tokens_fall_into_windows(seed):
 
 
 def test_an_epoch_that_was_estimated_too_short_ends_with_a_wider_step(monkeypatch):
-    monkeypatch.setattr(windows, "_MARGIN_IN_STANDARD_ERRORS", -30)
+    monkeypatch.setattr(streams, "_MARGIN_IN_STANDARD_ERRORS", -30)
     data = module()
     *usual, last = data.train_dataloader()
     seen = sorted(index for batch in examples([*usual, last]) for index in batch)

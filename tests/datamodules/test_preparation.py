@@ -17,11 +17,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules.batches import Kind
-from datamodules.encoder import Encoder
-from datamodules.sources import splitting
+from datamodules.read import shards as sharding
 from datamodules.store import tokenising
 from datamodules.store.text import TextWriter
-from datamodules.vocabulary import Vocabulary
+from datamodules.store.tokenising import Encoder
+from datamodules.store.vocabulary import Vocabulary
 from metalm import MetalmError
 from metalm.cli.main import main
 from tests import tiny, tiny_tasks
@@ -113,20 +113,20 @@ def test_a_large_file_is_split_and_gives_the_same_batches(kind, monkeypatch):
         frame.to_parquet(name, row_group_size=25)
     else:
         frame.to_csv(name, index=False, sep="," if kind == "csv" else "\t", quoting=csv.QUOTE_MINIMAL)
-    monkeypatch.setattr(splitting, "PART_BYTES", 2000)
+    monkeypatch.setattr(sharding, "PART_BYTES", 2000)
     assert batches(name, ["title"], cache_dir="cache") == batches(records, ["title"])
     assert len(list(Path("cache").glob("*-text"))) > 3
 
 
 def test_an_error_in_a_part_names_the_line_of_the_file(monkeypatch):
-    monkeypatch.setattr(splitting, "PART_BYTES", 2000)
+    monkeypatch.setattr(sharding, "PART_BYTES", 2000)
     tiny.write_jsonl(Path("all.jsonl"), [*tiny.records(100), {"txt": "a"}, *tiny.records(5)])
     with pytest.raises(MetalmError, match=r"all\.jsonl, line 101: there is no field 'text'"):
         data_module("all.jsonl").setup()
 
 
 def test_appending_to_a_large_file_costs_only_its_last_part(monkeypatch, tokenised):
-    monkeypatch.setattr(splitting, "PART_BYTES", 2000)
+    monkeypatch.setattr(sharding, "PART_BYTES", 2000)
     data_module(tiny.write_jsonl(Path("all.jsonl"), tiny.records(100)), cache_dir="cache").setup()
     data_module(tiny.write_jsonl(Path("all.jsonl"), tiny.records(101)), cache_dir="cache").setup()
     assert 100 < len(tokenised) < 130

@@ -6,9 +6,8 @@ import tracemalloc
 import pytest
 
 from datamodules.batches import Kind
-from datamodules.examples import building
-from datamodules.planning import whole_epoch
-from datamodules.store import corpus
+from datamodules.batching import packing
+from datamodules.store import cutting, text
 from metalm import MetalmError
 from tests import tiny
 from tests.batches import data_module, epoch_chunks, span
@@ -29,9 +28,9 @@ def test_a_loader_pickles_as_paths_and_not_as_tokens():
 
 
 def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "_BLOCK_CHARACTERS", 20_000)
-    monkeypatch.setattr(building, "_BLOCK", 100)
-    monkeypatch.setattr(whole_epoch, "_BLOCK", 100)
+    monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 20_000)
+    monkeypatch.setattr(cutting, "_BLOCK", 100)
+    monkeypatch.setattr(packing, "_BLOCK", 100)
     peaks = []
     for count in (200, 200, 700):  # The first run pays for imports.
         path = tiny.write_jsonl(tmp_path / f"{len(peaks)}.jsonl", tiny.records(count, len(peaks), 1000))

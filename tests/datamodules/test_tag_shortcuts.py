@@ -8,7 +8,7 @@ from tokenizers import normalizers
 from datamodules.errors import RecordError
 from datamodules.metadata import document, formats
 from datamodules.store.tokenising import TextTokenizer
-from datamodules.vocabulary import Vocabulary
+from datamodules.store.vocabulary import Vocabulary
 from metalm import MetadataConfig, render
 from tests import tiny, tiny_tasks
 from tests.batches import span

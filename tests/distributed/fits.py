@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.callbacks import Callback
 
 import metalm
-from datamodules.preparation import tasks
+from datamodules.store import jobs
 from lightning_modules.network.lora import Lora
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -48,7 +48,7 @@ def fit(
     runner = (make_trainer or metalm.Trainer)(**settings)
     with runner.init_module() if deferred else contextlib.nullcontext():
         module = getattr(metalm, task[0])(**{"learning_rate": LEARNING_RATE, "warmup_steps": 0} | model | adapters)
-    with mock.patch.object(tasks, "building", wraps=tasks.building) as build:
+    with mock.patch.object(jobs, "building", wraps=jobs.building) as build:
         runner.fit(module, data_module, ckpt_path=resume)
     state = runner.strategy.lightning_module_state_dict()
     result = witness.seen | {

@@ -9,7 +9,7 @@ from lightning.pytorch.loops import _TrainingEpochLoop
 
 import metalm
 from callbacks.checkpointing import shard_writer
-from datamodules.preparation.tasks import ShardTask
+from datamodules.store.jobs import ShardJob
 from lightning_modules.training.checkpoint import read_checkpoint
 from metalm import Checkpoints
 from metalm.reports.report import Report
@@ -20,7 +20,7 @@ from tests import tiny
 from tests.faults import runs
 from tests.metalm.studies.corpora import documents_file
 
-TOKENISING = {"tokenising": (ShardTask, "run")}
+TOKENISING = {"tokenising": (ShardJob, "run")}
 TRAINING = {"training": (_TrainingEpochLoop, "advance"), "saving": (Checkpoints, "_save")}
 
 

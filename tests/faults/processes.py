@@ -17,7 +17,7 @@ _CONTEXT.set_forkserver_preload(
         "metalm.cli.runs",
         "metalm.accelerators.fsdp",
         "lightning_modules.causal_lm",
-        "datamodules.modules.causal_lm",
+        "datamodules.tasks.causal",
         "transformers.models.gpt2.modeling_gpt2",
         "torch.utils.tensorboard",
         "torch._dynamo",

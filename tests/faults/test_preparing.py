@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from datamodules.preparation import executors
+from datamodules.store import executors
 from metalm.cli.main import main
 from tests import tiny
 from tests.batches import tagged_records
@@ -58,7 +58,7 @@ def test_a_killed_script_leaves_no_workers_and_its_finished_shards_are_kept(expe
     # It has no `__main__` guard, as a notebook has none.
     Path("script.py").write_text(
         "import loky, metalm\n"
-        "from datamodules.preparation import executors\n"
+        "from datamodules.store import executors\n"
         "executors.WORKERS_FROM_BYTES = 0\n"
         "loky.cpu_count = lambda: 2\n"
         "metadata = {'keys': ['title', 'html']}\n"
@@ -80,7 +80,7 @@ def test_a_killed_script_leaves_no_workers_and_its_finished_shards_are_kept(expe
 def test_ctrl_c_among_workers_prints_one_line(expected, gpt2):
     Path("script.py").write_text(
         "import loky, signal, sys\n"
-        "from datamodules.preparation import executors\n"
+        "from datamodules.store import executors\n"
         "from metalm.cli.main import main\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.\n"
         "executors.is_worth_workers = lambda sizes: True\n"
@@ -100,7 +100,7 @@ def test_dask_builds_the_same_stores_though_a_worker_is_killed(expected, gpt2, m
 
     from distributed import Client
 
-    from datamodules.preparation.tasks import ShardTask
+    from datamodules.store.jobs import ShardJob
 
     # With any other host, or a dashboard, Dask looks for a route to a public address.
     local = [
@@ -130,7 +130,7 @@ def test_dask_builds_the_same_stores_though_a_worker_is_killed(expected, gpt2, m
             return finished()
 
         killed = killer.submit(kill_midway)
-        monkeypatch.setattr(ShardTask, "_tokenise", None)  # Nothing may be done in this process.
+        monkeypatch.setattr(ShardJob, "_tokenise", None)  # Nothing may be done in this process.
         prepare(gpt2, "--data.cache_dir=cache", f"--scheduler={address}")
     assert len(killed.result()) < SHARDS
     assert finished().items() >= killed.result().items()

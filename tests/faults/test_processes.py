@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from datamodules.preparation import cache, tasks
+from datamodules.store import cache, jobs
 from metalm import Checkpoints, dead_processes
 from metalm.cli.main import main
 from tests import tiny
@@ -132,7 +132,7 @@ def test_a_full_disk_while_tokenising_is_named_and_leaves_no_store():
 
 def build_slowly():
     """The first to hold the lock keeps it until the other has looked for the store and not found it."""
-    build, lock = tasks.building, cache.FileLock
+    build, lock = jobs.building, cache.FileLock
 
     def noted_lock(path, **options):
         if path.parent.name == "locks":
@@ -145,7 +145,7 @@ def build_slowly():
         print(f"Building {folder.name}")
         return build(folder)
 
-    tasks.building, cache.FileLock = slow_build, noted_lock
+    jobs.building, cache.FileLock = slow_build, noted_lock
     fit(data=partial(documents, cache_dir="cache"), run_name=str(os.getpid()))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from datamodules.errors import MetalmError
-from datamodules.sources import read_records
+from datamodules.read.reader import read_records
 from metalm.annotate.command import annotate
 from metalm.annotate.entities import Labelled, group_entities
 from tests.datamodules.sources.reading import save

@@ -118,8 +118,8 @@ def test_the_stock_trainer_resumes_exactly_from_the_stock_callback(unbroken):
 
 
 def test_resuming_at_step_100_000_makes_no_batch_that_it_does_not_train_on(unbroken, monkeypatch):
-    from datamodules.objectives.causal import CausalObjective
-    from datamodules.planning import whole_epoch
+    from datamodules.batching import packing
+    from datamodules.tasks.causal import CausalObjective
 
     checkpoint = runs.load(3, unbroken[2])
     checkpoint["global_step"] = 100_000
@@ -128,7 +128,7 @@ def test_resuming_at_step_100_000_makes_no_batch_that_it_does_not_train_on(unbro
     checkpoint["MetadataDataModule"]["position"] = [20_000, 2]
     torch.save(checkpoint, "late.ckpt")
     calls = []
-    for owner, name in ((CausalObjective, "collate"), (whole_epoch, "plan_epoch")):
+    for owner, name in ((CausalObjective, "collate"), (packing, "plan_epoch")):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, name=name, real=real: calls.append(name) or real(*a))
     fit(Diary(), ckpt_path="late.ckpt", max_steps=100_001, limit_val_batches=0)

@@ -9,8 +9,8 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.loggers import CSVLogger
 
 import metalm
-from datamodules.planning import run as planning
-from datamodules.planning import whole_epoch
+from datamodules.batching import packing
+from datamodules.batching import run as planning
 from tests import tiny, tiny_tasks
 from tests.batches import data_module
 from tests.faults import runs
@@ -157,8 +157,8 @@ def test_overfitting_repeats_its_batches():
 
 
 def test_a_short_run_plans_only_the_epochs_that_it_needs(monkeypatch):
-    plans, real = [], whole_epoch.plan_epoch
-    monkeypatch.setattr(whole_epoch, "plan_epoch", lambda *arguments: plans.append(1) or real(*arguments))
+    plans, real = [], packing.plan_epoch
+    monkeypatch.setattr(packing, "plan_epoch", lambda *arguments: plans.append(1) or real(*arguments))
     fit(max_steps=2, max_epochs=100, limit_val_batches=0)
     assert len(plans) == 1
 

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from datamodules.sources import web
+from datamodules.read import web
 from tests.remote.servers import Hub, Site, serving
 
 

@@ -9,7 +9,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import metalm
-from datamodules.preparation.local_copies import local_folder
+from datamodules.store.cache import local_folder
 from metalm.cli.main import main
 from tests import tiny
 from tests.faults import runs

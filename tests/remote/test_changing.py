@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from datamodules.sources import shards
+from datamodules.read import shards
 from metalm import MetalmError
 from tests.batches import data_module
 from tests.datamodules.test_changing_files import lines, trained_on

@@ -10,8 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from datamodules.errors import MetalmError
-from datamodules.sources import ReadOptions, web
-from datamodules.sources.shards import list_shards
+from datamodules.read import web
+from datamodules.read.options import ReadOptions
+from datamodules.read.shards import list_shards
 from tests.datamodules.sources.reading import texts
 from tests.datamodules.sources.test_sources import fingerprint
 from tests.faults import runs

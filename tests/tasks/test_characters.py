@@ -9,7 +9,7 @@ import transformers
 
 import metalm
 from datamodules.batches import IGNORE
-from datamodules.store.character_corpus import CharacterCorpus
+from datamodules.store.characters import CharacterCorpus
 from metalm import MetalmError, Seq2SeqLM, TextToTextDataModule
 from tests import tiny, tiny_tasks
 from tests.conformance.architectures import LANGUAGES, tokenizer

@@ -10,8 +10,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import metalm
 from callbacks.generation import Writer
-from datamodules.chat.choosing import chat_template
 from datamodules.errors import printable
+from datamodules.tasks.chat.prefix import chat_template
 from metalm.cli.main import main
 from metalm.studies.findings import Findings
 from tests import tiny, tiny_chat, tiny_tasks

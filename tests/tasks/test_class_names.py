@@ -5,7 +5,7 @@ import dataclasses
 import datasets
 import pytest
 
-from datamodules.store.pairs import stored_text
+from datamodules.store.arrays import stored_text
 from metalm import ClassificationDataModule, HubDataset, MetalmError, SequenceClassifier, TextToTextDataModule
 from tests import tiny_tasks
 from tests.training import trainer

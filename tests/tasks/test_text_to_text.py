@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import metalm
-from datamodules.store.paired_corpus import parse_template
+from datamodules.tasks.pairs.corpus import parse_template
 from lightning_modules import devices
 from lightning_modules.training.text_metrics import TargetMetrics
 from metalm import MetadataConfig, MetalmError, Seq2SeqLM, TextToTextDataModule

@@ -6,7 +6,7 @@ import os
 import torch
 
 from datamodules.errors import MetalmError, missing_extra
-from datamodules.preparation.cache import cache_folder
+from datamodules.store.cache import cache_folder
 from lightning_modules.devices import count_tpu_chips, skip_metadata_server, torch_xla_is_installed
 
 _SEVERAL_HOSTS = "This TPU slice spans several hosts, which is not supported. Use a slice with one host."

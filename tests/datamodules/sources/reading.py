@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from datamodules.sources import BadRecord, ReadOptions, read_records
+from datamodules.read.options import ReadOptions
+from datamodules.read.reader import read_records
+from datamodules.read.records import BadRecord
 
 
 def save(name, content):

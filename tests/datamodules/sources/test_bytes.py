@@ -9,7 +9,8 @@ import pytest
 import zstandard
 
 from datamodules.errors import MetalmError
-from datamodules.sources import BadRecord, ReadOptions
+from datamodules.read.options import ReadOptions
+from datamodules.read.records import BadRecord
 from tests.datamodules.sources.reading import records, rows
 
 TEXT = "It’s a café in Zürich"

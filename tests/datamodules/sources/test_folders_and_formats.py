@@ -10,8 +10,9 @@ import pyarrow.feather
 import pytest
 
 from datamodules.errors import MetalmError
-from datamodules.sources import BadRecord, read_records
-from datamodules.sources.formats import crawls
+from datamodules.read import plain_text
+from datamodules.read.reader import read_records
+from datamodules.read.records import BadRecord
 from metalm.annotate.command import annotate
 from tests.datamodules.sources.reading import records, rows, save, texts
 
@@ -83,7 +84,7 @@ def test_a_wet_record_that_is_cut_short_damaged_or_too_large_is_named(monkeypatc
     with pytest.raises(MetalmError, match="record 2: the file ends within"):
         records("a.wet", b"".join(WET)[:-8])
     assert isinstance(records("a.wet", crawl_record("conversion", b"\xff"))[0], BadRecord)
-    monkeypatch.setattr(crawls, "MAX_RECORD_CHARACTERS", 5)
+    monkeypatch.setattr(plain_text, "MAX_RECORD_CHARACTERS", 5)
     with pytest.raises(MetalmError, match="record 2: the record is over the limit"):
         records("a.wet", b"".join(WET))
 

@@ -7,8 +7,9 @@ import pytest
 import zstandard
 
 from datamodules.errors import MetalmError
-from datamodules.sources import BadRecord, Record, read_records
-from datamodules.sources.formats import json_files, parquet
+from datamodules.read import json_files, parquet
+from datamodules.read.reader import read_records
+from datamodules.read.records import BadRecord, Record
 from tests.datamodules.sources.reading import records, rows, save
 
 

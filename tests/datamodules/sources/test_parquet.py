@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from datamodules.errors import MetalmError
-from datamodules.sources import read_records
+from datamodules.read.reader import read_records
 from metalm import MetadataDataModule
 from metalm.annotate.command import annotate
 from tests import tiny

@@ -16,8 +16,11 @@ import pytest
 from jsonargparse import ArgumentParser
 
 from datamodules.errors import MetalmError
-from datamodules.sources import BadRecord, HubDataset, ReadOptions, Record, Source, files, read_records
-from datamodules.sources.shards import list_shards
+from datamodules.read import files
+from datamodules.read.options import HubDataset, ReadOptions, Source
+from datamodules.read.reader import read_records
+from datamodules.read.records import BadRecord, Record
+from datamodules.read.shards import list_shards
 from tests.datamodules.sources.reading import save, texts
 
 
@@ -171,5 +174,5 @@ def test_a_source_survives_the_command_line_and_a_printed_config(argument, sourc
 
 
 def test_importing_the_readers_loads_no_heavy_library():
-    code = "import sys, datamodules.sources; sys.exit(bool({'datasets', 'pyarrow', 'torch'} & set(sys.modules)))"
+    code = "import sys, datamodules.read.reader; sys.exit(bool({'datasets', 'pyarrow', 'torch'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from datamodules.errors import MetalmError
-from datamodules.sources import BadRecord, Record, read_records, splitting
-from datamodules.sources.files import SourceFile
-from datamodules.sources.options import CorpusOptions, ReadOptions
-from datamodules.sources.reader import read_file
+from datamodules.read import shards
+from datamodules.read.files import SourceFile
+from datamodules.read.options import CorpusOptions, ReadOptions
+from datamodules.read.reader import read_file, read_records
+from datamodules.read.records import BadRecord, Record
 from tests.datamodules.sources.reading import records, rows, save
 
 ROWS = [{"text": "Tide, rain; gulls", "source_url": "007"}, {"text": "NA", "source_url": ""}]
@@ -98,10 +99,10 @@ def test_a_quoted_cell_among_literal_ones_is_a_bad_record():
 
 
 def test_a_large_tsv_is_divided_between_its_rows_and_loses_none(monkeypatch):
-    monkeypatch.setattr(splitting, "PART_BYTES", 200)
+    monkeypatch.setattr(shards, "PART_BYTES", 200)
     written = [text for number in range(60) for text in (f"ferry {number}\nleft\nat dawn", f"Total {number}")]
     file = SourceFile("a.tsv", save("a.tsv", pd.DataFrame({"text": written, "n": 1}).to_csv(sep="\t", index=False)))
-    parts = [division.part for division in splitting.line_parts(file, ReadOptions(), ["text"])]
+    parts = [division.part for division in shards.line_parts(file, ReadOptions(), ["text"])]
     found = [record.fields["text"] for part in parts for record in read_file(file, ReadOptions(), ["text"], part)]
     assert len(parts) > 5 and found == written
 

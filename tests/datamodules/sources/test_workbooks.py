@@ -4,7 +4,8 @@ import openpyxl
 import pytest
 
 from datamodules.errors import MetalmError
-from datamodules.sources import ReadOptions, read_records
+from datamodules.read.options import ReadOptions
+from datamodules.read.reader import read_records
 from tests.datamodules.sources.reading import rows
 
 MARCH = [["text", "label"], ["the ferry", 1]]

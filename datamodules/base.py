@@ -1,0 +1,417 @@
+"""The Lightning shell around a pipeline: it reads the Trainer, hands out loaders, and keeps the place for resuming."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from lightning.pytorch.utilities import rank_zero_info
+
+from datamodules import restoring, trainer_view
+from datamodules.batches import Preview, batch_preview
+from datamodules.batching.loader import EpochLoader, Loader, Placement
+from datamodules.batching.packing import Cursor
+from datamodules.batching.run import RunSettings
+from datamodules.description import DataDescription, ModelDefaults, SeenText
+from datamodules.errors import MetalmError, printable, require_at_least, require_choice
+from datamodules.metadata.config import MetadataConfig
+from datamodules.pipeline import Pipeline, characters_to_add, preview
+from datamodules.settings import SpecModule
+from datamodules.spec import SPLITS
+from datamodules.split import Split
+from datamodules.store.cache import local_folder
+from datamodules.store.vocabulary import Vocabulary, lacking_characters
+from datamodules.trainer_view import FitProgress
+
+SHARED_ARGUMENTS = """
+        train: Files, globs, folders or URLs; a Hub data set; a `datasets.Dataset`; or a list of dicts.
+        validation: As `train`, or several sets by name, which are logged apart. Without it, `validation_fraction` of
+            the training data is held out.
+        test: As `train`.
+        mixture: In place of `train`: sources by name, each with a `source`, a `weight` and perhaps a `where`. A weight
+            is a share of the text tokens, in any scale.
+        stages: Parts of the run, each with its `share` of the steps, and perhaps other `weights` and `metadata`.
+        where: Use only the records whose fields have a value, one of a list, or one from `min` to `max`.
+        tokenizer: A Hub name, a folder or a tokenizer. The default is the model's.
+        seq_len: The longest row, in tokens.
+        batch_size: Rows per device. Buckets shorter than `seq_len` get a multiple of it.
+        metadata: Which metadata to use, and how.
+        add_characters: Add the training data's characters that the tokenizer lacks, such as T5's `{` and line break.
+            By default that is done in training, for all but a classifier's inputs. True adds those too.
+        buckets: How many shapes `rows: buckets` may use.
+        validation_fraction: The share of documents held out, by a hash of their text, when there is no `validation`.
+        max_held_out: Hold out at most this many documents of each source. None sets no limit.
+        max_documents: Read only this many records of each source.
+        on_bad_record: Stop with an `error`, or `skip` the record, count it and write it to a file.
+        read: How to read the files, where that cannot be told from them.
+        num_workers: Processes that make batches. None are needed below millions of tokens a second.
+        cache_dir: Where token stores are kept. The default is $METALM_CACHE, or ~/.cache/metalm.
+        seed: Decides the order of the data, and every draw.
+"""
+
+
+class StageStart(NamedTuple):
+    first_step: int
+    weights: dict[str, float]  # Empty for a plain source.
+    metadata: MetadataConfig
+
+
+class _VocabularyArguments(NamedTuple):
+    tokenizer: Any
+    markers: Sequence[str]
+    languages: tuple[str | None, str | None]
+
+
+class _LoadedVocabulary(NamedTuple):
+    arguments: _VocabularyArguments
+    vocabulary: Vocabulary
+
+
+class DataModule(SpecModule):
+    """What the data modules of all tasks do."""
+
+    pipeline_class: ClassVar[type[Pipeline]] = Pipeline
+    _given: Mapping[str, Any]  # The constructor's named arguments, until `__init__` has seen them.
+
+    def __new__(cls, *arguments: Any, **settings: Any) -> Self:
+        """Only here can an argument that was left out be told from one that was given its default value."""
+        data = super().__new__(cls)
+        data._given = settings
+        return data
+
+    def __init_subclass__(cls) -> None:
+        """Append the shared arguments to a task's docstring, which ends with its own, so that `help` shows them all."""
+        if "spec_class" in vars(cls) and cls.__doc__:
+            cls.__doc__ = cls.__doc__.rstrip() + SHARED_ARGUMENTS
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self.validates_on: DataModule | None = None  # An experiment's common evaluation.
+        self._model = ModelDefaults()
+        self._loaded: _LoadedVocabulary | None = None
+        self._reported: set[str] = set()
+        # The user's values of the settings that a trained model, or a resumed run, has replaced.
+        self._before_inheriting: dict[str, Any] = {}
+        self._before_resuming: dict[str, Any] = {}
+        self._pipeline: Pipeline | None = None
+        self._fit = FitProgress()
+        self._loop: EpochLoader | None = None  # The loader of a user's own loop, which has no Trainer.
+        self._state_for_loop: Mapping[str, Any] | None = None
+        super().__init__(arguments)
+        # A subclass may set a value that its caller does not name, so any but the default counts as set too.
+        defaults = restoring.unset_settings(self.spec_class(), {})
+        unnamed = restoring.unset_settings(self.spec, vars(self).pop("_given"))
+        self._unset = {name for name, value in unnamed.items() if value == defaults[name]}
+
+    def forget(self) -> None:
+        self._pipeline = None
+        self._loop = None
+
+    def replace(self, **changes: Any) -> Self:
+        other = super().replace(**changes)
+        other._fit = FitProgress()
+        return other
+
+    def _assign(self, settings: Mapping[str, Any]) -> None:
+        super()._assign(settings)
+        self._unset = {name for name in self._unset if name.partition(".")[0] not in settings}
+        self._before_inheriting = {name: own for name, own in self._before_inheriting.items() if name not in settings}
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self) | {"_pipeline": None}
+        if self.trainer is not None and self.trainer.state.finished:
+            state["trainer"] = None
+        return state
+
+    def leave_to_model(self, given: Mapping[str, Any]) -> None:
+        """Treat all but the `given` arguments as not set. A command line gives a value to every one."""
+        self._unset = set(restoring.unset_settings(self.spec, given))
+
+    def use_defaults(self, defaults: ModelDefaults) -> None:
+        """Take a model's tokenizer, classes and settings, wherever the user has set none."""
+        self._model = defaults
+        spec = dataclasses.replace(self.spec, **self._before_inheriting)
+        settings = restoring.inherited_settings(spec, self._unset, defaults)
+        self._before_inheriting = {name: getattr(spec, name) for name in settings}
+        # Keys that the user has named are not the model's, though their format is.
+        inherited = [name for name in settings if name != "metadata" or "metadata.keys" in self._unset]
+        # An experiment knows each run's training data, and says itself what is not scored.
+        is_scored = defaults.stage != "fit" and spec.unscored is None
+        seen = SeenText.of(defaults.trained_on) if defaults.trained_on and is_scored else None
+        self.spec = dataclasses.replace(spec, **settings, inherited=inherited, seen_by_model=seen)
+        if defaults.data_state:
+            self._follow_run(defaults.data_state)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """The tokenizer, with the markers, the allowed special tokens and the characters that it lacked."""
+        return self.pipeline.vocabulary
+
+    @property
+    def pipeline(self) -> Pipeline:
+        if self._pipeline is None:
+            self._pipeline = self.new_pipeline()
+        return self._pipeline
+
+    def new_pipeline(self, executor: Executor | None = None, part: tuple[int, int] | None = None) -> Pipeline:
+        """`executor` runs the preparation of shards. `part` is this job's index in an array, and the array's size."""
+        given = self._given_vocabulary()
+        vocabulary = given.extended(self.spec.whole_tokens(given), self.lacking_characters(executor, part))
+        return self.pipeline_class(self.spec, vocabulary, self._model, executor)
+
+    def lacking_characters(self, executor: Executor | None = None, part: tuple[int, int] | None = None) -> list[str]:
+        """The characters that are added. A model that will not learn them, or resumes without them, gets none."""
+        spec = self.spec
+        model = self._model
+        vocabulary = self._given_vocabulary()
+        if spec.characters is not None:
+            return lacking_characters(vocabulary, spec.characters)
+        learns = model.stage == "fit" or (spec.add_characters and model.trained_on is None)
+        if not learns or model.data_state is not None or spec.source("train") is None:
+            return []
+        return characters_to_add(spec, vocabulary, executor, part)
+
+    def _given_vocabulary(self) -> Vocabulary:
+        """Loading a tokenizer takes a second, so it outlives changes to other settings."""
+        spec = self.spec
+        model = self._model
+        tokenizer = model.tokenizer if spec.tokenizer is None or model.has_added_characters else spec.tokenizer
+        if tokenizer is None:
+            raise MetalmError("There is no tokenizer. Set data.tokenizer to a Hub name or a folder.")
+        arguments = _VocabularyArguments(tokenizer, spec.metadata.special_tokens, spec.languages)
+        if self._loaded is None or self._loaded.arguments != arguments:
+            vocabulary = Vocabulary(local_folder(tokenizer), arguments.markers, arguments.languages)
+            self._loaded = _LoadedVocabulary(arguments, vocabulary)
+        return self._loaded.vocabulary
+
+    def describe(self) -> DataDescription:
+        """What a Lightning module keeps of this data."""
+        return self.pipeline.describe()
+
+    def preview(self, split: str = "train", rows: int = 3) -> Preview:
+        """A summary of a split, and its first rows with each kind of token in its own colour."""
+        require_choice("split", split, SPLITS)
+        self._open(split)
+        return preview(self.pipeline, split, self._run_settings(), rows)
+
+    def show(self, batch: Any) -> Preview:
+        """A batch that is on the host, as coloured text."""
+        return batch_preview(batch, self.vocabulary)
+
+    def setup(self, stage: str = "fit") -> None:
+        """Every rank calls this. The first to come prepares what the cache lacks, and the others wait."""
+        trainer = self.trainer
+        if self.spec.rows == "longest" and trainer is not None and trainer.strategy.root_device.type == "xla":
+            raise MetalmError("data.rows=longest would recompile for each new length on XLA. Use packed or buckets.")
+        if stage == "fit":
+            self._follow_run(self._model.data_state)
+        self.forget()
+        split = {"fit": "train", "validate": "validation"}.get(stage, "test")
+        if trainer is not None and trainer.world_size > 1:
+            self.pipeline.builder.share = functools.partial(trainer_view.on_first_rank, trainer)
+        try:
+            self._open(split)
+            self.pipeline.required_split(split)
+            scored = "validation" if stage == "fit" else split
+            if self._open(scored) is not None and stage != "predict" and self.validates_on is None:
+                self._scored(scored)
+        finally:
+            self.pipeline.builder.share = None
+        if stage == "fit" and trainer is not None:
+            # Each epoch has a loader, and perhaps a length, of its own.
+            trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
+            self._fit.begin(trainer)
+
+    def train_dataloader(
+        self,
+        *,
+        max_steps: int | None = None,
+        max_epochs: int | None = None,
+        max_tokens: float | None = None,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> Loader:
+        """The arguments are for a loop without a Trainer, in which each pass over the loader is the next epoch.
+
+        Args:
+            max_steps: The run's length in batches, which stages need. Passes are empty once a limit is reached.
+            max_epochs: Its length in epochs.
+            max_tokens: Its length in text tokens.
+            rank: This process, which gets its own share of each step.
+            ranks: The number of processes.
+        """
+        self._open("train")
+        settings = RunSettings(max_steps=max_steps, max_epochs=max_epochs, max_tokens=max_tokens, devices=ranks)
+        trainer = self.trainer
+        if trainer is None or trainer.state.finished or settings != RunSettings():
+            require_at_least("ranks", ranks, 1)
+            require_choice("rank", rank, range(ranks))
+            if trainer is not None and not settings.has_length and len(self.spec.stage_settings()) > 1:
+                settings = dataclasses.replace(settings, max_steps=self.total_steps())  # That of the fit.
+            return self._epoch_loader(settings, Placement(rank=rank, ranks=ranks, workers=self.spec.num_workers))
+        loader = self._fit.running_loader(trainer, self.pipeline)
+        if loader is None:
+            settings = self._run_settings()
+            # Only a mixture carries places in its sources from one epoch, or one fit, to the next.
+            identity = self.identity() if self.spec.mixture else None
+            loader = self._fit.new_loader(trainer, self.pipeline, settings, self._placement(), identity)
+            # `fast_dev_run` takes a few steps as a trial, and so does `Tuner`, which removes the callbacks for them.
+            if not loader.start.steps and trainer.callbacks and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+                loader.run.require_steps_in_each_stage()
+        return loader
+
+    def val_dataloader(self) -> Any:
+        """A loader; one for each set, by name, if there are several; or an empty list."""
+        if self.validates_on is not None:
+            self.validates_on.trainer = self.trainer
+            return self.validates_on.val_dataloader()
+        split = self._open("validation")
+        if split is None:
+            return []
+        by_source = self._scored("validation")
+        if not any(split.source_names):
+            return self.evaluation_loader("validation", by_source[0])
+        return {
+            name: self.evaluation_loader("validation", indices)
+            for name, indices in zip(split.source_names, by_source, strict=True)
+            if len(indices)
+        }
+
+    def test_dataloader(self) -> Loader:
+        self._open("test")
+        self.pipeline.require_answers("test")
+        return self.evaluation_loader("test", self._scored("test")[0])
+
+    def prediction_split(self) -> Split:
+        """What `predict_dataloader` goes through."""
+        return self.pipeline.required_split("test")
+
+    def total_steps(self) -> int:
+        """The optimizer steps of the whole run."""
+        return self.pipeline.run(self._run_settings()).total_steps
+
+    def stage_starts(self) -> list[StageStart]:
+        """Each stage of the run, with its first step."""
+        starts = self.pipeline.run(self._run_settings()).stage_starts
+        return [
+            StageStart(start, dict(zip(self.spec.mixture or (), stage.weights, strict=False)), stage.metadata)
+            for start, stage in zip(starts, self.spec.stage_settings(), strict=False)
+        ]
+
+    @property
+    def cursor(self) -> Cursor:
+        """Where training is, after the last optimizer step."""
+        if self.trainer is not None:
+            return self._fit.cursor(self.trainer)
+        return Cursor() if self._loop is None else self._loop.cursor
+
+    @property
+    def tokens_after_this_step(self) -> int:
+        """The text tokens trained on, with those of the step that is under way."""
+        if self._fit.loader is None:
+            return self.cursor.text_tokens
+        return self._fit.loader.cursor.text_tokens
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides the training batches, named for an error message."""
+        return self._identity(self._run_settings())
+
+    def _identity(self, settings: RunSettings) -> dict[str, Any]:
+        identity = self.pipeline.identity(self.spec.batch_size * settings.devices * settings.accumulated(0))
+        if len(settings.accumulation) > 1:
+            identity["GradientAccumulationScheduler"] = [list(pair) for pair in settings.accumulation]
+        return identity
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.trainer is None and self._loop is None:
+            return dict(self._state_for_loop or {})
+        if self.trainer is not None and self.trainer.state.fn != "fit" and not self.pipeline.has_opened("train"):
+            return {}
+        return restoring.saved_state(self.cursor, self.spec, self.identity())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not state_dict:
+            return
+        if self.trainer is None:
+            # It is checked by `train_dataloader`, which is told the loop's ranks and length.
+            self._state_for_loop = state_dict
+            if self._loop is not None:
+                self._epoch_loader(self._loop.run.settings, self._loop.placement)
+        elif self.trainer.state.fn == "fit":
+            self._fit.resume(self._checked_cursor(state_dict, self._run_settings()))
+
+    @classmethod
+    def load_from_checkpoint(cls, *arguments: Any, **changes: Any) -> Self:  # type: ignore[override]
+        """As Lightning's. It gives the settings alone: a run is resumed by its Trainer."""
+        data = super().load_from_checkpoint(*arguments, **changes)
+        data._state_for_loop = None
+        return data
+
+    def _follow_run(self, state: Mapping[str, Any] | None) -> None:
+        """Take the order of the run that saved `state`, and what else it settled. With None, go back to the user's."""
+        settled = restoring.settled_settings(state) if state else {}
+        own = {name: getattr(self.spec, name) for name in settled} | self._before_resuming
+        self._before_resuming = own if state else {}
+        wanted = own | settled
+        if any(getattr(self.spec, name) != value for name, value in wanted.items()):
+            self.spec = dataclasses.replace(self.spec, **wanted)
+
+    def _checked_cursor(self, state: Mapping[str, Any], settings: RunSettings) -> Cursor:
+        prepared_for = self.vocabulary.digest if self.trainer is not None else None
+        self._follow_run(state)
+        if prepared_for not in (None, self.vocabulary.digest):
+            raise MetalmError(
+                "Cannot resume: the saved run added no characters to its tokenizer, and this one has. "
+                "Set data.add_characters=false, or use metalm.Trainer, which reads the checkpoint first."
+            )
+        identity = self._identity(settings)
+        if not any(state["position"]):
+            # BatchSizeFinder restores a checkpoint of step 0 after it has changed the batch size.
+            del identity["batch_size x devices x accumulation"]
+        restoring.require_same_identity(state, identity)
+        return restoring.saved_cursor(state, self.pipeline.run(settings))
+
+    def _epoch_loader(self, settings: RunSettings, placement: Placement) -> EpochLoader:
+        """The same loader for the same arguments, so that a loop that asks for one in each epoch still advances."""
+        cursor = self._checked_cursor(self._state_for_loop, settings) if self._state_for_loop else None
+        if self._loop is None or (self._loop.run.settings, self._loop.placement) != (settings, placement):
+            self._loop = self.pipeline.epoch_loader(settings, placement)
+        if cursor is not None:
+            self._loop.seek(cursor)
+            self._state_for_loop = None
+        return self._loop
+
+    def evaluation_loader(self, split: str, indices: np.ndarray | None = None) -> Loader:
+        """By default all the examples, as prediction needs them."""
+        if indices is None:
+            indices = np.arange(len(self.pipeline.required_split(split)))
+        devices = trainer_view.device_count(self.trainer)
+        return self.pipeline.evaluation_loader(split, indices, devices, self._placement())
+
+    def _placement(self) -> Placement:
+        return trainer_view.placement(self.trainer, self.spec.num_workers)
+
+    def _run_settings(self) -> RunSettings:
+        if self.trainer is not None:
+            return trainer_view.run_settings(self.trainer)
+        return RunSettings() if self._loop is None else self._loop.run.settings
+
+    def _open(self, name: str) -> Split | None:
+        """Prepare a split, and say once what was skipped or cut."""
+        split = self.pipeline.split(name)
+        if split is not None:
+            self._report(name, split.notes())
+        return split
+
+    def _scored(self, name: str) -> list[np.ndarray]:
+        scored = self.pipeline.scored(name)
+        self._report(name, scored.notes)
+        return scored.by_source
+
+    def _report(self, split: str, notes: Sequence[str]) -> None:
+        for note in notes:
+            message = f"{split}: {note}"
+            if message not in self._reported:
+                self._reported.add(message)
+                rank_zero_info(printable(message))

@@ -1,1 +1,0 @@
-"""Conversations as text and tokens: their records, their chat template, and the metadata that opens them."""

@@ -1,1 +1,0 @@
-"""From examples to the tensors of each task."""

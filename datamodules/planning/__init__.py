@@ -1,1 +1,0 @@
-"""Which examples go into which row of which step."""

@@ -1,0 +1,1 @@
+"""Files, Hub data sets and in-memory data, read as shards of records."""

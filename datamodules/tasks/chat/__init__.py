@@ -1,0 +1,1 @@
+"""Conversations, with the loss on the assistant's turns."""

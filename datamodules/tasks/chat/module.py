@@ -1,0 +1,297 @@
+"""The data module for conversations, its spec, and how a conversation is put together with its metadata."""
+
+import dataclasses
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+
+from datamodules.base import DataModule
+from datamodules.batches import Kind
+from datamodules.batching.assembly import Assembled, Assembler, Occurrence
+from datamodules.batching.collation import Objective
+from datamodules.batching.packing import RowMode
+from datamodules.errors import MetalmError, require_choice
+from datamodules.metadata.config import MetadataConfig, trained_format
+from datamodules.metadata.formats import is_custom
+from datamodules.read.options import ReadOptions, Source, ValidationSource
+from datamodules.spec import DataSpec
+from datamodules.store.arrays import stored_text
+from datamodules.store.checks import RECORD_NOTES, Account
+from datamodules.store.cutting import Affixes, LongExamples
+from datamodules.store.examples import ExampleTable
+from datamodules.store.metadata import GLOBAL
+from datamodules.store.text import Corpus, TextUse
+from datamodules.store.vocabulary import Vocabulary
+from datamodules.tasks.causal import CausalObjective, MetadataDataModule
+from datamodules.tasks.chat.cutting import ChatCorpus, TurnPolicy, stored_turns, with_slack
+from datamodules.tasks.chat.prefix import (
+    TEMPLATE_FILE,
+    Opening,
+    chat_template,
+    opening,
+    reads_the_clock,
+    today,
+    with_prefix,
+)
+from datamodules.tasks.chat.template import ChatTemplate
+
+_MOST_CHARACTERS_PER_TOKEN = 64
+
+
+_NOTES = {
+    "cut_examples": "{:,} conversations were too long, and were cut at a turn: {places}.",
+    "long_examples": "{:,} conversations were too long, and were skipped: {places}.",
+    "dropped_tokens": "{:,} of the assistant's tokens were dropped with those.",
+    "shortened_by_template": "In {:,} conversations the chat template leaves out a part of the assistant's turns, such "
+    "as reasoning: {places}. To train on it, give another in data.chat_template.",
+    **RECORD_NOTES,
+    "capped_prefixes": "{:,} conversations had their metadata capped at half of data.seq_len.",
+}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ChatSpec(DataSpec):
+    messages_field: str | None = None
+    chat_template: str | None = None
+    long_examples: LongExamples = "cut"
+    seq_len: int = 1024
+    # This is not an argument. It is the day on which the run began, which a template writes for today's date.
+    date: str = dataclasses.field(default_factory=today)
+
+    task = "causal_lm"
+    variant = "chat"
+    takes_tags = False
+    fixed_on_resume = ("long_examples",)
+    kept_on_resume = ("date",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("data.long_examples", self.long_examples, get_args(LongExamples))
+        self.set_field("chat_template", self.chat_template and str(self.chat_template))
+        if any(stage.metadata.suffix_keys for stage in self.stage_settings()):
+            raise MetalmError("A conversation's metadata goes before it. Remove data.metadata.suffix_keys.")
+
+    def template(self, vocabulary: Vocabulary) -> ChatTemplate:
+        """Runs before order 3 recorded no date."""
+        return chat_template(vocabulary, self.chat_template, self.date if self.order >= 3 else None)
+
+    def corpus(self, source: Source, role: str) -> ChatCorpus:
+        return ChatCorpus(source=source, role=role, options=self.read, messages_field=self.messages_field)
+
+    @property
+    def text_uses(self) -> tuple[TextUse, TextUse]:
+        return ("conversation", "ignored")
+
+    def for_vocabulary(self, corpus: Corpus, vocabulary: Vocabulary) -> Corpus:
+        assert isinstance(corpus, ChatCorpus)
+        template = self.template(vocabulary)
+        if template.end_of_turn_id is None and self.order >= 3:
+            raise MetalmError(
+                "The chat template ends the assistant's turn with no special token, so generation cannot tell where "
+                "to stop. Give another in data.chat_template, or list its end marker in data.metadata.special_tokens."
+            )
+        if reads_the_clock(template.source):
+            warnings.warn(
+                "The chat template writes today's date, and this run began before metalm recorded its first date. "
+                "To resume with the same tokens, keep data.cache_dir.",
+                stacklevel=1,
+            )
+        # Only the tokens that the template can write, so that adding a marker tokenises nothing again.
+        written = template.source + "".join(template.variables.values())
+        controls = {index: text for index, text in template.controls.texts.items() if text in written}
+        return dataclasses.replace(
+            corpus, template=template.source, variables=template.variables, control_tokens=controls
+        )
+
+    def policy(self, vocabulary: Vocabulary, split: str) -> TurnPolicy:
+        return TurnPolicy(self.seq_len, self.long_examples)
+
+    def assembler(
+        self, table: ExampleTable, affixes: Affixes, vocabulary: Vocabulary, config: MetadataConfig
+    ) -> Assembler:
+        template = self.template(vocabulary)
+        return ChatAssembler(table, affixes, vocabulary, config, self.seed, self.controlled_keys, template)
+
+    def objective(self, assembler: Assembler, vocabulary: Vocabulary) -> Objective:
+        return CausalObjective(assembler, vocabulary.pad_id)
+
+    def described(self, vocabulary: Vocabulary) -> dict[str, Any]:
+        template = self.template(vocabulary)
+        custom_formats = [key for key in self.metadata.keys if is_custom(key)]
+        stages = [stage.metadata for stage in self.stages or ()]
+        config = trained_format({"metadata": self.written_metadata.to_dict(), "stage_metadata": stages})
+        exported = with_prefix(template, config, custom_formats)
+        return {
+            "end_of_turn_id": template.end_of_turn_id,
+            "tokenizer_files": vocabulary.files | {TEMPLATE_FILE: exported},
+        }
+
+    def summary(self, account: Account) -> dict[str, Any]:
+        return {"conversations": account.counts["examples"]} | account.counts_of("text_tokens", *_NOTES)
+
+    def notes(self, account: Account) -> list[str]:
+        return account.sentences(_NOTES)
+
+    def why_no_examples(self, counts: Counter[str]) -> str:
+        if not counts["long_examples"]:
+            return super().why_no_examples(counts)
+        return (
+            f"has no conversation left: {counts['long_examples']:,} are too long. Raise data.seq_len. "
+            "With data.long_examples=cut, a row must still hold all up to the end of the first answer."
+        )
+
+
+class ChatDataModule(MetadataDataModule):
+    """Conversations with metadata, for a causal language model. The loss is on the assistant's turns.
+
+    A record has `messages`, ShareGPT's `conversations`, or `prompt` with `completion`. Its text tokens are the content
+    of each assistant turn, and the token that ends it.
+
+    Batches are those of `MetadataDataModule`.
+
+    Example:
+        ```python
+        model = metalm.CausalLM("HuggingFaceTB/SmolLM2-135M-Instruct")
+        metalm.Trainer(max_steps=100).fit(model, metalm.ChatDataModule("chats.jsonl", seq_len=128))
+        ```
+
+    Args:
+        messages_field: The field, or dotted path, that holds the turns, if it has another name.
+        chat_template: Jinja, or a file of it. The default is the tokenizer's, or a plain one if it has none.
+        long_examples: `cut` a conversation after the last assistant turn that fits, or `skip` it. Either is reported.
+        matched_with: Cut and order the text so that it is the same under each of these metadata settings.
+        rows: `packed`, one example padded to `max_length` or to the `longest`, or a few fixed `buckets`.
+    """
+
+    spec_class = ChatSpec
+
+    def __init__(
+        self,
+        train: Source | None = None,
+        validation: ValidationSource | None = None,
+        test: Source | None = None,
+        *,
+        messages_field: str | None = None,
+        chat_template: str | None = None,
+        long_examples: LongExamples = "cut",
+        matched_with: list[MetadataConfig] | None = None,
+        mixture: dict[str, Any] | None = None,
+        stages: list[dict[str, Any]] | None = None,
+        where: dict[str, Any] | None = None,
+        tokenizer: Any = None,
+        seq_len: int = 1024,
+        batch_size: int = 8,
+        metadata: MetadataConfig | None = None,
+        add_characters: bool | None = None,
+        rows: RowMode = "packed",
+        buckets: int = 4,
+        validation_fraction: float = 0.05,
+        max_held_out: int | None = 2000,
+        max_documents: int | None = None,
+        on_bad_record: Literal["error", "skip"] = "error",
+        read: ReadOptions | None = None,
+        num_workers: int = 0,
+        cache_dir: str | Path | None = None,
+        seed: int = 0,
+    ) -> None:
+        DataModule.__init__(self, locals())
+
+
+class _Sequence(NamedTuple):
+    """A conversation, or its opening. Each array has an entry for each token."""
+
+    tokens: np.ndarray
+    kinds: np.ndarray
+    is_target: np.ndarray
+
+
+_EMPTY = _Sequence(np.empty(0, np.int64), np.empty(0, np.uint8), np.empty(0, bool))
+
+
+class ChatAssembler(Assembler):
+    """The template's tokens, with the prefix after BOS or else before them all. The assistant's turns are the text."""
+
+    def __init__(
+        self,
+        table: ExampleTable,
+        affixes: Affixes,
+        vocabulary: Vocabulary,
+        config: MetadataConfig,
+        seed: int,
+        controlled_keys: Sequence[str] | None,
+        template: ChatTemplate,
+    ) -> None:
+        super().__init__(table, affixes, vocabulary, config, seed, controlled_keys)
+        self._template = template
+
+    def drawn_lengths(self, examples: np.ndarray) -> np.ndarray:
+        return examples["bare_length"] + with_slack(self.affixes.budget(examples, self.drawn(examples)))
+
+    def target_count(self, examples: np.ndarray) -> int:
+        if self.trained.any():
+            return int(self.assemble(examples).is_target.sum())
+        return int(examples["text_tokens"].sum())
+
+    def assemble(self, examples: np.ndarray) -> Assembled:
+        shown = self.shown(examples)
+        budgets = with_slack(self.affixes.budget(examples, shown)).tolist()
+        written = np.asarray(shown.keys) & (examples["presence"] == GLOBAL)
+        conversations = []
+        stored = zip(examples, self.table.text(examples), self.table.documents(examples), strict=True)
+        for index, (example, tokens, (store, document)) in enumerate(stored):
+            conversation = self._without_prefix(tokens, stored_turns(store, document))
+            if budgets[index]:
+                lead = tokens[: store["lead_tokens"][document]].tolist()
+                values = self._values(example, written[index])
+                first_word = stored_text(store, "first_word", document)
+                uncapped = opening(self._template, self.config, values, lead, first_word)
+                start = self._opening_part(uncapped.within(len(lead) + budgets[index]), example)
+                conversation = _with_opening(conversation, start, replaced=len(lead))
+            conversations.append(conversation)
+        tokens, kinds, is_target = map(np.concatenate, zip(_EMPTY, *conversations, strict=True))
+        lengths = np.array([len(conversation.tokens) for conversation in conversations], np.int64)
+        return Assembled(tokens, kinds, is_target, lengths)
+
+    def _without_prefix(self, tokens: np.ndarray, turns: np.ndarray) -> _Sequence:
+        kinds = np.full(len(tokens), Kind.CONTEXT, np.uint8)
+        if self._template.bos:
+            kinds[:1] = Kind.BOS
+        for start, stop, cut, _ in turns.tolist():
+            if cut <= len(tokens):
+                kinds[start:stop] = Kind.TEXT
+        return _Sequence(tokens, kinds, is_target=kinds == Kind.TEXT.value)
+
+    def _values(self, example: np.void, written: np.ndarray) -> list[str | None]:
+        store = self.table.shards[example["shard"]].metadata
+        first = int(example["document"]) * len(written)
+        longest = self.affixes.cap * _MOST_CHARACTERS_PER_TOKEN
+        return [
+            stored_text(store, "value_texts", first + key)[:longest] if is_written else None
+            for key, is_written in enumerate(written)
+        ]
+
+    def _opening_part(self, first: Opening, example: np.void) -> _Sequence:
+        tokens = first.ids
+        for key, control in enumerate(self.controls):
+            replaced = first.in_value & (first.keys == key)
+            if control and replaced.any():
+                occurrence = Occurrence(
+                    key, local=False, number=int(example["number"]), start=0, epoch=int(example["epoch"])
+                )
+                tokens[replaced] = control.tokens(int(replaced.sum()), occurrence)
+        kinds = np.where(first.in_prefix, Kind.PREFIX, Kind.CONTEXT).astype(np.uint8)
+        if self._template.bos:
+            kinds[:1] = Kind.BOS
+        is_target = np.isin(first.keys, np.flatnonzero(self.trained))
+        is_target[0] = False  # Without a BOS, nothing predicts it.
+        return _Sequence(tokens, kinds, is_target)
+
+
+def _with_opening(conversation: _Sequence, start: _Sequence, replaced: int) -> _Sequence:
+    """The conversation with `start` in place of its first `replaced` tokens."""
+    return _Sequence(*(np.concatenate([new, old[replaced:]]) for new, old in zip(start, conversation, strict=True)))

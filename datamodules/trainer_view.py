@@ -1,0 +1,189 @@
+"""What a data module reads from its Trainer, and how the data's cursor and the fit loop stay at the same step."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol, runtime_checkable
+
+import lightning as L
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from torch.optim.lr_scheduler import LambdaLR
+
+from datamodules.batching.loader import Loader, Placement
+from datamodules.batching.packing import Cursor
+from datamodules.batching.run import RunSettings
+from datamodules.errors import MetalmError
+from datamodules.pipeline import Pipeline
+
+
+@runtime_checkable
+class EndsByTokens(Protocol):
+    """A Trainer with a budget of text tokens."""
+
+    max_tokens: float | None
+
+
+@runtime_checkable
+class DrivesSeveralDevices(Protocol):
+    """A strategy in which one process feeds several devices."""
+
+    @property
+    def devices_per_process(self) -> int: ...
+
+
+def run_settings(trainer: Any) -> RunSettings:
+    accumulation: tuple[tuple[int, int], ...] = ((0, trainer.accumulate_grad_batches),)
+    for callback in trainer.callbacks:
+        if isinstance(callback, GradientAccumulationScheduler):
+            accumulation = tuple(sorted(callback.scheduling.items()))
+    return RunSettings(
+        max_steps=_limit(trainer.max_steps),
+        max_epochs=_limit(trainer.max_epochs),
+        max_tokens=token_budget(trainer),
+        devices=device_count(trainer),
+        accumulation=accumulation,
+        batches_per_epoch=trainer.limit_train_batches,
+        repeats_first_epoch=trainer.overfit_batches > 0,
+    )
+
+
+def token_budget(trainer: L.Trainer) -> float | None:
+    return trainer.max_tokens if isinstance(trainer, EndsByTokens) else None
+
+
+def device_count(trainer: L.Trainer | None) -> int:
+    if trainer is None:
+        return 1
+    if isinstance(trainer.strategy, DrivesSeveralDevices):
+        return trainer.world_size * trainer.strategy.devices_per_process
+    return trainer.world_size
+
+
+def placement(trainer: L.Trainer | None, workers: int) -> Placement:
+    if trainer is None:
+        return Placement(workers=workers)
+    device_type = trainer.strategy.root_device.type
+    pin_for = device_type if device_type in ("cuda", "mlu") else ""
+    return Placement(rank=trainer.global_rank, ranks=trainer.world_size, workers=workers, pin_for=pin_for)
+
+
+def on_first_rank(trainer: L.Trainer, function: Callable[[], Any]) -> Any:
+    """Every rank gets the first one's result, or its error. All must call this together."""
+    result = None
+    if trainer.is_global_zero:
+        try:
+            result = function()
+        except MetalmError as error:
+            result = error
+    result = trainer.strategy.broadcast(result)
+    if isinstance(result, MetalmError):
+        raise result
+    return result
+
+
+def _limit(value: int | None) -> int | None:
+    return None if value is None or value < 0 else value
+
+
+class FitProgress:
+    """The loader that a Trainer is training on, and where the next one starts."""
+
+    def __init__(self) -> None:
+        self.loader: Loader | None = None
+        self._pipeline: weakref.ref[Pipeline] | None = None  # The loader's.
+        self._identity: Any = None
+        self._resumed: Cursor | None = None
+        self._before_loader = Cursor()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pipeline": None}
+
+    def begin(self, trainer: L.Trainer) -> None:
+        """A Trainer that has taken steps carries on from its last loader."""
+        self._resumed = None
+        if not trainer.global_step:
+            self.loader = None
+
+    def resume(self, cursor: Cursor) -> None:
+        self._resumed = cursor
+        self.loader = None
+
+    def cursor(self, trainer: L.Trainer) -> Cursor:
+        if self.loader is not None and not self.loader.has_begun:
+            return self._before_loader  # The run may have ended, and the loader been asked for only to be looked at.
+        known = None if self.loader is None else self.loader.cursor_after(trainer.global_step)
+        return known or self._resumed or Cursor(epoch=trainer.current_epoch, steps=trainer.global_step)
+
+    def running_loader(self, trainer: L.Trainer, pipeline: Pipeline) -> Loader | None:
+        """A callback may ask for the loader too, and must not take the place of the one that is being read."""
+        if self.loader is None or self._pipeline is None or self._pipeline() is not pipeline:
+            return None
+        awaits_seek = self._resumed is not None and not self.loader.has_begun
+        return self.loader if self.loader.start.epoch == trainer.current_epoch and not awaits_seek else None
+
+    def new_loader(
+        self, trainer: L.Trainer, pipeline: Pipeline, settings: RunSettings, placement: Placement, identity: Any
+    ) -> Loader:
+        start = self.cursor(trainer)
+        self._before_loader = start
+        has_moved_on = self.loader is not None and self.loader.has_begun
+        if self._resumed is None or has_moved_on:
+            start = pipeline.run(settings).start_of_epoch(start, trainer.current_epoch)
+            if identity != self._identity:
+                # The data has changed, so the positions in its sources no longer apply.
+                start = dataclasses.replace(start, streams={})
+            self._resumed = None
+        # A schedule may ask for the loader before Lightning has restored its own counters.
+        elif trainer.global_step or not start.steps:
+            start = dataclasses.replace(start, steps=trainer.global_step)
+            self._before_loader = start
+            seek(trainer, start.epoch, start.step, settings.accumulated(start.epoch))
+            self._resumed = None
+        self.loader = pipeline.train_loader(settings, placement, start)
+        self._pipeline = weakref.ref(pipeline)
+        self._identity = identity
+        return self.loader
+
+
+def seek(trainer: L.Trainer, epoch: int, step: int, accumulation: int) -> None:
+    """Put the fit loop at a step of an epoch.
+
+    Lightning restores its counters as they were at the moment of saving, in batches. What they mean depends on which
+    hook saved, and on the accumulation of that run. Setting them from the step gives one answer for every checkpoint.
+    """
+    fit: Any = trainer.fit_loop
+    _set_count(fit.epoch_progress.total, epoch)
+    _set_count(fit.epoch_progress.current, epoch)
+    batches = fit.epoch_loop.batch_progress
+    _set_count(batches.total, trainer.global_step * accumulation)
+    _set_count(batches.current, step * accumulation)
+    batches.is_last_batch = False
+    validation = fit.epoch_loop.val_loop.batch_progress
+    _set_count(validation.total, 0)
+    _set_count(validation.current, 0)
+    validation.is_last_batch = False
+    if step:
+        # Lightning resets the count of batches unless `restarting` is set, and its setter ignores True unless an epoch
+        # is unfinished. So one is counted as started while it is set.
+        fit.epoch_progress.current.started += 1
+        fit.restarting = True
+        fit.epoch_progress.current.started -= 1
+    else:
+        fit.on_iteration_done()
+        fit.epoch_loop.restarting = False
+    fit.epoch_loop.val_loop.restarting = False
+    for config in trainer.lr_scheduler_configs:
+        if isinstance(config.scheduler, LambdaLR):
+            # The optimizer's state holds the next step's rate under the old schedule, and the run's length may be new.
+            _refresh_rates(config.scheduler)
+
+
+def _refresh_rates(scheduler: LambdaLR) -> None:
+    """Give the optimizer the rates that the schedule now has for the coming step."""
+    groups = scheduler.optimizer.param_groups
+    for group, peak, factor in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
+        group["lr"] = peak * factor(scheduler.last_epoch)
+
+
+def _set_count(tracker: Any, count: int) -> None:
+    tracker.ready = tracker.started = tracker.processed = tracker.completed = count
