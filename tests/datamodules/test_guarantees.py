@@ -78,7 +78,7 @@ def test_a_unigram_tokenizer_does_not_find_special_tokens_in_text():
     pieces = [("<unk>", 0.0), ("</s>", 0.0), *((character, -3.0) for character in "a</s>")]
     backend = Tokenizer(models.Unigram(list(dict(pieces).items()), unk_id=0))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", unk_token="<unk>")
-    (chunk,) = epoch_chunks(data_module([{"text": "a</s>é"}], tokenizer=tokenizer))
+    (chunk,) = epoch_chunks(data_module([{"text": "a</s>é"}], tokenizer=tokenizer, add_characters=False))
     assert chunk.of(Kind.TEXT) == [2, 3, 4, 5, 6, 0]
 
 
