@@ -8,7 +8,6 @@ from callbacks.generation import Writer
 from callbacks.tensorboard_text import log_text
 from datamodules.errors import MetalmError, require_at_least
 from datamodules.metadata.config import trained_format
-from datamodules.tasks.chat.module import ChatSpec
 from lightning_modules.causal_lm import CausalLM
 from lightning_modules.devices import needs_fixed_shapes
 from lightning_modules.training.logging import ends_step
@@ -45,7 +44,7 @@ class Samples(L.Callback):
                 "Samples needs a CausalLM that is neither sharded nor on XLA. Use metalm generate afterwards."
             )
         data = trainer.datamodule  # type: ignore[attr-defined]
-        template = data.spec.template(data.vocabulary) if isinstance(data.spec, ChatSpec) else None
+        template = data.spec.template(data.vocabulary)
         config = trained_format(data.describe().to_dict())
         self._writer = Writer(pl_module.model, data.vocabulary, config, data.seq_len, template)
         for values in self.metadata:  # A wrong key should stop the run now, not hours in.

@@ -1,1 +1,1 @@
-"""The data path: files, documents, a token store, chunks, fixed-shape batches."""
+"""The data path: files, documents, a token store, chunks, fixed-shape batches. See docs/architecture.md."""

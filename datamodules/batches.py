@@ -191,12 +191,11 @@ class Preview:
         return Group(table, *([legend, *rows] if rows else []))
 
     def _repr_html_(self) -> str:
-        cells = "".join(f"<tr><td>{html.escape(name)}</td><td>{html.escape(v)}</td></tr>" for name, v in self._lines())
         rows = "".join(
             '<pre style="white-space:pre-wrap;margin:.8em 0">' + "".join(_span(*run) for run in row) + "</pre>"
             for row in self.rows
         )
-        return f"<table><tr><th>{self.split}</th><th></th></tr>{cells}</table><p>{legend_html()}</p>{rows}"
+        return f"{table_html(self.split, dict(self._lines()))}<p>{legend_html()}</p>{rows}"
 
 
 def batch_preview(batch: Any, vocabulary: Encoder) -> Preview:

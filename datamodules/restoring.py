@@ -59,9 +59,11 @@ def require_same_identity(state: Mapping[str, Any], now: Mapping[str, Any]) -> N
         )
 
 
-# A setting within the metadata is named as in `metadata.keys`, since a user may set some of those and leave the rest.
 def unset_settings(spec: DataSpec, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that a model can pass on and that are not among the `given` arguments, with their values."""
+    """The settings that a model can pass on and that are not among the `given` arguments, with their values.
+
+    A setting within the metadata is named as in `metadata.keys`, since a user may set some and leave the rest.
+    """
     names = (*_DESCRIBED, *spec.passed_on, "allowed_special", "rows", "validation_fraction")
     unset = {name: getattr(spec, name) for name in names if hasattr(spec, name) and name not in given}
     named = given.get("metadata")

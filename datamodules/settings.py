@@ -60,8 +60,13 @@ class SpecModule(L.LightningDataModule):
         """`arguments` is the `locals()` of a task's constructor, which spells them all out for `help` and editors."""
         super().__init__()
         object.__setattr__(self.hparams, "__class__", _Hyperparameters)
-        self._argument_names = [name for name in arguments if name not in ("self", "__class__")]
-        self.spec = self.spec_class(**{name: arguments[name] for name in self._argument_names})
+        given = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
+        # A subclass assigns its own settings after this constructor, and `hparams` must record those too.
+        own = [
+            name for name in inspect.signature(type(self).__init__).parameters if name in _field_names(self.spec_class)
+        ]
+        self._argument_names = list(dict.fromkeys([*given, *own]))
+        self.spec = self.spec_class(**given)
 
     @property
     def spec(self) -> DataSpec:

@@ -1,4 +1,4 @@
-"""The frozen settings that every task's data has. A task's spec adds its own, and says how examples are made."""
+"""The frozen settings that every task's data has. The stages learn all they need of a task from its spec's methods."""
 
 import abc
 import dataclasses
@@ -191,6 +191,10 @@ class DataSpec(abc.ABC):
 
     def encoder(self, vocabulary: Vocabulary) -> Encoder:
         return vocabulary
+
+    def template(self, vocabulary: Vocabulary) -> Any:
+        """The chat template that a prompt goes through, if the task has one."""
+        return None
 
     @property
     def text_uses(self) -> tuple[TextUse, TextUse]:

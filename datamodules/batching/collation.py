@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.batches import IGNORE, BatchInfo, Kind, Seq2SeqBatch
-from datamodules.batching.assembly import Assembler
+from datamodules.batches import IGNORE, BatchInfo, Kind, Seq2SeqBatch, TokenBatch
+from datamodules.batching.assembly import Assembled, Assembler
 from datamodules.batching.packing import Shape
 from datamodules.errors import MetalmError
 from datamodules.store.examples import Rows
@@ -18,7 +18,8 @@ from datamodules.store.vocabulary import Vocabulary
 class Objective(Protocol):
     """Turns rows of the table of examples into a batch. It must pickle small, since data workers may be spawned."""
 
-    assembler: Assembler
+    @property
+    def assembler(self) -> Assembler: ...
 
     def target_count(self, examples: np.ndarray) -> int:
         """What the summed loss of these examples is divided by."""
@@ -148,6 +149,25 @@ def seq2seq_frames(vocabulary: Vocabulary) -> tuple[Frame, Frame]:
     input_frame = Frame(vocabulary.tokenizer("a"), texts=1, end=vocabulary.eos_id)
     target_frame = Frame(vocabulary.tokenizer(text_target="a"), texts=1, end=vocabulary.eos_id)
     return input_frame, target_frame
+
+
+def token_batch(rows: Rows, shape: Shape, step_targets: int, chunks: Assembled, pad_id: int) -> TokenBatch:
+    """Lay assembled chunks out for next-token prediction. Only the tokens that are targets get a label."""
+    layout = RowLayout(rows, chunks.lengths, shape[0])
+    is_text = chunks.kinds == Kind.TEXT.value
+    # Shifting across chunks is safe: each starts with BOS, which is never a target.
+    labels = np.roll(np.where(chunks.is_target, chunks.tokens, IGNORE), -1)
+    return TokenBatch(
+        input_ids=layout.place(chunks.tokens, pad_id),
+        position_ids=layout.position_ids(),
+        segment_ids=layout.segment_ids(),
+        kinds=layout.place(chunks.kinds),
+        labels=layout.place(labels, IGNORE),
+        scored=layout.place(np.roll(is_text, -1)),
+        text_bytes=layout.per_row(rows.examples["bytes"]),
+        step_targets=torch.tensor(step_targets),
+        info=layout.info(int(is_text.sum())),
+    )
 
 
 def seq2seq_batch(

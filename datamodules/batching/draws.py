@@ -10,7 +10,7 @@ ROUNDS = 6
 
 
 class Purpose(enum.IntEnum):
-    """Keeps the streams apart. The values are part of the data order that checkpoints rely on."""
+    """Keeps the streams apart. Checkpoints rely on the values. A new objective may use any number from 100."""
 
     ORDER = 0
     PROBABILITY = 1
@@ -23,16 +23,16 @@ class Purpose(enum.IntEnum):
     SPANS = 8
 
 
-def generator(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:
+def generator(seed: int, purpose: int, *place: int) -> np.random.Generator:
     return np.random.default_rng([seed, purpose, len(place), *place])
 
 
-def uniform(seed: int, purpose: Purpose, *place: int | np.ndarray) -> np.ndarray:
+def uniform(seed: int, purpose: int, *place: int | np.ndarray) -> np.ndarray:
     """A number in [0, 1) for each element of the broadcast arguments."""
     return (random_bits(seed, purpose, *place) >> np.uint64(11)) * 2.0**-53
 
 
-def random_bits(seed: int, purpose: Purpose, *place: int | np.ndarray) -> np.ndarray:
+def random_bits(seed: int, purpose: int, *place: int | np.ndarray) -> np.ndarray:
     """64 bits for each element of the broadcast arguments."""
     state = np.zeros(1, np.uint64)
     for part in (seed, int(purpose), *place):

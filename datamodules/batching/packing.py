@@ -1,4 +1,7 @@
-"""Pack examples into rows and rows into steps, and the order that plans a whole epoch that way."""
+"""Pack examples into rows and rows into steps, and the cursor that says where a run is.
+
+`WholeEpochOrder` plans an epoch at once: for a small source, for evaluation, and for runs of checkpoint format 1.
+"""
 
 import bisect
 import functools

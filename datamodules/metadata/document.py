@@ -72,7 +72,7 @@ class Spans:
         return map(Span, starts, ends, self.values, attributes, *ranks)
 
 
-class Document(NamedTuple):
+class AnnotatedText(NamedTuple):
     text: str
     values: dict[str, Any]
     spans: dict[str, Spans]
@@ -94,9 +94,9 @@ def read_text(record: Mapping[str, Any], field: str) -> str:
     return "" if _is_missing(text) else as_text(text)
 
 
-def read_document(record: Mapping[str, Any], text: str, config: MetadataConfig) -> Document:
+def read_document(record: Mapping[str, Any], text: str, config: MetadataConfig) -> AnnotatedText:
     """Collect the configured keys. Of several global entries with one key, the last counts, as in bsmetadata."""
-    document = Document(text, {}, {})
+    document = AnnotatedText(text, {}, {})
     listed = _listed_entries(record) if config.keys else {}
     for key in config.keys:
         found = _find(record, key, config, listed)

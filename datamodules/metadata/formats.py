@@ -11,7 +11,7 @@ import numpy as np
 
 from datamodules.metadata.config import MetadataConfig, has_constant_prefix
 from datamodules.metadata.dates import NoDate
-from datamodules.metadata.document import Document, Span, Spans, read_document, read_text
+from datamodules.metadata.document import AnnotatedText, Span, Spans, read_document, read_text
 from datamodules.metadata.transforms import Step, after_steps, is_date, transform_steps, transformed
 
 _LABELS = {
@@ -235,7 +235,7 @@ def render(record: Mapping[str, Any], config: MetadataConfig, text_field: str = 
     )
 
 
-def ordered_tags(document: Document, config: MetadataConfig) -> Tags | None:
+def ordered_tags(document: AnnotatedText, config: MetadataConfig) -> Tags | None:
     """All tags in reading order, if there are any. Where spans of several keys meet, a later key is the outer one."""
     parts = [_placed(key, document.spans[key], config) for key in config.keys if key in document.spans]
     if not any(len(texts) for _, texts in parts):

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from datamodules.errors import MetalmError, RecordError, suggestion
 from datamodules.metadata.config import MetadataConfig
 from datamodules.metadata.dates import AmbiguousDate, NoDate, PartialDate, UnreadableDate, parse_date
-from datamodules.metadata.document import as_text
+from datamodules.metadata.document import as_text, find_value
 from datamodules.metadata.urls import domain
 
 _DATE_PARTS = {"year": 1, "month": 2, "day": 3}
@@ -146,6 +146,10 @@ def matches(field: str, value: Any, wanted: Any, config: MetadataConfig) -> bool
         return any(_is_same_date(field, each, choice, config) for each, choice in pairs)
     except NoDate:
         return False
+
+
+def passes_filter(record: Mapping[str, Any], where: Where, config: MetadataConfig) -> bool:
+    return all(matches(key, find_value(record, key, config), wanted, config) for key, wanted in where)
 
 
 def _is_within(field: str, value: Any, bounds: Mapping[str, Any], config: MetadataConfig) -> bool:

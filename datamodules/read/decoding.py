@@ -12,6 +12,12 @@ from typing import IO, Any
 
 from datamodules.read.records import MAX_RECORD_CHARACTERS, is_unicode, mend_surrogates, too_large
 
+# Not zstandard, whose reader takes a truncated file for a finished one.
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 # The little-endian mark of UTF-32 starts with that of UTF-16, so it comes first.
 _MARKED_ENCODINGS = {
     codecs.BOM_UTF8: "utf-8-sig",
@@ -22,13 +28,6 @@ _MARKED_ENCODINGS = {
 }
 BYTE_ORDER_MARKS = tuple(_MARKED_ENCODINGS)
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
-
-
-# Not zstandard, whose reader takes a truncated file for a finished one.
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 HEAD_BYTES = 1 << 16
 

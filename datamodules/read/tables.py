@@ -48,11 +48,12 @@ _QUOTED_AMONG_LITERAL = "a cell is quoted, but in other rows quotes are text (se
 _CHOOSE = "Name the sheet to read in data.read.sheet, or save each sheet as a file of its own."
 
 
-# pandas and spreadsheets quote a cell that holds a quote, a tab or a line end, and double the quotes inside it. Excel
-# also quotes a cell that holds a comma, and R quotes all but numbers. Corpora such as GLUE quote nothing. So quotes
-# enclose cells only if one of those programs would have written exactly these lines.
 def are_cells_quoted(place: str, before: str, sample: str, width: int) -> bool:
     """`sample` is whole lines, from the first that has a quote. `before` is rows from above it.
+
+    pandas and spreadsheets quote a cell that holds a quote, a tab or a line end, and double the quotes inside it. Excel
+    also quotes a cell that holds a comma, and R quotes all but numbers. Corpora such as GLUE quote nothing. So quotes
+    enclose cells only if one of those programs would have written exactly these lines.
 
     >>> [are_cells_quoted("a.tsv", "", row, 2) for row in ('"Say ""go"" now"\\t1', 'Say "go"\\t1', '"Go"\\t1\\nSo\\t0')]
     [True, False, False]
@@ -125,9 +126,11 @@ class _Candidate(NamedTuple):
     row: int
 
 
-# The expected fields' names decide. A sniffer, such as CleverCSV, cuts a single column of prose at its commas or
-# spaces.
 def find_layout(name: str, head: str, is_tsv: bool, options: ReadOptions, expected: Sequence[str]) -> Layout:
+    """Find a table's delimiter, quoting and header from its first lines.
+
+    The expected fields' names decide. A sniffer, such as CleverCSV, cuts a column of prose at its commas or spaces.
+    """
     # Excel writes the delimiter on a line of its own when asked to.
     hint = _SEPARATOR_HINT.match(head)
     start = 1 if hint else 0

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from datamodules.errors import RecordError
 from datamodules.metadata.config import MetadataConfig, format_settings
-from datamodules.metadata.document import find_value, read_document
+from datamodules.metadata.document import read_document
 from datamodules.metadata.formats import custom_formats, format_of, ordered_tags
-from datamodules.metadata.transforms import Where, matches
+from datamodules.metadata.transforms import Where, passes_filter
 from datamodules.read.records import BadRecord, Record
 from datamodules.read.shards import Shard
 from datamodules.store.text import Corpus, Document, Texts, TextUse, TextWriter
@@ -66,10 +66,8 @@ class CharacterCorpus(Corpus):
         return characters
 
     def _is_kept(self, document: Document) -> bool:
-        config = self.formats[0]
-        fields = document.record.fields
         try:
-            return all(matches(key, find_value(fields, key, config), wanted, config) for key, wanted in self.where)
+            return passes_filter(document.record.fields, self.where, self.formats[0])
         except RecordError:
             return True  # The order of an ambiguous date is not known yet, so the record may be kept.
 

@@ -125,7 +125,7 @@ class Affixes:
         return slack
 
 
-class Format(NamedTuple):
+class StoredMetadata(NamedTuple):
     """A shard's metadata in one format."""
 
     metadata: Store
@@ -153,7 +153,7 @@ class DocumentBlock(NamedTuple):
     in_text_store: np.ndarray  # Their indices in the text store.
     affix_budget: np.ndarray  # The most tokens that prefix and suffix take in any of the formats.
     text: Store
-    formats: Sequence[Format]  # The table's own comes first.
+    formats: Sequence[StoredMetadata]  # The table's own comes first.
 
 
 class Policy(Protocol):
@@ -168,7 +168,12 @@ class Policy(Protocol):
 
 
 def build_examples(
-    writer: StoreWriter, text: Store, formats: Sequence[Format], policy: Policy, hashes: HashRange, encoder: Encoder
+    writer: StoreWriter,
+    text: Store,
+    formats: Sequence[StoredMetadata],
+    policy: Policy,
+    hashes: HashRange,
+    encoder: Encoder,
 ) -> None:
     own = formats[0]
     tally = Tally(Counter(examples=0))
@@ -223,7 +228,7 @@ def document_rows(metadata: Store, documents: np.ndarray, keys: int) -> np.ndarr
     return rows
 
 
-def _blocks(text: Store, formats: Sequence[Format], hashes: HashRange) -> Iterator[DocumentBlock]:
+def _blocks(text: Store, formats: Sequence[StoredMetadata], hashes: HashRange) -> Iterator[DocumentBlock]:
     own = formats[0].metadata
     for first in range(0, own.length("document"), _BLOCK):
         candidates = own["document"][first : first + _BLOCK]

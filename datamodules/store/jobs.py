@@ -20,9 +20,9 @@ from datamodules.read.options import ReadOptions
 from datamodules.read.shards import Shard, digest_of, divide
 from datamodules.store.arrays import Store, StoreWriter, building, find_store
 from datamodules.store.cache import writing
-from datamodules.store.cutting import Affixes, Format, Policy, build_examples
+from datamodules.store.cutting import Affixes, Policy, StoredMetadata, build_examples
 from datamodules.store.examples import HashRange
-from datamodules.store.metadata import Block, MetadataManifest, MetadataWriter
+from datamodules.store.metadata import MetadataManifest, MetadataWriter, TokenisedBlock
 from datamodules.store.text import BadRecords, Corpus, StoredText, TextWriter, document_blocks
 from datamodules.store.tokenising import Encoder, TextTokenizer, TokenizersDisagree
 
@@ -203,7 +203,7 @@ class ShardJob:
         ):
             records = self.corpus.records(self.shard, list(fields))
             for block in document_blocks(self.corpus, records, self.limit, bad, counts):
-                tokenised = Block(text.tokenise(block))
+                tokenised = TokenisedBlock(text.tokenise(block))
                 for writer in writers:
                     writer.write(tokenised)
                 bar.update(len(block))
@@ -212,7 +212,7 @@ class ShardJob:
     def _cut(self, encoder: Encoder) -> None:
         text = Store(self.text_folder)
         formats = [
-            Format(Store(folder), Affixes(encoder, plan.config, self.policy.affix_cap))
+            StoredMetadata(Store(folder), Affixes(encoder, plan.config, self.policy.affix_cap))
             for plan, folder in zip(self.plans, self.metadata_folders, strict=True)
         ]
         text_checksums = {tuple(format.metadata.manifest(MetadataManifest).checksums["text"]) for format in formats}

@@ -118,7 +118,7 @@ class _Rendered(NamedTuple):
     tags: Tags | None
 
 
-class Block:
+class TokenisedBlock:
     """Some documents of a shard. What is looked up in their records is shared by all the filters that read them."""
 
     def __init__(self, documents: list[Tokenised]) -> None:
@@ -194,7 +194,7 @@ class MetadataWriter:
         self._ambiguous: dict[str, list[str]] = {}
         self._first_with_spans: list[str] | None = None
 
-    def write(self, block: Block) -> None:
+    def write(self, block: TokenisedBlock) -> None:
         # The keys are for the message about a configured key or a filter that matches no record.
         may_need_message = not self._counts["documents"] or len(self._coverage) < len(self._config.keys)
         if may_need_message and (self._config.keys or self._where) and len(self._keys_found) < _MAX_LISTED_KEYS:
@@ -230,7 +230,7 @@ class MetadataWriter:
         )
         self._writer.record(manifest)
 
-    def _filtered(self, block: Block) -> list[tuple[Tokenised, RecordError | None]]:
+    def _filtered(self, block: TokenisedBlock) -> list[tuple[Tokenised, RecordError | None]]:
         """The documents that the filter keeps, and those that it fails on. It is tried once for each distinct value."""
         left: list[tuple[Tokenised, RecordError | None]] = []
         for group in block.grouped_by([field for field, _ in self._where], self._config):

@@ -1,4 +1,4 @@
-"""The text store: each document of a shard tokenised alone. It depends on no metadata setting.
+"""Turn a shard's records into documents, and tokenise each alone into the text store. No metadata setting affects it.
 
 Arrays, for D documents:
 

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
-import torch
 
 from datamodules.base import DataModule
-from datamodules.batches import IGNORE, Kind, TokenBatch
+from datamodules.batches import TokenBatch
 from datamodules.batching.assembly import Assembler
-from datamodules.batching.collation import Objective, RowLayout
+from datamodules.batching.collation import Objective, token_batch
 from datamodules.batching.packing import RowMode, Shape
 from datamodules.errors import MetalmError, require_at_least, require_choice
 from datamodules.metadata.config import MetadataConfig
@@ -124,31 +123,16 @@ class CausalSpec(DocumentSpec):
                 )
 
 
+@dataclass(frozen=True)
 class CausalObjective:
-    def __init__(self, assembler: Assembler, pad_id: int) -> None:
-        self.assembler = assembler
-        self._pad_id = pad_id
+    assembler: Assembler
+    pad_id: int
 
     def target_count(self, examples: np.ndarray) -> int:
         return self.assembler.target_count(examples)
 
     def collate(self, rows: Rows, shape: Shape, step_targets: int) -> TokenBatch:
-        chunks = self.assembler.assemble(rows.examples)
-        layout = RowLayout(rows, chunks.lengths, shape[0])
-        is_text = chunks.kinds == Kind.TEXT.value
-        # Shifting across chunks is safe: each starts with BOS, which is never a target.
-        labels = np.roll(np.where(chunks.is_target, chunks.tokens, IGNORE), -1)
-        return TokenBatch(
-            input_ids=layout.place(chunks.tokens, self._pad_id),
-            position_ids=layout.position_ids(),
-            segment_ids=layout.segment_ids(),
-            kinds=layout.place(chunks.kinds),
-            labels=layout.place(labels, IGNORE),
-            scored=layout.place(np.roll(is_text, -1)),
-            text_bytes=layout.per_row(rows.examples["bytes"]),
-            step_targets=torch.tensor(step_targets),
-            info=layout.info(int(is_text.sum())),
-        )
+        return token_batch(rows, shape, step_targets, self.assembler.assemble(rows.examples), self.pad_id)
 
 
 class MetadataDataModule(DataModule):

@@ -1,6 +1,5 @@
 """Masked language modelling on chunks of documents."""
 
-import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +22,7 @@ from datamodules.split import Split
 from datamodules.store.cutting import LongDocuments
 from datamodules.store.examples import Rows
 from datamodules.store.tokenising import Encoder
-from datamodules.store.vocabulary import Vocabulary
+from datamodules.store.vocabulary import Vocabulary, reading_as_tokens
 from datamodules.tasks.causal import DocumentSpec, MetadataDataModule
 
 _ROUNDING, _ORDER, _TREATMENT, _REPLACEMENT = range(4)
@@ -54,7 +53,7 @@ class MaskedSpec(DocumentSpec):
     def encoder(self, vocabulary: Vocabulary) -> Encoder:
         if vocabulary.tokenizer.mask_token_id is None:
             raise MetalmError("The tokenizer has no mask token. Use one that has, such as BERT's or RoBERTa's.")
-        return reading_masks(vocabulary) if self.masks_are_given else vocabulary
+        return reading_as_tokens(vocabulary, [vocabulary.tokenizer.mask_token]) if self.masks_are_given else vocabulary
 
     def objective(self, assembler: Assembler, vocabulary: Vocabulary) -> Objective:
         masking = Masking(self.mask_probability, self.whole_words, self.seed, self.masks_are_given)
@@ -268,19 +267,6 @@ def choose_words(owners: np.ndarray, sizes: np.ndarray, ranks: np.ndarray, budge
         chosen[waiting[fits]] = True
         left -= np.bincount(owner, size * fits, len(left))
         waiting = waiting[~fits]
-
-
-def reading_masks(vocabulary: Vocabulary) -> Encoder:
-    """The same vocabulary, but the mask token is recognised in a text instead of being split."""
-    definition = json.loads(vocabulary.plain_definition)
-    tokenizer = vocabulary.tokenizer
-    for token in definition["added_tokens"]:
-        if token["id"] == tokenizer.mask_token_id:
-            token |= {"content": tokenizer.mask_token, "special": False}
-    pieces = definition["model"].get("vocab")
-    if isinstance(pieces, list) and tokenizer.mask_token_id < len(pieces):
-        pieces[tokenizer.mask_token_id][0] = tokenizer.mask_token  # `plain_definition` renamed this Unigram piece.
-    return Encoder(json.dumps(definition), vocabulary.markers, vocabulary.size, vocabulary.unknown_id)
 
 
 def _starts(lengths: np.ndarray) -> np.ndarray:

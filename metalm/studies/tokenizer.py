@@ -12,10 +12,8 @@ from tqdm.auto import tqdm
 
 from datamodules.atomic import PARTIAL, atomic_write
 from datamodules.errors import RecordError, require_at_least
-from datamodules.metadata.config import MetadataConfig
 from datamodules.metadata.dates import AmbiguousDate
-from datamodules.metadata.document import find_value
-from datamodules.metadata.transforms import matches
+from datamodules.metadata.transforms import passes_filter
 from datamodules.read.reader import read_records
 from datamodules.read.records import Record
 from datamodules.read.shards import digest_of, list_shards
@@ -91,9 +89,5 @@ def _source_texts(origin: Origin, spec: DataSpec) -> Iterator[str]:
     for record in itertools.islice(records, spec.max_documents):
         # Bad records are reported when the store is built.
         with contextlib.suppress(RecordError, AmbiguousDate):
-            if isinstance(record, Record) and _passes(record, origin, spec.metadata):
+            if isinstance(record, Record) and passes_filter(record.fields, origin.where, spec.metadata):
                 yield corpus.texts(record.fields).first
-
-
-def _passes(record: Record, origin: Origin, config: MetadataConfig) -> bool:
-    return all(matches(key, find_value(record.fields, key, config), wanted, config) for key, wanted in origin.where)

@@ -10,7 +10,7 @@ from datamodules.errors import MetalmError
 from datamodules.read.reader import read_records
 from metalm.annotate.command import annotate
 from metalm.annotate.entities import Labelled, group_entities
-from tests.datamodules.sources.reading import save
+from tests.datamodules.read.reading import save
 
 PAGE = {"url": "https://news.example.org/2021/03/04/ferry", "html": "<title>Ferry</title><p>It left.", "id": 7}
 

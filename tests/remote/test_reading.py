@@ -13,8 +13,8 @@ from datamodules.errors import MetalmError
 from datamodules.read import web
 from datamodules.read.options import ReadOptions
 from datamodules.read.shards import list_shards
-from tests.datamodules.sources.reading import texts
-from tests.datamodules.sources.test_sources import fingerprint
+from tests.datamodules.read.reading import texts
+from tests.datamodules.read.test_sources import fingerprint
 from tests.faults import runs
 
 pytestmark = pytest.mark.slow

@@ -152,10 +152,12 @@ def _text(content: Any, place: str) -> str:
     return "".join(map(str, texts))
 
 
-# Each control token has a stand-in that no text holds. In the messages, a spelt control token is replaced by its stand-
-# in before the template sees it. After rendering the two are swapped, and the tokenizer knows only the stand-ins.
 class ControlTokens:
-    """The special tokens, and the other added tokens that the chat template writes."""
+    """The special tokens, and the other added tokens that the chat template writes.
+
+    Each has a stand-in that no text holds. A control token that a message spells is replaced by its stand-in before the
+    template sees it. After rendering the two are swapped, and the tokenizer knows only the stand-ins.
+    """
 
     def __init__(self, encoder: Encoder, template: str) -> None:
         added = encoder.backend.get_added_tokens_decoder()

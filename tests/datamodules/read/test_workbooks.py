@@ -6,7 +6,7 @@ import pytest
 from datamodules.errors import MetalmError
 from datamodules.read.options import ReadOptions
 from datamodules.read.reader import read_records
-from tests.datamodules.sources.reading import rows
+from tests.datamodules.read.reading import rows
 
 MARCH = [["text", "label"], ["the ferry", 1]]
 APRIL = [["April's log"], ["Label", "Text"], [0, "gulls"]]

@@ -11,7 +11,7 @@ import zstandard
 from datamodules.errors import MetalmError
 from datamodules.read.options import ReadOptions
 from datamodules.read.records import BadRecord
-from tests.datamodules.sources.reading import records, rows
+from tests.datamodules.read.reading import records, rows
 
 TEXT = "It’s a café in Zürich"
 FILES = {

@@ -12,7 +12,7 @@ from datamodules.read.files import SourceFile
 from datamodules.read.options import CorpusOptions, ReadOptions
 from datamodules.read.reader import read_file, read_records
 from datamodules.read.records import BadRecord, Record
-from tests.datamodules.sources.reading import records, rows, save
+from tests.datamodules.read.reading import records, rows, save
 
 ROWS = [{"text": "Tide, rain; gulls", "source_url": "007"}, {"text": "NA", "source_url": ""}]
 TABLES = {

@@ -14,7 +14,7 @@ from datamodules.read import plain_text
 from datamodules.read.reader import read_records
 from datamodules.read.records import BadRecord
 from metalm.annotate.command import annotate
-from tests.datamodules.sources.reading import records, rows, save, texts
+from tests.datamodules.read.reading import records, rows, save, texts
 
 
 def folder(names):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from datamodules.errors import MetalmError
 from datamodules.read import json_files
 from datamodules.read.records import BadRecord, Record
-from tests.datamodules.sources.reading import records, rows
+from tests.datamodules.read.reading import records, rows
 
 ROWS = [{"text": "Le café\u2028à 東京\x0c🌊", "when": "2021-03-04", "n": 1}, {"text": "]},{", "when": 7, "n": None}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]

@@ -10,7 +10,7 @@ from datamodules.errors import MetalmError
 from datamodules.read import json_files, parquet
 from datamodules.read.reader import read_records
 from datamodules.read.records import BadRecord, Record
-from tests.datamodules.sources.reading import records, rows, save
+from tests.datamodules.read.reading import records, rows, save
 
 
 @pytest.mark.parametrize("wrap", ["{}\n", "[{}]"])

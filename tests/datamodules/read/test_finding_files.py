@@ -13,7 +13,7 @@ from datamodules.errors import MetalmError
 from metalm import TextToTextDataModule
 from tests import tiny_tasks
 from tests.batches import data_module
-from tests.datamodules.sources.reading import save, texts
+from tests.datamodules.read.reading import save, texts
 
 
 def corpus(names):

@@ -21,7 +21,7 @@ from datamodules.read.options import HubDataset, ReadOptions, Source
 from datamodules.read.reader import read_records
 from datamodules.read.records import BadRecord, Record
 from datamodules.read.shards import list_shards
-from tests.datamodules.sources.reading import save, texts
+from tests.datamodules.read.reading import save, texts
 
 
 def fingerprint(source, split="train"):
