@@ -17,10 +17,10 @@ from datamodules.batching.run import RunSettings
 from datamodules.description import DataDescription, ModelDefaults, SeenText
 from datamodules.errors import MetalmError, printable, require_at_least, require_choice
 from datamodules.metadata.config import MetadataConfig
-from datamodules.pipeline import Pipeline, characters_to_add, preview
+from datamodules.pipeline import Pipeline, preview
 from datamodules.settings import SpecModule
 from datamodules.spec import SPLITS
-from datamodules.split import Split
+from datamodules.split import Split, characters_to_add
 from datamodules.store.cache import local_folder
 from datamodules.store.vocabulary import Vocabulary, lacking_characters
 from datamodules.trainer_view import FitProgress
@@ -168,7 +168,7 @@ class DataModule(SpecModule):
         if spec.characters is not None:
             return lacking_characters(vocabulary, spec.characters)
         learns = model.stage == "fit" or (spec.add_characters and model.trained_on is None)
-        if not learns or model.data_state is not None or spec.source("train") is None:
+        if not learns or model.data_state is not None:
             return []
         return characters_to_add(spec, vocabulary, executor, part)
 

@@ -1,10 +1,15 @@
-"""`prepare` gives a split: it has the stores built, holds documents out, and checks the result."""
+"""`prepare` gives a split: it has the stores built, holds documents out, and checks the result.
+
+Two other passes over the stores follow it here: for scored documents that are trained on too, and for the characters
+that a tokenizer lacks.
+"""
 
 import dataclasses
 import functools
 import itertools
 import zlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +20,8 @@ from datamodules.metadata.config import MetadataConfig, format_settings
 from datamodules.read.records import Record
 from datamodules.spec import SPLITS, DataSpec
 from datamodules.store.builder import Origin, PreparedShard, PreparedSource, Recipe, StoreBuilder, all_shards
+from datamodules.store.cache import cache_folder, local_folder
+from datamodules.store.characters import CharacterCorpus, CharacterManifest
 from datamodules.store.checks import Account, empty_filter_error, missing_key, reading_counts, refuse_spans
 from datamodules.store.cutting import Affixes
 from datamodules.store.examples import (
@@ -30,7 +37,7 @@ from datamodules.store.examples import (
 )
 from datamodules.store.text import TextManifest
 from datamodules.store.tokenising import Encoder
-from datamodules.store.vocabulary import Vocabulary
+from datamodules.store.vocabulary import Vocabulary, lacking_characters, layout_in, may_lack_characters
 
 # A document's number has its place in its source in the low bits, and a hash of the source's name above them.
 _PLACE_BITS = 36
@@ -148,8 +155,16 @@ def _first_records(shards: Sequence[PreparedShard]) -> list[int]:
     return np.cumsum([0, *counts[:-1]]).tolist()
 
 
-def prepare(spec: DataSpec, role: str, vocabulary: Vocabulary, builder: StoreBuilder) -> Split | None:
-    """The split `train`, `validation` or `test`, or None if the spec has no such split."""
+def prepare(
+    spec: DataSpec, role: str, vocabulary: Vocabulary | None = None, builder: StoreBuilder | None = None
+) -> Split | None:
+    """The split `train`, `validation` or `test`, or None if the spec has no such split.
+
+    The default `vocabulary` is that of `spec.tokenizer`, as it would be for training. A `Pipeline` passes the model's,
+    and one `builder` for all splits, so that each source is listed once.
+    """
+    vocabulary = vocabulary or _training_vocabulary(spec)
+    builder = builder or StoreBuilder(cache_folder(spec.cache_dir), spec.encoder(vocabulary))
     is_held_out = role == "validation" and spec.holds_out
     source_role = "train" if is_held_out else role
     if spec.source(source_role) is None:
@@ -361,3 +376,65 @@ def _same_hashes(hashes: np.ndarray, shard: ShardStores) -> Iterator[tuple[int, 
         same = in_text_store[shard.text["hash"][in_text_store] == hashes[index]]
         if len(same):
             yield index, same
+
+
+def _training_vocabulary(spec: DataSpec) -> Vocabulary:
+    given = Vocabulary(local_folder(spec.tokenizer), spec.metadata.special_tokens, spec.languages)
+    return given.extended(spec.whole_tokens(given), characters_to_add(spec, given))
+
+
+def characters_to_add(
+    spec: DataSpec, vocabulary: Vocabulary, executor: Executor | None = None, part: tuple[int, int] | None = None
+) -> list[str]:
+    """As `data.add_characters` asks. Nothing is read for a tokenizer that can write any text."""
+    is_asked_for = spec.order >= 3 if spec.add_characters is None else spec.add_characters
+    if not is_asked_for or spec.source("train") is None or not may_lack_characters(vocabulary):
+        return []
+    # Before order 3, neither metadata nor line breaks counted.
+    in_use = [stage.metadata for stage in spec.stage_settings()] if spec.order >= 3 else [MetadataConfig()]
+    formats = list({repr(format_settings(config)): config for config in in_use}.values())
+    if spec.text_uses == ("ignored", "ignored") and not any(config.keys or config.prefix_start for config in formats):
+        return []
+    whole_tokens = spec.whole_tokens(vocabulary)
+    origins = [_scanning(origin, spec, formats, whole_tokens) for origin in spec.origins("train")]
+    recipe = dataclasses.replace(_recipe(spec, "train", vocabulary), formats=formats, matched=(), hashes=HashRange())
+    builder = StoreBuilder(cache_folder(spec.cache_dir), vocabulary, executor)
+    if part is not None:
+        # A job of an array needs every shard's characters. It reads its own share first, while the others read theirs.
+        builder.build_part(origins, recipe, *part)
+    shards = all_shards(builder.build(origins, recipe))
+    found = {character for shard in shards for character in shard.text.manifest(CharacterManifest).characters}
+    for text in (text for config in formats for text in _fixed_texts(config)):
+        for token in whole_tokens:
+            text = text.replace(token, "")
+        found.update(text, layout_in(text))
+    return [each for each in lacking_characters(vocabulary, found) if spec.order >= 3 or not each.isspace()]
+
+
+def _scanning(origin: Origin, spec: DataSpec, formats: list[MetadataConfig], whole_tokens: list[str]) -> Origin:
+    scanned = origin.corpus
+    corpus = CharacterCorpus(
+        source=scanned.source,
+        role=scanned.role,
+        options=scanned.options,
+        aligned=scanned.aligned,
+        # A shard's job carries this corpus, which must not bring all of the source along.
+        scanned=scanned if scanned.aligned else dataclasses.replace(scanned, source=[]),
+        uses=spec.text_uses,
+        formats=formats,
+        where=origin.where,
+        whole_tokens=whole_tokens,
+    )
+    return dataclasses.replace(origin, corpus=corpus)
+
+
+def _fixed_texts(config: MetadataConfig) -> list[str]:
+    """What a format writes between the labels and values of records."""
+    texts = [config.prefix_start, config.prefix_end] if config.keys or config.prefix_start else []
+    if len(config.keys) > 1:
+        texts.append(config.separator)
+    if config.suffix_keys:
+        texts.append(config.suffix_start)
+    if config.announce:
+        texts += [config.announce_markers.get(key, key) for key in config.keys]
+    return texts

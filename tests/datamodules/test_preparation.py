@@ -6,6 +6,8 @@ import json
 import logging
 import os
 import shutil
+import subprocess
+import sys
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -16,13 +18,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from datamodules import split
 from datamodules.batches import Kind
 from datamodules.read import shards as sharding
 from datamodules.store import tokenising
 from datamodules.store.text import TextWriter
 from datamodules.store.tokenising import Encoder
 from datamodules.store.vocabulary import Vocabulary
-from metalm import MetalmError
+from datamodules.tasks.causal import CausalSpec
+from metalm import MetadataDataModule, MetalmError
 from metalm.cli.main import main
 from tests import tiny, tiny_tasks
 from tests.batches import data_module, documents_of, epoch_chunks, tagged_records
@@ -283,3 +287,19 @@ def test_a_remote_shard_is_downloaded_once_and_a_warm_start_asks_once(has_etag):
     assert cold["GET"] == 1
     warm = requests - cold
     assert warm == {"HEAD": 1} if has_etag else warm["GET"] == 1
+
+
+def test_a_spec_alone_is_prepared_as_its_data_module_would():
+    settings = {"train": RECORDS, "tokenizer": tiny.tokenizer(), "seq_len": 64, "validation_fraction": 0.2}
+    spec = CausalSpec(**settings)
+    trained, held_out = (split.prepare(spec, role).documents().record.tolist() for role in ("train", "validation"))
+    assert held_out and sorted(trained + held_out) == list(range(len(RECORDS)))
+    assert split.prepare(spec, "test") is None
+    assert split.prepare(spec, "train").digests() == MetadataDataModule(**settings).pipeline.split("train").digests()
+
+
+def test_a_preparation_worker_loads_every_tasks_cutting_without_torch():
+    modules = ["store.jobs", "store.characters", "tasks.chat.cutting", "tasks.spans.cutting", "tasks.pairs.corpus"]
+    imports = ", ".join(f"datamodules.{name}" for name in modules)
+    code = f"import sys, {imports}; sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
