@@ -20,7 +20,13 @@ from tests import tiny, tiny_tasks
 from tests.batches import data_module, epoch_chunks
 
 # Just before one of these is called, a file may change. Among them they cover every gap in a preparation.
-MOMENTS = [(jobs, "divide"), (jobs, "building"), (shards, "read_file"), (jobs, "Block"), (jobs, "build_examples")]
+MOMENTS = [
+    (jobs, "divide"),
+    (jobs, "building"),
+    (shards, "read_file"),
+    (jobs, "TokenisedBlock"),
+    (jobs, "build_examples"),
+]
 
 
 def trained_on(source, keys=(), **options):
