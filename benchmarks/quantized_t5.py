@@ -26,7 +26,7 @@ def measure(model: str, dtype: str, records: list[dict[str, str]]) -> tuple[list
     import transformers
 
     import metalm
-    from lightning_modules.network.optional_imports import import_bitsandbytes
+    from lightning_modules.models.loading import import_bitsandbytes
 
     # Libraries are loaded before the count begins.
     import_bitsandbytes()

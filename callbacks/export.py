@@ -6,8 +6,8 @@ import lightning as L
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_modules.base import TaskModule
-from lightning_modules.training.export import adapter_base
-from lightning_modules.training.stock_callbacks import REPLACE_WEIGHTS
+from lightning_modules.saving.export import adapter_base
+from lightning_modules.settings import REPLACE_WEIGHTS
 
 
 class Export(L.Callback):

@@ -11,7 +11,7 @@ from datamodules.metadata.config import MetadataConfig
 from datamodules.store.vocabulary import Vocabulary
 from datamodules.tasks.chat.template import ChatTemplate
 from datamodules.tasks.prompts import chat_tokens, opening_tokens
-from lightning_modules.network.generation import stop_tokens
+from lightning_modules.models.generation import stop_tokens
 
 _LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
 

@@ -6,7 +6,7 @@ import lightning as L
 from lightning.pytorch.callbacks import TQDMProgressBar
 
 from lightning_modules.lightning_internals import swap_validation_seconds
-from lightning_modules.training.logging import ends_step
+from lightning_modules.metrics import ends_step
 
 
 class Progress(TQDMProgressBar):

@@ -10,7 +10,7 @@ from datamodules.errors import MetalmError, require_at_least
 from datamodules.metadata.config import trained_format
 from lightning_modules.causal_lm import CausalLM
 from lightning_modules.devices import needs_fixed_shapes
-from lightning_modules.training.logging import ends_step
+from lightning_modules.metrics import ends_step
 
 
 class Samples(L.Callback):

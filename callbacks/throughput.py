@@ -12,7 +12,7 @@ from lightning.fabric.utilities.throughput import get_available_flops
 from torch import nn
 
 from lightning_modules import devices
-from lightning_modules.training.logging import log_scalars, logs_now
+from lightning_modules.metrics import log_scalars, logs_now
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Throughput(L.Callback):
         self._mark = time.perf_counter()
         self._waited = 0.0
         self._warm = False
-        count = trainer.world_size * getattr(trainer.strategy, "devices_per_process", 1)
+        count = trainer.world_size * devices.strategy_traits(trainer).devices_per_process
         self._peak = count * (self.peak_flops or _known_peak(trainer) or 0)
         self._flops_per_token = flops_per_token(pl_module)
         devices.reset_peak_memory(pl_module.device)

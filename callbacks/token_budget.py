@@ -7,7 +7,7 @@ import lightning as L
 from datamodules.base import DataModule
 from datamodules.errors import MetalmError
 from datamodules.trainer_view import token_budget
-from lightning_modules.training.logging import log_scalars, logs_now
+from lightning_modules.metrics import log_scalars, logs_now
 
 
 class TokenBudget(L.Callback):

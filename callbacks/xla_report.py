@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from datamodules.errors import MetalmError
-from lightning_modules.training.logging import log_scalars, logs_now
+from lightning_modules.metrics import log_scalars, logs_now
 
 # A graph's first use creates state, such as gradients, that its second use reads; so the two differ.
 WARM_UP_USES = 2

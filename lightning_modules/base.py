@@ -17,20 +17,17 @@ from datamodules.batches import IGNORE, ClassificationBatch
 from datamodules.description import DataDescription, DescribedData, ModelDefaults, TakesDefaults
 from datamodules.errors import MetalmError
 from datamodules.redaction import without_secrets
-from lightning_modules import devices
+from lightning_modules import devices, optimizers, subclassing
 from lightning_modules import lightning_internals as internals
-from lightning_modules.network import embeddings, fused, loading, lora
-from lightning_modules.network.generation import GenerationChoices
-from lightning_modules.network.packed import require_positions
-from lightning_modules.training import checkpoint as checkpoints
-from lightning_modules.training import frozen_weights, optimization, setup_optimizers, subclassing
-from lightning_modules.training.export import export_module
-from lightning_modules.training.logging import logs_now
-from lightning_modules.training.same_run import RunHistory
-from lightning_modules.training.scoreboard import Scoreboard
-from lightning_modules.training.settings import Settings, check_run, require_quantized_run
-from lightning_modules.training.stock_callbacks import fit_stock_callbacks
-from lightning_modules.training.subclassing import always_runs
+from lightning_modules.attention.packed import require_positions
+from lightning_modules.metrics import Scoreboard, logs_now
+from lightning_modules.models import cpu_kernels, loading, lora, vocabulary
+from lightning_modules.models.generation import GenerationChoices
+from lightning_modules.saving import checkpoint as checkpoints
+from lightning_modules.saving.export import export_module
+from lightning_modules.saving.history import RunHistory, open_with_base, put_back_frozen
+from lightning_modules.settings import Settings, check_run, fit_stock_callbacks, require_quantized_run
+from lightning_modules.subclassing import always_runs
 
 
 class TaskModule(L.LightningModule, abc.ABC):
@@ -58,7 +55,7 @@ class TaskModule(L.LightningModule, abc.ABC):
         self._factories = {name: arguments[name] for name in ("optimizer", "lr_scheduler")}
         self.scoreboard = Scoreboard(self._metric)
 
-        self._opened, base = frozen_weights.open_with_base(self.auto_class, arguments, saved)
+        self._opened, base = open_with_base(self.auto_class, settings, arguments, saved)
         self._history = RunHistory(call, base)
         self.model = self._opened.model
         self.deferred = self._opened.deferred  # The blocks that get their weights as they are sharded, if any.
@@ -92,7 +89,7 @@ class TaskModule(L.LightningModule, abc.ABC):
     def _adapt(self, data: DataDescription) -> None:
         """Once, on the host and before any adapters: fit the model to the data."""
         size_is_given = "vocab_size" in (self.settings.config or {})
-        embeddings.fit_vocabulary(self.model, data, exactly=self._opened.is_new and not size_is_given)
+        vocabulary.fit_vocabulary(self.model, data, exactly=self._opened.is_new and not size_is_given)
 
     def _check(self, data: DataDescription) -> None:
         """Before each run: refuse data that the model cannot take."""
@@ -187,17 +184,17 @@ class TaskModule(L.LightningModule, abc.ABC):
         if trainer is None or trainer.state.fn == "fit":
             self._has_random_weights = False  # Without a Trainer, the user's own loop trains them.
         if not self._prepared:
-            pretrained_size = embeddings.vocabulary_size(self.model)
-            with self.deferred.standing_in(), devices.exact_products(self.model.device):
+            pretrained_size = vocabulary.vocabulary_size(self.model)
+            with self.deferred.standing_in(), devices.exact_matmuls(self.model.device):
                 self._adapt(data)
                 if not self._opened.is_new:
-                    embeddings.start_characters(self.model, data, 0)
+                    vocabulary.start_characters(self.model, data, 0)
                 if options := self.settings.lora:
                     head = self._head_weights()
                     self._add_adapters(self.adapters or self._opened.plan_lora(options, data, pretrained_size, head))
             self._prepared = True
         elif self.description and data.vocab_size > self.description.vocab_size:
-            new_tokens = embeddings.add_later_tokens(self.model, data, self.description.vocab_size)
+            new_tokens = vocabulary.add_later_tokens(self.model, data, self.description.vocab_size)
             if self.adapters and new_tokens:
                 self.adapters = lora.extend_new_tokens(self.model, self.adapters, new_tokens)
         self._check(data)
@@ -264,15 +261,17 @@ class TaskModule(L.LightningModule, abc.ABC):
             loading.compile_layers(self.model)
             self._compiled = True
         if device.type == "cpu" and not self._compiled:
-            fused.reroute_linear_layers(self.model)
+            cpu_kernels.reroute_linear_layers(self.model)
 
     @always_runs
     def teardown(self, stage: str) -> None:
-        fused.restore_linear_layers(self.model)  # Not all of torch's tools can take a layer with its own `forward`.
+        cpu_kernels.restore_linear_layers(
+            self.model
+        )  # Not all of torch's tools can take a layer with its own `forward`.
 
     def configure_optimizers(self) -> Any:
         trained = self if self._trains_own_weights else self.model
-        return setup_optimizers.configure(self.settings, self._factories, self.trainer, trained, self.model)
+        return optimizers.configure(self.settings, self._factories, self.trainer, trained, self.model)
 
     # Training.
 
@@ -285,16 +284,16 @@ class TaskModule(L.LightningModule, abc.ABC):
 
     @always_runs
     def on_train_start(self) -> None:
-        optimization.allocate_state(self.trainer.optimizers[0])
+        optimizers.allocate_state(self.trainer.optimizers[0])
         devices.keep_heap_between_steps(self.device)
         self.scoreboard.start_training(self.global_step)
         if internals.is_finding_learning_rate(self.trainer):
             # The search has its own number of steps, which a run of one epoch would cut short.
             self._max_epochs = self.trainer.max_epochs
             self.trainer.fit_loop.max_epochs = -1
-        setup_optimizers.require_scheduler_steps(self.settings, self.trainer)
+        optimizers.require_scheduler_steps(self.settings, self.trainer)
         if self._learning_rate_was_set:
-            setup_optimizers.set_peak_learning_rate(self.trainer, self.hparams["learning_rate"])
+            optimizers.set_peak_learning_rate(self.trainer, self.hparams["learning_rate"])
         self._history.restore_random_states(self.trainer)
 
     @always_runs
@@ -344,9 +343,9 @@ class TaskModule(L.LightningModule, abc.ABC):
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         limit = self.settings.max_grad_norm if gradient_clip_val is None else gradient_clip_val
-        norm = optimization.clip_gradients(self.trainer, optimizer, limit, by_value=gradient_clip_algorithm == "value")
+        norm = optimizers.clip_gradients(self.trainer, optimizer, limit, by_value=gradient_clip_algorithm == "value")
         learning_rate = optimizer.param_groups[0]["lr"] or 0.0
-        self.scoreboard.note_step(learning_rate, norm, may_overflow=optimization.scales_loss(self.trainer))
+        self.scoreboard.note_step(learning_rate, norm, may_overflow=optimizers.scales_loss(self.trainer))
 
     @always_runs
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -394,8 +393,7 @@ class TaskModule(L.LightningModule, abc.ABC):
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         loaders = self.trainer.val_dataloaders
         set_name = list(loaders)[dataloader_idx] if isinstance(loaders, Mapping) else None
-        with self.scoreboard.also_for(set_name):
-            self._evaluate(batch, "val")
+        self._evaluate(batch, self.scoreboard.for_validation(set_name))
 
     @always_runs
     def on_validation_epoch_end(self) -> None:
@@ -406,14 +404,14 @@ class TaskModule(L.LightningModule, abc.ABC):
         self.scoreboard["test"].reset()
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
-        self._evaluate(batch, "test")
+        self._evaluate(batch, self.scoreboard["test"])
 
     @always_runs
     def on_test_epoch_end(self) -> None:
         self.scoreboard.log_evaluation(self, "test")
 
-    def _evaluate(self, batch: Any, stage: str) -> None:
-        self._summed_loss(batch, self.scoreboard[stage])
+    def _evaluate(self, batch: Any, metric: Metric) -> None:
+        self._summed_loss(batch, metric)
         devices.cut_graph(self.device)
 
     # Checkpoints and exports.
@@ -444,7 +442,7 @@ class TaskModule(L.LightningModule, abc.ABC):
                 lora.remove_adapters(self.model)
                 self._add_adapters(saved)
             self._trains_own_weights = checkpoints.trains_own_weights(checkpoint, self, self.model)
-        frozen_weights.put_back(self, checkpoint, self._history.base)
+        put_back_frozen(self, checkpoint, self._history.base)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

@@ -11,15 +11,12 @@ from torchmetrics import Metric
 from datamodules.batches import TokenBatch
 from datamodules.description import DataDescription
 from datamodules.errors import MetalmError, require_choice
+from lightning_modules.attention.packed import BranchingBatch, PackedRunner
 from lightning_modules.base import TaskModule
-from lightning_modules.network.branches import BranchingBatch
-from lightning_modules.network.generation import causal_settings
-from lightning_modules.network.head_loss import Head, TokenLosses, find_head, head_loss, is_plain_linear, logits_loss
-from lightning_modules.network.lora import Lora
-from lightning_modules.network.packed import PackedRunner
-from lightning_modules.training.metrics import LanguageModelMetrics
-from lightning_modules.training.optimization import OptimizerName, ScheduleName
-from lightning_modules.training.settings import WeightsDtype
+from lightning_modules.loss import Head, TokenLosses, find_head, head_loss, is_plain_linear, logits_loss
+from lightning_modules.metrics import LanguageModelMetrics
+from lightning_modules.models.generation import causal_settings
+from lightning_modules.settings import Lora, OptimizerName, ScheduleName, WeightsDtype
 
 
 class CausalLM(TaskModule):

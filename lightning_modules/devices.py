@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def cut_graph(device: torch.device) -> None:
         torch_xla.sync()
 
 
-def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy from the host without waiting for the device's queue, which on a GPU takes pinned memory."""
     if device.type == "cuda":
         tensor = tensor.pin_memory()
@@ -112,8 +112,8 @@ def uses_whole_mesh() -> bool:
 
 
 @contextlib.contextmanager
-def exact_products(device: torch.device) -> Iterator[None]:
-    """Turn TF32 off for a while. A trial of a model on a GPU would take its rounding errors for a fault."""
+def exact_matmuls(device: torch.device) -> Iterator[None]:
+    """Turn TF32 off for a while. A probe of a model on a GPU would take its rounding errors for a fault."""
     if device.type != "cuda":
         yield
         return
@@ -148,7 +148,7 @@ def checkpoint_activations(model: nn.Module, device: torch.device) -> None:
 
 def _recompute(layer: Callable[..., Any], *inputs: Any) -> Any:
     # The inputs decide, because the model returns to the CPU after a fit.
-    if not any(isinstance(value, torch.Tensor) and value.device.type == "xla" for value in inputs):
+    if not any(isinstance(value, Tensor) and value.device.type == "xla" for value in inputs):
         return checkpoint(layer, *inputs, use_reentrant=False)
     # torch's version looks for a `torch.xla` that does not exist, and without the barrier in this one the compiler
     # would merge the two forward passes and keep the activations after all.
@@ -193,3 +193,16 @@ def peak_memory(device: torch.device) -> int:
             return peak
     bytes_per_unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
+
+
+def readable(rows: Tensor) -> Tensor:
+    """The same values, whole on each device of an XLA mesh.
+
+    Reading a tensor that is split over the mesh compiles a graph each time. A sum across the split is never split.
+    """
+    if not needs_fixed_shapes(rows.device):
+        return rows
+    places = torch.arange(len(rows), device=rows.device)
+    trailing_axes = [1] * (rows.ndim - 1)
+    diagonal = (places[:, None] == places).view(len(rows), len(rows), *trailing_axes)
+    return torch.where(diagonal, rows[None], torch.zeros_like(rows[None])).sum(dim=1)

@@ -107,8 +107,8 @@ def is_finding_learning_rate(trainer: Any) -> bool:
     return any(isinstance(callback, _LRCallback) for callback in trainer.callbacks)
 
 
-def refresh_rates(scheduler: LambdaLR) -> None:
-    """Give the optimizer the rates that the schedule now has for the coming step."""
+def refresh_learning_rates(scheduler: LambdaLR) -> None:
+    """Give the optimizer the learning rates that the schedule now has for the coming step."""
     groups = scheduler.optimizer.param_groups
     for group, peak, factor in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
         group["lr"] = peak * factor(scheduler.last_epoch)

@@ -10,14 +10,12 @@ from torchmetrics import Metric
 
 from datamodules.batches import MaskedBatch
 from datamodules.description import DataDescription
+from lightning_modules.attention.packed import PackedRunner
 from lightning_modules.base import TaskModule
-from lightning_modules.network.bypass import VocabularyLoss, gather, head_reads, run_head, trial_ids
-from lightning_modules.network.head_loss import TokenLosses
-from lightning_modules.network.lora import Lora
-from lightning_modules.network.packed import PackedRunner
-from lightning_modules.training.optimization import OptimizerName, ScheduleName
-from lightning_modules.training.settings import WeightsDtype
-from lightning_modules.training.text_metrics import MaskedMetrics
+from lightning_modules.loss import TokenLosses, VocabularyLoss
+from lightning_modules.metrics import MaskedMetrics
+from lightning_modules.models.probes import gather, head_reads, probe_ids, run_head
+from lightning_modules.settings import Lora, OptimizerName, ScheduleName, WeightsDtype
 
 
 class MaskedLM(TaskModule):
@@ -119,7 +117,7 @@ class MaskedLM(TaskModule):
     def _adapt(self, data: DataDescription) -> None:
         super()._adapt(data)
         model = self.model
-        ids = trial_ids(model.device)
+        ids = probe_ids(model.device)
         self._head_is_per_token = head_reads(model, column=2, per_token=True)
         self._loss = VocabularyLoss(model, lambda: model(input_ids=ids).logits, self.settings.compile)
         self._loss.is_chunked &= self._head_is_per_token

@@ -1,9 +1,10 @@
 """Text to text, with an encoder and a decoder."""
 
+import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
@@ -14,16 +15,37 @@ from datamodules.batches import IGNORE, Kind, Seq2SeqBatch
 from datamodules.description import DataDescription
 from datamodules.errors import MetalmError, require_at_least
 from lightning_modules import devices
+from lightning_modules.attention.packed import additive_mask
 from lightning_modules.base import TaskModule
+from lightning_modules.devices import cut_graph, readable
 from lightning_modules.lightning_internals import attached_trainer
-from lightning_modules.network.bypass import VocabularyLoss, trial_ids
-from lightning_modules.network.decoding import causal_mask, greedy, require_plain_greedy
-from lightning_modules.network.generation import stop_tokens, target_settings
-from lightning_modules.network.lora import Lora
-from lightning_modules.network.packed import additive_mask
-from lightning_modules.training.optimization import OptimizerName, ScheduleName
-from lightning_modules.training.settings import WeightsDtype
-from lightning_modules.training.text_metrics import TargetMetrics
+from lightning_modules.loss import VocabularyLoss
+from lightning_modules.metrics import TargetMetrics
+from lightning_modules.models.generation import stop_tokens, target_settings
+from lightning_modules.models.probes import gather, probe_ids, replaced
+from lightning_modules.settings import Lora, OptimizerName, ScheduleName, WeightsDtype
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedModel
+
+# Their decoders take the position from a tensor. The others read it on the host, so they go without a cache.
+_CACHED_TYPES = ("t5", "mt5")
+_CHECK_EVERY = 8  # Tokens between checks of whether all rows have finished. Each check waits for the device.
+# Settings that `greedy` cannot honour, each with the value at which it does nothing.
+_UNSUPPORTED = {
+    "num_beams": 1,
+    "do_sample": False,
+    "repetition_penalty": 1,
+    "encoder_repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+}
 
 
 class _Truncated(str):
@@ -220,12 +242,12 @@ class Seq2SeqLM(TaskModule):
         metric.update(losses.each.sum(), losses.total, (batch.labels != IGNORE).sum())
         return losses.total
 
-    def _evaluate(self, batch: Seq2SeqBatch, stage: str) -> None:
-        super()._evaluate(batch, stage)
+    def _evaluate(self, batch: Seq2SeqBatch, metric: Any) -> None:
+        super()._evaluate(batch, metric)
         is_pretraining = self.description is not None and self.description.objective == "span_corruption"
         if self.hparams["generate"] and not is_pretraining:
             outputs = self(batch, generate=True)
-            self.scoreboard[stage].add_texts(self._spaced(outputs), self._spaced(batch.references))
+            metric.add_texts(self._spaced(outputs), self._spaced(batch.references))
 
     def _spaced(self, texts: Sequence[str]) -> Sequence[str]:
         """With one space on each side of the allowed special tokens, since tokenising loses what was there."""
@@ -252,7 +274,7 @@ class Seq2SeqLM(TaskModule):
             for name in {"pad_token_id", "decoder_start_token_id"} - set(given):
                 setattr(config, name, data.pad_id)
             config.eos_token_id = given.get("eos_token_id", data.eos_id)
-        ids = trial_ids(model.device)
+        ids = probe_ids(model.device)
         self._loss = VocabularyLoss(
             model, lambda: model(input_ids=ids, decoder_input_ids=ids, use_cache=False).logits, self.settings.compile
         )
@@ -266,3 +288,84 @@ class Seq2SeqLM(TaskModule):
             )
         if data != self.description:
             self._tokenizer = data.load_decoder()
+
+
+# Greedy decoding in shapes that do not change from token to token. transformers' `generate` grows its tensors with
+# each token, and XLA would compile a graph for each length.
+
+
+def causal_mask(length: int, like: Tensor) -> Tensor:
+    places = torch.arange(length, device=like.device)
+    return additive_mask(places[:, None] >= places, like.dtype)[None, None]
+
+
+def require_plain_greedy(generation: "GenerationConfig") -> None:
+    for name, idle in _UNSUPPORTED.items():
+        if getattr(generation, name, None) not in (None, idle):
+            setting = "model.beams" if name == "num_beams" else name
+            raise MetalmError(
+                f"On XLA, generation is plain greedy search, and cannot honour {setting}. "
+                "Unset it in model.generation, or set model.generate=false and score the export on another device."
+            )
+
+
+def greedy(model: "PreTrainedModel", input_ids: Tensor, mask: Tensor, finished: Tensor) -> Tensor:
+    """What `model.generate` gives, padded. `mask` is additive, [rows, 1, 1, input length]. `finished` marks fillers."""
+    generation = model.generation_config
+    length = generation.max_new_tokens or generation.max_length - 1
+    pad = generation.pad_token_id
+    ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    forced = {0: generation.forced_bos_token_id, length - 1: generation.forced_eos_token_id}
+    device = input_ids.device
+    rows = len(input_ids)
+    encoded = model.get_encoder()(input_ids=input_ids, attention_mask=mask)
+    places = torch.arange(length + 1, device=device)
+    tokens = torch.where(places == 0, generation.decoder_start_token_id, pad).expand(rows, -1).contiguous()
+    step = torch.zeros(1, dtype=torch.long, device=device)
+    if model.config.model_type in _CACHED_TYPES:
+        next_logits = _cached(model, encoded, mask, length)
+    else:
+        next_logits = _uncached(model, encoded, mask, length)
+    cut_graph(device)
+    for count in range(1, length + 1):
+        chosen = next_logits(tokens[:, :-1], step).argmax(dim=-1)
+        for place, token in forced.items():
+            if token is not None:
+                chosen = torch.where(step == place, token, chosen)
+        chosen = torch.where(finished, pad, chosen)
+        for end in ends:
+            finished = finished | (chosen == end)
+        step = step + 1
+        tokens = torch.where(places == step, chosen[:, None], tokens)
+        all_finished = finished.all()
+        cut_graph(device)
+        if count % _CHECK_EVERY == 0 and all_finished.cpu():
+            break
+    return readable(tokens)
+
+
+def _cached(model: "PreTrainedModel", encoded: Any, mask: Tensor, length: int) -> Callable[[Tensor, Tensor], Tensor]:
+    from transformers import DynamicCache, EncoderDecoderCache, StaticCache
+
+    cache = EncoderDecoderCache(StaticCache(model.get_decoder().config, max_cache_len=length), DynamicCache())
+    # transformers is renaming this argument.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+    def next_logits(tokens: Tensor, step: Tensor) -> Tensor:
+        seen = additive_mask(torch.arange(length, device=step.device) <= step, mask.dtype)[None, None, None]
+        inputs = {"decoder_input_ids": tokens.index_select(1, step), "decoder_attention_mask": seen, name: cache}
+        return model(encoder_outputs=encoded, attention_mask=mask, use_cache=True, **inputs).logits[:, 0]
+
+    return next_logits
+
+
+def _uncached(model: "PreTrainedModel", encoded: Any, mask: Tensor, length: int) -> Callable[[Tensor, Tensor], Tensor]:
+    head = model.get_output_embeddings()
+    project = head.forward
+
+    def next_logits(tokens: Tensor, step: Tensor) -> Tensor:
+        inputs = {"decoder_input_ids": tokens, "decoder_attention_mask": causal_mask(length, mask)}
+        with replaced(head, lambda hidden: project(gather(hidden, step.expand(len(tokens), 1)))):
+            return model(encoder_outputs=encoded, attention_mask=mask, use_cache=False, **inputs).logits[:, 0]
+
+    return next_logits

@@ -33,9 +33,9 @@ if TYPE_CHECKING:
     from datamodules.tasks.spans.module import SpanCorruptionDataModule as SpanCorruptionDataModule
     from lightning_modules.causal_lm import CausalLM as CausalLM
     from lightning_modules.masked_lm import MaskedLM as MaskedLM
-    from lightning_modules.network.lora import Lora as Lora
     from lightning_modules.seq2seq_lm import Seq2SeqLM as Seq2SeqLM
     from lightning_modules.sequence_classifier import SequenceClassifier as SequenceClassifier
+    from lightning_modules.settings import Lora as Lora
     from metalm.accelerators.fsdp import ShardedStrategy as ShardedStrategy
     from metalm.accelerators.mlu.accelerator import MLUAccelerator as MLUAccelerator
     from metalm.accelerators.mlu.strategies import MLUDDPStrategy as MLUDDPStrategy

@@ -9,9 +9,9 @@ from datamodules.metadata.formats import is_custom
 from datamodules.redaction import without_secrets
 from datamodules.store.cache import local_folder
 from lightning_modules.base import TaskModule
-from lightning_modules.network.opening import read_description
-from lightning_modules.training.checkpoint import own_part, read_index
-from lightning_modules.training.sharded_checkpoint import is_sharded
+from lightning_modules.models.opening import read_description
+from lightning_modules.saving.archive import is_sharded
+from lightning_modules.saving.checkpoint import own_part, read_index
 from metalm.storage import reaching, resolve_url
 
 MODULES = {

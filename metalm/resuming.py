@@ -8,7 +8,7 @@ from callbacks.checkpointing.folder import CheckpointFolder
 from callbacks.checkpointing.run_state import RunState
 from datamodules.errors import MetalmError
 from datamodules.redaction import without_secrets
-from lightning_modules.training.checkpoint import read_index
+from lightning_modules.saving.checkpoint import read_index
 
 
 @dataclass(frozen=True)

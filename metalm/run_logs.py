@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_modules.lightning_internals import close_csv, reopen_tensorboard
-from lightning_modules.training.checkpoint import read_index
+from lightning_modules.saving.checkpoint import read_index
 
 
 def carry_on_logs(loggers: Iterable[Logger], step: int) -> None:

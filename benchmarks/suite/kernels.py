@@ -6,8 +6,8 @@ import psutil
 import torch
 
 from benchmarks.suite.measure import Bench, Result, now, peak
-from lightning_modules.network.head_loss import Head, head_loss
-from lightning_modules.network.products import product
+from lightning_modules.loss import Head, head_loss
+from lightning_modules.models.cpu_kernels import matmul
 
 _TOKENS, _VOCABULARY, _WIDTH = 4096, 128_000, 256
 
@@ -36,7 +36,7 @@ def matrix_product(bench: Bench, by_onednn: bool = False) -> Result:
         torch.bfloat16 if "bf16" in bench.precision else torch.float32,
     )
     matrix, seconds = torch.randn(size, size, device=bench.device, dtype=dtype), []
-    multiply = product if by_onednn and bench.device == "cpu" else torch.mm
+    multiply = matmul if by_onednn and bench.device == "cpu" else torch.mm
     while sum(seconds[1:]) < 10:
         start = now(bench)
         multiply(matrix, matrix)

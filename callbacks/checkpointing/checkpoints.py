@@ -18,8 +18,9 @@ from callbacks.checkpointing.shard_writer import ShardWriter
 from callbacks.checkpointing.stop_signals import StopSignals, leave
 from datamodules.errors import MetalmError, require_at_least, require_choice, suggestion
 from datamodules.redaction import without_secrets
+from lightning_modules.devices import strategy_traits
 from lightning_modules.lightning_internals import may_stop_early, share_sigterm, validates_after_this_batch
-from lightning_modules.training.logging import ends_step
+from lightning_modules.metrics import ends_step
 
 _DEFAULT_MONITOR = "val/loss"
 
@@ -78,7 +79,7 @@ class Checkpoints(Checkpoint):
                 self._require_shards(trainer)
 
     def _require_shards(self, trainer: L.Trainer) -> None:
-        if not getattr(trainer.strategy, "lends_shards", False):
+        if not strategy_traits(trainer).lends_shards:
             raise MetalmError("Checkpoints.sharded is for trainer.strategy=fsdp on GPUs or CPUs. Set it to false.")
         if "://" in self._folder.url:
             raise MetalmError(
@@ -291,7 +292,7 @@ class Checkpoints(Checkpoint):
 
     def _start_shards(self, trainer: L.Trainer, paths: list[str]) -> None:
         prune = partial(self._folder.keep_last, self.keep_last)
-        with trainer.strategy.saving(partial(self._shards.start, paths=paths, then=prune)):  # type: ignore[attr-defined]
+        with strategy_traits(trainer).saving(partial(self._shards.start, paths=paths, then=prune)):
             trainer.save_checkpoint(paths[0], weights_only=False)
 
     def _leave(self, trainer: L.Trainer) -> None:

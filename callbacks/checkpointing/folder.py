@@ -14,9 +14,8 @@ from fsspec.implementations.local import LocalFileSystem
 from callbacks.checkpointing.shard_writer import remove_stale
 from datamodules.atomic import PARTIAL, atomic_write
 from datamodules.errors import MetalmError, log
-from lightning_modules.training.archive import archive_damage
-from lightning_modules.training.checkpoint import read_index
-from lightning_modules.training.sharded_checkpoint import INDEX, SHARDS_KEY, is_sharded, shards_damage
+from lightning_modules.saving.archive import INDEX, SHARDS_KEY, archive_damage, is_sharded, shards_damage
+from lightning_modules.saving.checkpoint import read_index
 
 _STEP = re.compile(r"step-(\d{8,})\.ckpt")
 _DRIVE_FOLDERS = {"MyDrive", "My Drive", "Shareddrives"}

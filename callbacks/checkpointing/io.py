@@ -10,9 +10,8 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from datamodules.atomic import atomic_write
 from datamodules.errors import MetalmError
-from lightning_modules.training.archive import write_archive
-from lightning_modules.training.checkpoint import read_checkpoint
-from lightning_modules.training.sharded_checkpoint import INDEX, is_sharded
+from lightning_modules.saving.archive import INDEX, is_sharded, write_archive
+from lightning_modules.saving.checkpoint import read_checkpoint
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

@@ -13,7 +13,7 @@ from callbacks.token_budget import given_max_steps
 from datamodules.errors import MetalmError
 from datamodules.trainer_view import token_budget
 from lightning_modules.lightning_internals import timer_seconds
-from lightning_modules.training.checkpoint import own_part
+from lightning_modules.saving.checkpoint import own_part
 
 _KEY = "metalm_run"
 _SEED = "seed_everything"  # In a config it stands beside `trainer`, not under it.

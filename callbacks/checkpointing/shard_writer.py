@@ -13,9 +13,8 @@ import torch
 
 from datamodules.atomic import PARTIAL, atomic_write
 from datamodules.errors import MetalmError
-from lightning_modules.training import sharded_checkpoint
-from lightning_modules.training.archive import write_archive
-from lightning_modules.training.sharded_checkpoint import INDEX, SHARDS
+from lightning_modules.saving import archive
+from lightning_modules.saving.archive import INDEX, SHARDS, write_archive
 
 
 class ShardWriter:
@@ -35,8 +34,8 @@ class ShardWriter:
             self._group = torch.distributed.new_group(backend="gloo")
         names = [f"{SHARDS}{uuid.uuid4().hex[:8]}"]
         torch.distributed.broadcast_object_list(names, group=self._group, group_src=0)
-        index, shards = sharded_checkpoint.split_off_shards(checkpoint)
-        index[sharded_checkpoint.SHARDS_KEY] = {"format_version": sharded_checkpoint.FORMAT_VERSION, "folder": names[0]}
+        index, shards = archive.split_off_shards(checkpoint)
+        index[archive.SHARDS_KEY] = {"format_version": archive.SHARDS_VERSION, "folder": names[0]}
         written = io.BytesIO()
         if torch.distributed.get_rank() == 0:
             write_archive(index, written)  # Now, before the next step changes what it refers to.
@@ -46,7 +45,7 @@ class ShardWriter:
             def finish(self, *arguments: Any, **options: Any) -> None:
                 """torch calls this on the first rank, once every rank's file is on the disk."""
                 super().finish(*arguments, **options)
-                damage = sharded_checkpoint.shards_damage(index, paths[0])
+                damage = archive.shards_damage(index, paths[0])
                 if damage is not None:
                     raise OSError(damage)  # Another node has written to a disk of its own.
                 for path in paths:

@@ -23,11 +23,10 @@ from callbacks.checkpointing.io import AtomicCheckpointIO
 from datamodules.errors import MetalmError
 from lightning_modules.base import TaskModule
 from lightning_modules.devices import StrategyTraits
-from lightning_modules.network.deferred import deferring, is_placeholder
-from lightning_modules.network.loading import blocks
-from lightning_modules.training.archive import lend_shards
-from lightning_modules.training.checkpoint import read_index
-from lightning_modules.training.sharded_checkpoint import with_shards
+from lightning_modules.models.deferred import deferring, is_placeholder
+from lightning_modules.models.loading import blocks
+from lightning_modules.saving.archive import lend_shards, with_shards
+from lightning_modules.saving.checkpoint import read_index
 from metalm.accelerators.tensors import map_tensors
 
 LEAST_TORCH = "2.9"  # The oldest that sharding is tested on. 2.6 can neither shard on CPUs nor load a shard alone.

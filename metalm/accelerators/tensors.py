@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch.utilities import find_shared_parameters, set_shared_parameters
 from torch import Tensor, nn
 
-from lightning_modules.training.archive import tensor_identity
+from lightning_modules.saving.archive import tensor_identity
 
 
 def map_tensors(state: Any, convert: Callable[[Tensor], Tensor]) -> Any:

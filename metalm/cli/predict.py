@@ -9,7 +9,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules.errors import MetalmError
 from datamodules.redaction import without_secrets
-from lightning_modules.network.quantized import QUANTIZATIONS
+from lightning_modules.settings import QUANTIZATIONS
 from metalm import predictions
 from metalm.cli import stored
 from metalm.cli.outputs import is_an_input

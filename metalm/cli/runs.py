@@ -13,6 +13,7 @@ from callbacks.run_record import RunRecord
 from datamodules.batching.run import RunSettings
 from datamodules.errors import MetalmError, printable
 from datamodules.pipeline import preview
+from lightning_modules.devices import strategy_traits
 from metalm.cli import stored
 from metalm.models import load_checkpoint
 from metalm.run_config.parser import RunConfig, add_checkpoint_option
@@ -80,7 +81,7 @@ def _run(config: RunConfig, trainer: L.Trainer, method: str, data: Any) -> Any:
     settings = config.config
     names_no_model = not settings.model.init_args.get("name_or_path") and not settings.model.init_args.get("config")
     # A sharding strategy loads each block's weights only as it shards that block.
-    defers_weights = getattr(trainer.strategy, "fills_blocks", False)
+    defers_weights = strategy_traits(trainer).fills_blocks
     with trainer.init_module() if defers_weights else contextlib.nullcontext():
         if method != "fit" and settings.ckpt_path and names_no_model:
             model = load_checkpoint(settings.ckpt_path)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.store.cache import local_folder
-from lightning_modules.network.opening import read_description
-from lightning_modules.training.checkpoint import own_part, read_index
+from lightning_modules.models.opening import read_description
+from lightning_modules.saving.checkpoint import own_part, read_index
 from metalm.models import DATA_MODULES, MODULES
 from metalm.run_config.parser import CONFIG_FLAGS, RunConfig
 

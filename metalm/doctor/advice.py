@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from lightning import LightningModule, Trainer
 
-from lightning_modules.network.lora import Lora
-from lightning_modules.network.quantized import QUANTIZATIONS
+from lightning_modules.settings import QUANTIZATIONS, Lora
 from metalm.doctor.environment import device_memory, has_bf16
 from metalm.doctor.host import DEVICES_PER_NODE, host_memory_needed
 from metalm.doctor.memory import GIB, Estimator

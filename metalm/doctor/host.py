@@ -5,8 +5,8 @@ from pathlib import Path
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
-from lightning_modules.network.quantized import QUANTIZATIONS
-from lightning_modules.training.quantized_export import SHARD_BYTES
+from lightning_modules.saving.export import SHARD_BYTES
+from lightning_modules.settings import QUANTIZATIONS
 from metalm.doctor.memory import GIB, Estimator, state_bytes
 from metalm.doctor.workload import Workload
 

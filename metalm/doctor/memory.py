@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from lightning_modules.network.head_loss import BLOCK_ELSEWHERE, BLOCK_ON_CPU
-from lightning_modules.training.muon import hidden_matrices
+from lightning_modules.loss import BLOCK_ELSEWHERE, BLOCK_ON_CPU
+from lightning_modules.optimizers import hidden_matrices
 from metalm.doctor.skeleton import Skeleton, weights_dtype
 from metalm.doctor.workload import Workload
 

@@ -11,11 +11,12 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
-from lightning_modules.network.embeddings import vocabulary_weights
-from lightning_modules.network.fused import fuse_llama_layers
-from lightning_modules.network.loading import blocks, load_model, quiet_transformers
-from lightning_modules.network.lora import add_adapters, plan_adapters
-from lightning_modules.network.quantized import QUANTIZATIONS, layers_to_quantize, quantized_bytes
+from lightning_modules.models.cpu_kernels import fuse_llama_layers
+from lightning_modules.models.loading import blocks, load_model, quiet_transformers
+from lightning_modules.models.lora import add_adapters, plan_adapters
+from lightning_modules.models.quantized import layers_to_quantize, quantized_bytes
+from lightning_modules.models.vocabulary import vocabulary_weights
+from lightning_modules.settings import QUANTIZATIONS
 from metalm.doctor.tracing import Saved, peak_without_gradients, trace
 from metalm.doctor.workload import Workload
 

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_modules.network.loading import blocks
+from lightning_modules.models.loading import blocks
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from lightning_modules.network.quantized import QUANTIZATIONS
+from lightning_modules.settings import QUANTIZATIONS
 from metalm.doctor.advice import USABLE, Machine, advice, fits, smaller_run
 from metalm.doctor.environment import LABELS
 from metalm.doctor.host import disk_needed, host_memory_needed, may_be_pickled

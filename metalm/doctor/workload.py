@@ -10,8 +10,9 @@ from lightning import LightningModule, Trainer
 from datamodules.errors import MetalmError
 from datamodules.store.vocabulary import Vocabulary
 from datamodules.tasks.spans.cutting import Corruption
-from lightning_modules.network.loading import load_model_config
-from lightning_modules.network.lora import Lora
+from lightning_modules.devices import strategy_traits
+from lightning_modules.models.loading import load_model_config
+from lightning_modules.settings import Lora
 from metalm.accelerators.indices import device_indices
 from metalm.accelerators.selection import named_device_type, precision_name
 
@@ -119,8 +120,8 @@ def from_trainer(trainer: Trainer, module: LightningModule) -> Workload:
         model_config=task.model.config,
         auto_class=task.auto_class,
         device_type=strategy.root_device.type,
-        devices=trainer.world_size * getattr(strategy, "devices_per_process", 1),
-        sharded=getattr(strategy, "shard_weights", False),
+        devices=trainer.world_size * strategy_traits(trainer).devices_per_process,
+        sharded=strategy_traits(trainer).shard_weights,
         precision=trainer.precision,
         accumulate_grad_batches=trainer.accumulate_grad_batches,
         adds_tokens=bool(task.description and task.description.added_tokens),

@@ -13,9 +13,9 @@ from datamodules.batches import IGNORE, ClassificationBatch, Seq2SeqBatch
 from datamodules.errors import MetalmError
 from datamodules.split import Split
 from lightning_modules.base import TaskModule
-from lightning_modules.readback import readable
+from lightning_modules.devices import readable
+from lightning_modules.metrics import language_model_metrics
 from lightning_modules.sequence_classifier import SequenceClassifier
-from lightning_modules.training.metrics import language_model_figures
 
 # Where each band of positions among a chunk's text tokens starts.
 POSITION_BANDS = (0, 8, 32, 128, 512, 2048)
@@ -70,7 +70,7 @@ class Scores:
 
     def figures(self, has_bytes: bool) -> dict[str, Any]:
         """A masked model scores only some of the text, so it has no bits per byte."""
-        figures = language_model_figures(float(self.losses.sum()), int(self.tokens.sum()), int(self.text_bytes.sum()))
+        figures = language_model_metrics(float(self.losses.sum()), int(self.tokens.sum()), int(self.text_bytes.sum()))
         return figures if has_bytes else figures | {"bits_per_byte": None}
 
 

@@ -11,9 +11,8 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from datamodules.description import DataDescription
 from datamodules.errors import MetalmError
 from lightning_modules.causal_lm import CausalLM
-from lightning_modules.devices import needs_fixed_shapes
-from lightning_modules.network.head_loss import TokenLosses
-from lightning_modules.readback import readable
+from lightning_modules.devices import needs_fixed_shapes, readable, strategy_traits
+from lightning_modules.loss import TokenLosses
 from metalm.evaluation.trees import Layout, PlannedBatch, Request, Targets, collate, plan_batches
 
 
@@ -106,7 +105,7 @@ class _RequestData(L.LightningDataModule):
             packs=runner.isolates,
             branches=runner.branches,
             fixed_shapes=needs_fixed_shapes(trainer.strategy.root_device),
-            devices=getattr(trainer.strategy, "devices_per_process", 1),
+            devices=strategy_traits(trainer).devices_per_process,
         )
         batches = plan_batches(self._requests, layout)
         # Sharded weights are gathered by all ranks together, so every rank needs the same number of batches.

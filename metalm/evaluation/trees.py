@@ -14,7 +14,7 @@ import torch
 
 from datamodules.batches import IGNORE, BatchInfo, Kind, TokenBatch
 from datamodules.batching.packing import pack
-from lightning_modules.network.branches import BranchingBatch
+from lightning_modules.attention.packed import BranchingBatch
 
 _SHORTEST_PACKED_ROW = 128
 _SHORTEST_ROW = 16

@@ -20,7 +20,7 @@ from datamodules.redaction import without_secrets
 from datamodules.store.cache import local_folder
 from lightning_modules.base import TaskModule
 from lightning_modules.lightning_internals import UnseededCLI
-from lightning_modules.training.factories import OPTIMIZER_DEFAULTS
+from lightning_modules.settings import OPTIMIZER_DEFAULTS
 from metalm.run_config import nested_flags
 from metalm.run_config.mistakes import explain, require_yaml
 from metalm.run_config.recipes import find_config

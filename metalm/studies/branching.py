@@ -11,8 +11,8 @@ from callbacks.checkpointing.run_state import RunState
 from datamodules.base import StageStart
 from datamodules.description import SeenText
 from datamodules.errors import MetalmError
-from lightning_modules.training.checkpoint import own_part, read_checkpoint
-from lightning_modules.training.setup_optimizers import schedule_for
+from lightning_modules.optimizers import schedule_for
+from lightning_modules.saving.checkpoint import own_part, read_checkpoint
 from metalm.studies.curves import CURVE_STATE
 from metalm.studies.run_folder import wait_for_ranks, writes_files
 from metalm.studies.runs import Run

@@ -15,10 +15,9 @@ from datamodules.errors import MetalmError
 from datamodules.metadata.config import without_misspellings
 from datamodules.redaction import without_secrets
 from datamodules.store.cache import local_folder
-from lightning_modules.network.peft_folders import files_digest
-from lightning_modules.training.factories import OPTIMIZER_DEFAULTS
-from lightning_modules.training.same_run import may_have_moved
-from lightning_modules.training.stock_callbacks import REPLACE_WEIGHTS
+from lightning_modules.models.loading import files_digest
+from lightning_modules.saving.history import may_have_moved
+from lightning_modules.settings import OPTIMIZER_DEFAULTS, REPLACE_WEIGHTS
 
 _CHANGE_TRAINING = (*REPLACE_WEIGHTS, BaseFinetuning, EarlyStopping, GradientAccumulationScheduler, Timer)
 _TRAINER_SETTINGS = (

@@ -17,7 +17,7 @@ from callbacks.checkpointing.folder import CheckpointFolder
 from datamodules.atomic import PARTIAL, atomic_write
 from datamodules.errors import MetalmError
 from datamodules.redaction import without_secrets
-from lightning_modules.training.checkpoint import own_part, read_index
+from lightning_modules.saving.checkpoint import own_part, read_index
 from metalm.accelerators.launchers import launched_nodes
 from metalm.run_names import claiming
 

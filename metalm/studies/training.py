@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_modules.training.checkpoint import read_index
+from lightning_modules.saving.checkpoint import read_index
 from metalm.reports import provenance
 from metalm.studies import summary
 from metalm.studies.branching import Forks

@@ -17,7 +17,7 @@ import metalm
 from callbacks.checkpointing import checkpoints
 from callbacks.checkpointing.folder import CheckpointFolder
 from callbacks.checkpointing.io import AtomicCheckpointIO
-from lightning_modules.training import archive
+from lightning_modules.saving import archive
 from metalm import Checkpoints, MetalmError
 from tests import tiny
 from tests.faults import runs

@@ -16,7 +16,7 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 import metalm
-from lightning_modules.network.embeddings import plain_name
+from lightning_modules.models.vocabulary import plain_name
 from tests import tiny_tasks
 from tests.conformance import references
 from tests.conformance.architectures import ARCHITECTURES, LANGUAGES, TASKS, Architecture, publish, table, tokenizer

@@ -11,7 +11,8 @@ import torch
 import torch._functorch.config
 
 import metalm
-from lightning_modules.network import gpu_attention, loss_block
+from lightning_modules import loss
+from lightning_modules.attention import gpu
 from tests import tiny_tasks
 from tests.distributed.fits import QUIET, fit
 
@@ -43,10 +44,10 @@ def _simulating(card):
         return
     from simulated_cuda import runtime
 
-    gpu_attention.choose.cache_clear()
+    gpu.choose.cache_clear()
     with mock.patch.object(runtime.card, "capability", getattr(runtime, card)):
         yield
-    gpu_attention.choose.cache_clear()
+    gpu.choose.cache_clear()
 
 
 def rehearse(name, card=None, **arguments):
@@ -78,12 +79,12 @@ def rehearse_compiled(name, model, **arguments):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()
-    loss_block._compiled.cache_clear()
+    loss._compiled.cache_clear()
     # The simulated GPU has a random state, and no generator object.
     by_state = torch._functorch.config.patch(graphsafe_rng_functionalization=False)
     with by_state, mock.patch.object(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True)):
         result = rehearse(name, model=model | {"compile": True}, **arguments)
-    loss_block._compiled.cache_clear()
+    loss._compiled.cache_clear()
     return result | {"graphs": graphs}
 
 

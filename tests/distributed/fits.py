@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import Callback
 
 import metalm
 from datamodules.store import jobs
-from lightning_modules.network.lora import Lora
+from lightning_modules.settings import Lora
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 # AdamW turns rounding in a near-zero gradient into a whole step, so weights are compared at a share of the rate.

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 
 import metalm
 from callbacks.checkpointing.folder import CheckpointFolder
-from lightning_modules.training.checkpoint import read_checkpoint
+from lightning_modules.saving.checkpoint import read_checkpoint
 from metalm.cli.main import main
 from tests import tiny
 from tests.distributed.fits import assert_same_end, fit

@@ -10,7 +10,7 @@ from lightning.pytorch.loops import _TrainingEpochLoop
 import metalm
 from callbacks.checkpointing import shard_writer
 from datamodules.store.jobs import ShardJob
-from lightning_modules.training.checkpoint import read_checkpoint
+from lightning_modules.saving.checkpoint import read_checkpoint
 from metalm import Checkpoints
 from metalm.reports.report import Report
 from metalm.studies.run_folder import RunFolder

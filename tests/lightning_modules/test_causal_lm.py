@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from datamodules.batches import IGNORE, Kind
-from lightning_modules.network import head_loss
+from lightning_modules import loss
 from metalm import CausalLM, Lora, MetalmError
 from tests import tiny
 from tests.batches import chunks_of, data_module, tagged_records
@@ -30,8 +30,8 @@ def reference_losses(model, chunk):
 @pytest.mark.parametrize("path", ["per_chunk", "mask", "full"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_packed_losses_and_gradients_equal_transformers_on_each_chunk_alone(name, path, tmp_path, monkeypatch):
-    monkeypatch.setattr(head_loss, "BLOCK_ON_CPU", 1)
-    monkeypatch.setattr(head_loss, "_LEAST_ROWS", 64)
+    monkeypatch.setattr(loss, "BLOCK_ON_CPU", 1)
+    monkeypatch.setattr(loss, "_LEAST_ROWS", 64)
     folder = tiny.save_causal_lm(tmp_path, name, initializer_range=0.2, **ARCHITECTURES[name])
     data = data_module(tiny.records(9, max_words=8), ["title"], batch_size=5)
     module = CausalLM(folder, loss="full" if path == "full" else "chunked")
@@ -58,7 +58,7 @@ def test_the_chunked_loss_equals_cross_entropy_with_smoothing(autocast):
     layer, hidden = torch.nn.Linear(8, 50), torch.randn(3, 5, 8, requires_grad=True)
     labels = torch.randint(50, (3, 5)).index_fill(1, torch.tensor([0]), IGNORE)
     with torch.autocast("cpu", enabled=autocast):
-        ours = head_loss.head_loss(hidden, head_loss.Head(layer), labels, smoothing=0.1).total
+        ours = loss.head_loss(hidden, loss.Head(layer), labels, smoothing=0.1).total
     theirs = torch.nn.functional.cross_entropy(
         layer(hidden).flatten(0, 1), labels.flatten(), reduction="sum", label_smoothing=0.1
     )

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lightning_modules.network.deferred import deferring
+from lightning_modules.models.deferred import deferring
 from metalm import CausalLM
 from tests import tiny
 from tests.batches import data_module

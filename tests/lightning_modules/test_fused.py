@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from lightning_modules.network import fused
+from lightning_modules.models import cpu_kernels
 from metalm import CausalLM
 from tests import tiny
 from tests.batches import data_module
@@ -21,7 +21,7 @@ def models(family="llama"):
     for weight in plain.parameters():
         if weight.ndim == 1:
             torch.nn.init.normal_(weight)
-    fused.fuse_llama_layers(ours := copy.deepcopy(plain))
+    cpu_kernels.fuse_llama_layers(ours := copy.deepcopy(plain))
     return plain, ours
 
 
@@ -42,7 +42,7 @@ def kept_bytes(model):
     return sum(sizes.values())
 
 
-@pytest.mark.parametrize("family", fused._FAMILIES)
+@pytest.mark.parametrize("family", cpu_kernels._FAMILIES)
 def test_the_loss_and_the_gradients_are_transformers_own_and_less_is_kept(family):
     plain, ours = models(family.lower())
     torch.testing.assert_close(loss_and_gradients(ours), loss_and_gradients(plain), atol=2e-5, rtol=1e-4)
@@ -90,11 +90,11 @@ def test_a_fit_ends_with_the_weights_of_one_without_the_fast_paths(tmp_path, mon
         return module.state_dict()
 
     with monkeypatch.context() as patch:
-        patch.setattr("lightning_modules.network.attention._bands_are_faster", lambda *_: True)
+        patch.setattr("lightning_modules.attention.chunks._bands_are_faster", lambda *_: True)
         fast = weights()
     fast_paths = (
-        "network.opening.fuse_llama_layers",
-        "training.optimization.allocate_state",
+        "models.opening.fuse_llama_layers",
+        "optimizers.allocate_state",
         "base.TaskModule.on_train_batch_start",
     )
     for name in fast_paths:

@@ -6,10 +6,11 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from datamodules.batches import IGNORE, BatchInfo
-from lightning_modules.network import gpu_attention, loss_block
-from lightning_modules.network.chunks import Chunks, Heads, one_by_one
-from lightning_modules.network.head_loss import Head, head_loss
-from lightning_modules.network.packed import _with_padding
+from lightning_modules import loss
+from lightning_modules.attention import gpu
+from lightning_modules.attention.chunks import Chunks, Heads, one_by_one
+from lightning_modules.attention.packed import _with_padding
+from lightning_modules.loss import Head, head_loss
 
 CPU = torch.device("cpu")
 
@@ -42,7 +43,7 @@ def block(rows, dtype):
 
 
 @pytest.mark.parametrize(("scale", "cap", "smoothing"), [(1.0, None, 0.0), (0.5, None, 0.1), (2.0, 3.0, 0.1)])
-@pytest.mark.parametrize("score", [loss_block._score, loss_block.score_in_place])
+@pytest.mark.parametrize("score", [loss._score, loss.score_in_place])
 def test_both_forms_of_a_block_give_cross_entropy_over_a_padded_vocabulary(score, scale, cap, smoothing):
     products, targets = block(9, torch.float32)
     bias = torch.randn(50)
@@ -51,7 +52,7 @@ def test_both_forms_of_a_block_give_cross_entropy_over_a_padded_vocabulary(score
     total = cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
     each = cross_entropy(logits, targets, reduction="none")
     expected = total, each, logits.argmax(dim=1) == targets, *torch.autograd.grad(4 * total, given)
-    rule = loss_block.Rule(50, scale, cap, smoothing, (), 4.0, True, True)
+    rule = loss.Rule(50, scale, cap, smoothing, (), 4.0, True, True)
     torch.testing.assert_close(tuple(score(products, bias, targets, rule)), expected, atol=1e-4, rtol=1e-4)
 
 
@@ -61,13 +62,13 @@ def test_the_compiled_block_is_a_few_kernels_for_any_number_of_rows():
 
     torch.compiler.reset()
     metrics.reset()
-    rule = loss_block.Rule(50, 1.0, None, 0.0, (), 1.0, True, False)
+    rule = loss.Rule(50, 1.0, None, 0.0, (), 1.0, True, False)
     uncached = {"fx_graph_cache": False, "compile_threads": 1, "cpp_cache_precompile_headers": False}
     with config.patch(uncached), torch._dynamo.config.patch(error_on_recompile=True):
         for rows in (32, 9):
             products, targets = block(rows, torch.bfloat16)
-            compiled = loss_block.score_compiled(products, None, targets, rule)
-            torch.testing.assert_close(compiled, loss_block.score_in_place(products, None, targets, rule))
+            compiled = loss.score_compiled(products, None, targets, rule)
+            torch.testing.assert_close(compiled, loss.score_in_place(products, None, targets, rule))
     assert 0 < metrics.generated_kernel_count <= 6
 
 
@@ -92,12 +93,12 @@ def forgetful(*arguments):
         (leaky, "its results differ"),
         (without_window, "its results differ"),
         (forgetful, "its dropout differs"),
-        (gpu_attention.flash, "_flash_attention_forward"),
+        (gpu.flash, "_flash_attention_forward"),
     ],
 )
 def test_a_kernel_is_used_only_if_it_gives_the_plain_result(kernel, reason):
     before = torch.get_rng_state()
-    found = gpu_attention.failure(kernel, CPU, torch.float32, Heads(4, 2, 8, 6, 4096), causal=True, dropout=True)
+    found = gpu.failure(kernel, CPU, torch.float32, Heads(4, 2, 8, 6, 4096), causal=True, dropout=True)
     assert found is None if reason is None else reason in found
     assert torch.equal(torch.get_rng_state(), before)
 

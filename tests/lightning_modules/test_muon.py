@@ -6,8 +6,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 import metalm
-from lightning_modules.training.muon import Muon, muon_groups, orthogonalise
-from lightning_modules.training.optimization import decay_groups
+from lightning_modules.optimizers import Muon, decay_groups, muon_groups, orthogonalise
 from tests import tiny, tiny_tasks
 from tests.batches import data_module
 from tests.training import trainer

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from datamodules.batches import Kind
-from lightning_modules.training.metrics import LanguageModelMetrics
-from lightning_modules.training.optimization import Schedule, decay_groups
+from lightning_modules.metrics import LanguageModelMetrics
+from lightning_modules.optimizers import Schedule, decay_groups
 from metalm import CausalLM
 from tests import tiny
 from tests.batches import data_module, epoch_batches

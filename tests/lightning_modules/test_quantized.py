@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import metalm
-from lightning_modules.network.quantized import quantized_layers
-from lightning_modules.training import quantized_export
+from lightning_modules.models.quantized import quantized_layers
+from lightning_modules.saving import export
 from metalm import CausalLM, Export, MetalmError
 from metalm.models import load_checkpoint
 from tests import tiny, tiny_tasks
@@ -25,7 +25,7 @@ LEFT_OUT = [{"weights_dtype": "nf4"}, {"save_frozen_weights": False}]
 
 @pytest.fixture(autouse=True)
 def bitsandbytes_is_installed():
-    from lightning_modules.network.optional_imports import import_bitsandbytes
+    from lightning_modules.models.loading import import_bitsandbytes
 
     if not import_bitsandbytes():
         pytest.skip("needs the quantize extra")
@@ -80,7 +80,7 @@ def test_the_adapters_get_the_gradients_of_the_same_weights_in_float32(gpt2, dty
     [("causal_lm", "int8"), ("text_to_text", "nf4"), ("masked_lm", "nf4"), ("classification", "int8")],
 )
 def test_module_checkpoint_and_export_agree(tmp_path, gpt2, monkeypatch, task, dtype):
-    monkeypatch.setattr(quantized_export, "SHARD_BYTES", 20_000)
+    monkeypatch.setattr(export, "SHARD_BYTES", 20_000)
     if task == "causal_lm":
         module = CausalLM(gpt2, weights_dtype=dtype, **LORA)
         data = small_data(metadata=MARKED)

@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 import metalm
 from datamodules.errors import MetalmError
-from lightning_modules.network.fused import fuse_llama_layers
+from lightning_modules.models.cpu_kernels import fuse_llama_layers
 from metalm.cli.doctor import doctor
 from metalm.cli.main import main
 from metalm.doctor import environment

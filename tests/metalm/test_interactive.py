@@ -12,7 +12,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import metalm
-from lightning_modules.network.loading import quiet_transformers
+from lightning_modules.models.loading import quiet_transformers
 from metalm import CausalLM, MetadataConfig, MetadataDataModule, MetalmError
 from tests import tiny, tiny_tasks
 from tests.batches import data_module

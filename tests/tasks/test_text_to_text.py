@@ -11,7 +11,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 import metalm
 from datamodules.tasks.pairs.corpus import parse_template
 from lightning_modules import devices
-from lightning_modules.training.text_metrics import TargetMetrics
+from lightning_modules.metrics import TargetMetrics
 from metalm import MetadataConfig, MetalmError, Seq2SeqLM, TextToTextDataModule
 from metalm.predictions import predict
 from tests import tiny, tiny_tasks

@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 from lightning_modules import devices
-from lightning_modules.training.xla_adamw import XLAAdamW
+from lightning_modules.optimizers import XLAAdamW
 
 
 class Info(NamedTuple):

@@ -1,8 +1,7 @@
 import torch
 
 from lightning_modules.devices import cut_graph
-from lightning_modules.training.muon import Muon
-from lightning_modules.training.xla_adamw import XLAAdamW
+from lightning_modules.optimizers import Muon, XLAAdamW
 from tests.xla.harness import counters
 
 STEPS = 400

@@ -5,7 +5,7 @@ import torch
 
 import metalm
 from callbacks.checkpointing.io import AtomicCheckpointIO
-from lightning_modules.training import archive
+from lightning_modules.saving import archive
 from tests.faults import runs
 from tests.xla.harness import Run, counters, late_compilations, load_portable
 

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from datamodules.errors import MetalmError
-from lightning_modules.network.loading import blocks
+from lightning_modules.models.loading import blocks
 
 AXIS = "fsdp"
 Spec = tuple[str | None, ...]

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import metalm
-from lightning_modules.network.branches import BranchingBatch, sees_ancestors
+from lightning_modules.attention.packed import BranchingBatch, sees_ancestors
 from metalm.cli.main import main
 from metalm.evaluation.items import read_task
 from metalm.evaluation.trees import Layout, Request, collate, plan_batches

@@ -12,7 +12,7 @@ def test_fifty_steps_on_two_devices_keep_fixed_shapes_and_match_one_cpu(gpt2, st
     from transformers import AutoModelForCausalLM
 
     # Small enough that each device's tokens take two blocks.
-    monkeypatch.setattr("lightning_modules.network.head_loss.BLOCK_ELSEWHERE", 80 * 384)
+    monkeypatch.setattr("lightning_modules.loss.BLOCK_ELSEWHERE", 80 * 384)
     run, reference = fit_on_both(causal(gpt2), 2, strategy, callbacks=[metalm.Export("export")], **LONG_RUN)
     assert run.training[0].shape[0] == (4, 64)
     harness.assert_fixed_shapes(run)

@@ -1,0 +1,1 @@
+"""Attention over packed rows, in which no chunk sees another."""

@@ -1,0 +1,1 @@
+"""Open a transformers model, and change it: its vocabulary, adapters, quantisation and kernels."""

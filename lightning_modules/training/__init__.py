@@ -1,1 +1,0 @@
-"""What every task trains with: optimizers, metrics, logging and checkpoint contents."""
