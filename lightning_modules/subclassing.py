@@ -97,6 +97,13 @@ def keep_arguments(
     classes = type(module).__mro__
     constructors = [vars(cls)["__init__"] for cls in classes[: classes.index(base)] if "__init__" in vars(cls)]
     calls = collect_init_args(frame, [], classes=(type(module),))[1 : 1 + len(constructors)]
+    outermost = list(inspect.signature(constructors[0]).parameters.values())[1:]
+    named = [each.name for each in outermost if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    if any(name not in calls[-1] for name in named):
+        raise MetalmError(
+            f"The arguments of {type(module).__name__} cannot be saved. "
+            "Have each constructor call super().__init__(...), and not its base class by name."
+        )
     every_argument = {name: value for call in calls for name, value in call.items()}
     for call in calls:
         module.hparams.update(plain_values(call))

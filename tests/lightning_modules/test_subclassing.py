@@ -273,3 +273,12 @@ def test_each_constructor_gives_its_arguments_to_its_own_module(gpt2):
     student = Student(gpt2)
     assert (student.hparams.temperature, student.hparams.probe_weight, student.hparams.width) == (2.0, 0.9, 2)
     assert student.teacher.hparams == CausalLM(gpt2).hparams
+
+
+def test_a_constructor_whose_arguments_would_be_lost_is_refused(gpt2):
+    class ByName(CausalLM):
+        def __init__(self, name_or_path, strength=1.0):
+            CausalLM.__init__(self, name_or_path)
+
+    with pytest.raises(MetalmError, match=r"arguments of ByName cannot be saved.*super\(\)"):
+        ByName(gpt2, strength=2.0)
