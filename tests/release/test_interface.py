@@ -15,6 +15,7 @@ from tests.release import cases
 RELEASES = {version: cases.read(Path(__file__).parent / version / "interface.json") for version in ("v1", "v2")}
 # Its settings were not those of the study that it is named after.
 CORRECTED_RECIPES = {("v1", "bigscience")}
+REMOVED_RECIPES = {"conditions"}  # CHANGELOG.md has the upgrade step.
 # None now stands for the released default, so that a value which was given can be told from it. For
 # `add_characters` it is a new default, with an upgrade step.
 DEFAULT_TO_NONE = {"learning_rate", "weight_decay", "betas", "add_characters"}
@@ -43,5 +44,7 @@ def test_every_command_keeps_its_flags(command, capsys):
 @pytest.mark.parametrize("version", RELEASES)
 def test_every_recipe_keeps_its_settings(version):
     for name, settings in RELEASES[version]["recipes"].items():
+        if name in REMOVED_RECIPES:
+            continue
         now = yaml.safe_load(Path(find_config(name)).read_text())
         assert now == settings or (version, name) in CORRECTED_RECIPES, name
