@@ -135,6 +135,8 @@ class MetadataConfig:
         for key, transform in self.transforms.items():
             if isinstance(transform, str):
                 require_choice(f"metadata.transforms.{key}", transform, get_args(Transform))
+            elif any(isinstance(edge, str) for edge in transform):
+                raise MetalmError(f"metadata.transforms.{key} is {transform}. Give one transform, or numbers as edges.")
             elif not transform or list(transform) != sorted(set(transform)):
                 raise MetalmError(f"metadata.transforms.{key} is {transform}. Give bucket edges in rising order.")
 

@@ -9,7 +9,7 @@ import pytest
 
 import metalm
 from datamodules.batches import Kind
-from metalm import MetalmError
+from metalm import MetadataConfig, MetalmError
 from tests import tiny, tiny_tasks
 from tests.batches import data_module, epoch_chunks
 
@@ -133,3 +133,8 @@ def test_a_prefix_start_needs_no_key():
     assert {data.vocabulary.decode(chunk.of(Kind.PREFIX)) for chunk in epoch_chunks(data)} == {"<soft>\n"}
     data.metadata = metadata | {"condition": "absent"}
     assert not any(chunk.of(Kind.PREFIX) for chunk in epoch_chunks(data))
+
+
+def test_a_list_of_transforms_is_refused():
+    with pytest.raises(MetalmError, match=r"transforms\.url.*Give one transform"):
+        MetadataConfig(keys=["url"], transforms={"url": ["domain", "hash"]})
