@@ -139,11 +139,11 @@ def build_slowly():
             Path(f"waiting-{os.getpid()}").touch()
         return lock(path, **options)
 
-    def slow_build(folder):
+    def slow_build(folder, *arguments, **options):
         while len(list(Path().glob("waiting-*"))) < 2:
             time.sleep(0.02)
         print(f"Building {folder.name}")
-        return build(folder)
+        return build(folder, *arguments, **options)
 
     jobs.building, cache.FileLock = slow_build, noted_lock
     fit(data=partial(documents, cache_dir="cache"), run_name=str(os.getpid()))
