@@ -12,7 +12,7 @@ from tests import tiny
 from tests.distributed.fits import LEARNING_RATE, assert_same_run, fit
 from tests.distributed.processes import launch, needs_fsdp, run_jobs
 
-pytestmark = needs_fsdp
+pytestmark = [needs_fsdp, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from tests import tiny_tasks
 from tests.distributed.fits import QUIET, fit
 from tests.distributed.processes import needs_fsdp, run_jobs
 
-pytestmark = needs_fsdp
+pytestmark = [needs_fsdp, pytest.mark.slow]
 ONE, TWO = {"accelerator": "cpu"}, {"accelerator": "cpu", "devices": 2}
 CASES = [*tiny_tasks.TASKS, "regression"]
 

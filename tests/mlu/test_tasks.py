@@ -10,6 +10,8 @@ from tests.distributed.fits import fit
 from tests.distributed.processes import run_jobs
 from tests.mlu.simulation import simulator_environment
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
