@@ -126,14 +126,14 @@ def keep_arguments(
 
 
 def _changed_secrets(arguments: Mapping[str, Any], constructors: list[Callable[..., None]]) -> list[str]:
-    """The secrets whose defaults would stand in for them unnoticed. A default of None says that one is missing."""
+    """The secrets whose defaults would stand in for them unnoticed. An empty default says that one is missing."""
     defaults = {
         name: parameter.default
         for constructor in reversed(constructors)
         for name, parameter in inspect.signature(constructor).parameters.items()
     }
     secrets = [name for name in arguments if name not in without_secrets(arguments)]
-    return [name for name in secrets if defaults.get(name) not in (None, arguments[name])]
+    return [name for name in secrets if defaults.get(name) not in (None, "", arguments[name])]
 
 
 def rebuild(cls: type[Module], own: dict[str, Any], overrides: Mapping[str, Any]) -> Module:

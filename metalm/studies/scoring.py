@@ -12,6 +12,7 @@ import numpy as np
 from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules.errors import MetalmError
+from datamodules.redaction import without_secrets
 from lightning_modules.lightning_internals import start_method
 from metalm.evaluation.answers import Answers, answer_with, few_shot_contexts
 from metalm.evaluation.items import read_task
@@ -185,4 +186,6 @@ def _final_module(run: Run) -> Any:
     model = run.config.config.model
     kind: Any = pydoc.locate(model.class_path)
     permissions = {name: True for name in ("trust_remote_code", "allow_pickle") if model.init_args.get(name)}
-    return kind.load_from_checkpoint(run.folder.final_checkpoint(), **permissions)
+    arguments = model.init_args.as_dict()
+    secrets = {name: arguments[name] for name in arguments.keys() - without_secrets(arguments).keys()}
+    return kind.load_from_checkpoint(run.folder.final_checkpoint(), **permissions, **secrets)
