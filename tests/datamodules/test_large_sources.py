@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from datamodules.batching import streams
 from datamodules.batching.draws import ROUNDS, permuted
+from datamodules.batching.packing import Cursor
+from datamodules.batching.run import RunSettings
 from datamodules.batching.streams import SourceOrder
 from datamodules.store.examples import ExampleTable
 from tests import tiny
@@ -55,12 +57,15 @@ def test_each_epoch_has_every_example_once_in_a_new_order_and_in_the_batches_pro
     assert epochs[0] != epochs[1] != epochs[2]
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_no_example_is_left_out_however_the_tokens_fall_into_windows(seed):
-    data = module(records=tiny.records(3000, max_words=40), seed=seed, batch_size=2, seq_len=256)
-    batches = list(data.train_dataloader())
-    assert sorted(index for batch in examples(batches) for index in batch) == list(range(3000))
-    assert {len(batch.input_ids) for batch in batches} == {2}
+def test_no_example_is_left_out_however_the_tokens_fall_into_windows(monkeypatch):
+    """The windows are large, so that their tokens differ by more than the row that each has to spare."""
+    monkeypatch.setattr(streams, "WINDOW", 4096)
+    words = np.random.default_rng(0).integers(1, 20, 40_000)
+    data = data_module([{"text": " ferry" * count} for count in words], batch_size=2)
+    for seed in range(8):
+        steps = [step.rows for step in data.replace(seed=seed).pipeline.run(RunSettings()).steps(Cursor())]
+        assert sorted(np.concatenate([step.indices for step in steps])) == list(range(40_000))
+        assert {len(step.sizes) for step in steps} == {2}
 
 
 def test_an_epoch_that_was_estimated_too_short_ends_with_a_wider_step(monkeypatch):
