@@ -21,7 +21,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 import metalm
-from metalm.evaluation.items import read_task
+from metalm.evaluation.tasks import read_task
 
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"]
 ITEMS = {"arc_easy": 100, "lambada": 100, "blimp": 335}

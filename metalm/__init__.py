@@ -44,10 +44,10 @@ if TYPE_CHECKING:
     from metalm.accelerators.xla.precision import XLAMixedPrecision as XLAMixedPrecision
     from metalm.accelerators.xla.strategy import PJRTStrategy as PJRTStrategy
     from metalm.demo import demo_records as demo_records
+    from metalm.evaluation.accuracy import evaluate as evaluate
     from metalm.evaluation.attribution import attribute as attribute
     from metalm.evaluation.documents import score as score
     from metalm.evaluation.harness import harness_model as harness_model
-    from metalm.evaluation.tasks import evaluate as evaluate
     from metalm.generation import generate as generate
     from metalm.predictions import predict as predict
     from metalm.studies.comparison import compare as compare

@@ -16,7 +16,7 @@ from datamodules.read.options import ReadOptions
 from datamodules.redaction import shareable, without_secrets
 from metalm.accelerators.launchers import launched_nodes
 from metalm.cli.outputs import is_an_input, new_folder
-from metalm.evaluation import attribution, documents, tasks
+from metalm.evaluation import accuracy, attribution, documents
 from metalm.evaluation.harness import harness_model
 from metalm.reports.tables import csv_text
 from metalm.trainer import Trainer
@@ -50,14 +50,14 @@ def score(arguments: Sequence[str]) -> None:
 
 
 def evaluate(arguments: Sequence[str]) -> None:
-    parser = _parser("evaluate", tasks.evaluate, own={"tasks", "shots_from"})
+    parser = _parser("evaluate", accuracy.evaluate, own={"tasks", "shots_from"})
     parser.add_argument("tasks", type=str, nargs="+", help="Each task's items, as NAME=SOURCE or as a file alone.")
     parser.add_argument("--shots_from", type=str, nargs="+", default=[], help="A task's shots, as NAME=SOURCE.")
     parser.add_argument("--output", type=str | None, default=None, help=_REPORT_HELP)
     options = _parse(parser, arguments)
     output = options.pop("output")
     options |= {name: _named_sources(options[name]) for name in ("tasks", "shots_from")}
-    report = tasks.evaluate(**options)
+    report = accuracy.evaluate(**options)
     if options["trainer"].is_global_zero:
         _publish(report, output or new_folder("runs/evaluate"))
 

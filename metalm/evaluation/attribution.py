@@ -14,10 +14,10 @@ from datamodules.errors import MetalmError, printable, require_at_least, suggest
 from datamodules.metadata.formats import format_of
 from datamodules.read.options import Source
 from lightning_modules.causal_lm import CausalLM
+from metalm.evaluation.accuracy import share_interval
 from metalm.evaluation.documents import records_with_texts
-from metalm.evaluation.items import record_id
 from metalm.evaluation.scorer import BATCH_TOKENS, Scorer
-from metalm.evaluation.tasks import share_interval
+from metalm.evaluation.tasks import record_id
 from metalm.evaluation.trees import Request
 from metalm.reports import provenance
 from metalm.reports.report import Report

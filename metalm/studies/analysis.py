@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from metalm.evaluation.answers import Answers
+from metalm.evaluation.tasks import Answers
 from metalm.reports.statistics import (
     allowing_for_rare_items,
     level_for,

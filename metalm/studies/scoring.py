@@ -14,10 +14,9 @@ from lightning.pytorch.utilities import rank_zero_info
 from datamodules.errors import MetalmError
 from datamodules.redaction import without_secrets
 from lightning_modules.lightning_internals import start_method
-from metalm.evaluation.answers import Answers, answer_with, few_shot_contexts
-from metalm.evaluation.items import read_task
 from metalm.evaluation.losses import Scores, score_split
 from metalm.evaluation.scorer import Scorer
+from metalm.evaluation.tasks import Answers, answer_with, few_shot_contexts, read_task
 from metalm.studies.arms import Arms
 from metalm.studies.matching import MatchedData
 from metalm.studies.run_folder import FINISHED, digest

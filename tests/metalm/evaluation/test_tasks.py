@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import metalm
 from lightning_modules.attention.packed import BranchingBatch, sees_ancestors
 from metalm.cli.main import main
-from metalm.evaluation.items import read_task
+from metalm.evaluation.tasks import read_task
 from metalm.evaluation.trees import Layout, Request, collate, plan_batches
 from tests import tiny
 from tests.metalm.evaluation.references import ITEMS, encode, nats, plain_model, token_losses
