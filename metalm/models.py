@@ -5,6 +5,7 @@ from typing import Any
 
 import metalm
 from datamodules.errors import MetalmError
+from datamodules.files import reaching, resolve_url
 from datamodules.metadata.formats import is_custom
 from datamodules.redaction import without_secrets
 from datamodules.store.cache import local_folder
@@ -12,7 +13,6 @@ from lightning_modules.base import TaskModule
 from lightning_modules.models.opening import read_description
 from lightning_modules.saving.archive import is_sharded
 from lightning_modules.saving.checkpoint import own_part, read_index
-from metalm.storage import reaching, resolve_url
 
 MODULES = {
     "causal_lm": "CausalLM",

@@ -11,7 +11,7 @@ from callbacks.checkpointing.checkpoints import Checkpoints
 from callbacks.checkpointing.folder import CheckpointFolder
 from callbacks.export import Export
 from datamodules.errors import MetalmError
-from metalm.locks import InUse
+from datamodules.files import InUse
 from metalm.resuming import Start, find_start
 from metalm.run_logs import carry_on_logs, keep_csv_rows
 from metalm.run_names import claiming, require_folder_name

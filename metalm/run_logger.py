@@ -14,7 +14,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from datamodules.errors import log
-from metalm.storage import resolve_url
+from datamodules.files import resolve_url
 
 _COMPARED = ("train/loss", "val/loss")
 _UPLOAD_SECONDS = 120

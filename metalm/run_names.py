@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from datamodules.errors import MetalmError, printable
-from metalm.locks import locked
+from datamodules.files import locked
 
 _LONGEST_NAME = 249  # In bytes. The usual file systems allow 255, and the lock's name is longer by six.
 

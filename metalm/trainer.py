@@ -15,19 +15,19 @@ from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from callbacks.checkpointing.io import use_atomic_io
-from callbacks.checkpointing.stop_signals import leave
+from callbacks.checkpointing.stopping import leave
+from callbacks.checkpointing.writers import use_atomic_io
 from datamodules.base import DataModule
 from datamodules.errors import MetalmError, require_at_least
+from datamodules.files import explaining_disks, resolve_url
 from lightning_modules.base import TaskModule
 from lightning_modules.devices import strategy_traits, uses_whole_mesh
 from lightning_modules.lightning_internals import HookedTrainer, attached_trainer, start_method
 from metalm.accelerators.launchers import launched_nodes
 from metalm.accelerators.selection import device_arguments
-from metalm.dead_processes import ending_with_the_first_rank, explaining_deaths, interruptible
+from metalm.endings import ending_with_the_first_rank, explaining_deaths, interruptible
 from metalm.quiet import quieten
 from metalm.run_keeper import RunKeeper, saves_checkpoints
-from metalm.storage import explaining_disks, resolve_url
 from metalm.trainer_defaults import with_our_defaults
 
 _PLACEMENT = ("accelerator", "devices", "strategy", "precision", "num_nodes")

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from callbacks.checkpointing.checkpoints import Checkpoints
-from callbacks.checkpointing.stop_signals import StopPredicting
+from callbacks.checkpointing.stopping import StopPredicting
 from callbacks.progress import FinalValidation, Progress
 from callbacks.progress_lines import ProgressLines, can_redraw
 from callbacks.run_record import RunRecord
@@ -17,8 +17,8 @@ from callbacks.throughput import Throughput
 from callbacks.token_budget import TokenBudget
 from callbacks.xla_report import XLAReport
 from datamodules.errors import MetalmError
+from datamodules.files import resolve_url
 from metalm.run_logger import BucketLogger, RunLogger, Uploading
-from metalm.storage import resolve_url
 
 # These are on by default here, and Lightning refuses `barebones` beside them.
 _BAREBONES = {"enable_checkpointing": False, "enable_progress_bar": False, "log_every_n_steps": 0}

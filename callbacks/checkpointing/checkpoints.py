@@ -10,12 +10,10 @@ import lightning as L
 from lightning.pytorch.callbacks import Checkpoint, WeightAveraging
 from lightning.pytorch.utilities import rank_zero_info
 
-from callbacks.checkpointing.agreement import Agreement
 from callbacks.checkpointing.folder import CheckpointFolder
-from callbacks.checkpointing.io import AtomicCheckpointIO, use_atomic_io
 from callbacks.checkpointing.run_state import RunState, stopped_for_good
-from callbacks.checkpointing.shard_writer import ShardWriter
-from callbacks.checkpointing.stop_signals import StopSignals, leave
+from callbacks.checkpointing.stopping import Agreement, StopSignals, leave
+from callbacks.checkpointing.writers import AtomicCheckpointIO, ShardWriter, use_atomic_io
 from datamodules.errors import MetalmError, require_at_least, require_choice, suggestion
 from datamodules.redaction import without_secrets
 from lightning_modules.devices import strategy_traits

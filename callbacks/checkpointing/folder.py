@@ -11,9 +11,9 @@ import fsspec
 import psutil
 from fsspec.implementations.local import LocalFileSystem
 
-from callbacks.checkpointing.shard_writer import remove_stale
-from datamodules.atomic import PARTIAL, atomic_write
+from callbacks.checkpointing.writers import remove_stale
 from datamodules.errors import MetalmError, log
+from datamodules.files import PARTIAL, atomic_write
 from lightning_modules.saving.archive import INDEX, SHARDS_KEY, archive_damage, is_sharded, shards_damage
 from lightning_modules.saving.checkpoint import read_index
 

@@ -15,7 +15,7 @@ import pyarrow
 import xxhash
 from numpy.typing import ArrayLike, DTypeLike
 
-from datamodules.atomic import PARTIAL, atomic_write
+from datamodules.files import PARTIAL, atomic_write
 
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"

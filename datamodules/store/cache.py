@@ -19,8 +19,8 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 from filelock import FileLock, Timeout
 
-from datamodules.atomic import atomic_write
 from datamodules.errors import MetalmError, log
+from datamodules.files import atomic_write
 from datamodules.read.files import STORE_NAME, SourceFile, filesystem_of, listed_files, reading
 from datamodules.read.hub import pinned
 from datamodules.read.options import HubDataset

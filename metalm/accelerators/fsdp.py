@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.optim import Optimizer
 from transformers.optimization import Adafactor
 
-from callbacks.checkpointing.io import AtomicCheckpointIO
+from callbacks.checkpointing.writers import AtomicCheckpointIO
 from datamodules.errors import MetalmError
 from lightning_modules.base import TaskModule
 from lightning_modules.devices import StrategyTraits

@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from metalm.whole_files import whole_file
+from datamodules.files import whole_file
 
 _OPTIONS = orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
 

@@ -12,6 +12,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 from rich.console import Console
 
 from datamodules.errors import MetalmError, printable, suggestion
+from datamodules.files import whole_file
 from datamodules.read.options import ReadOptions
 from datamodules.redaction import shareable, without_secrets
 from metalm.accelerators.launchers import launched_nodes
@@ -20,7 +21,6 @@ from metalm.evaluation import accuracy, attribution, documents
 from metalm.evaluation.harness import harness_model
 from metalm.reports.tables import csv_text
 from metalm.trainer import Trainer
-from metalm.whole_files import whole_file
 
 _NAMED_SOURCE = re.compile(r"([\w.-]+)=(.+)")
 _REPORT_HELP = "The report's folder. Default: a new one in runs/."

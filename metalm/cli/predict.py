@@ -8,6 +8,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules.errors import MetalmError
+from datamodules.files import whole_file
 from datamodules.redaction import without_secrets
 from lightning_modules.settings import QUANTIZATIONS
 from metalm import predictions
@@ -15,7 +16,6 @@ from metalm.cli import stored
 from metalm.cli.outputs import is_an_input
 from metalm.models import load_checkpoint
 from metalm.run_config.parser import RunConfig, add_checkpoint_option
-from metalm.whole_files import whole_file
 
 # They say how to predict and not what was learnt, so the command's values replace a checkpoint's.
 _FROM_THE_COMMAND = ("trust_remote_code", "beams", "generation")

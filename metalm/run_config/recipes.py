@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from datamodules.errors import MetalmError, suggestion
-from metalm.storage import reaching, resolve_url
+from datamodules.files import reaching, resolve_url
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package in a wheel, and beside it in a checkout.

@@ -6,8 +6,8 @@ from typing import Any
 
 import lightning as L
 
-from callbacks.checkpointing.io import AtomicCheckpointIO
 from callbacks.checkpointing.run_state import RunState
+from callbacks.checkpointing.writers import AtomicCheckpointIO
 from datamodules.base import StageStart
 from datamodules.description import SeenText
 from datamodules.errors import MetalmError

@@ -14,8 +14,8 @@ import torch
 from lightning.pytorch.utilities import rank_zero_only
 
 from callbacks.checkpointing.folder import CheckpointFolder
-from datamodules.atomic import PARTIAL, atomic_write
 from datamodules.errors import MetalmError
+from datamodules.files import PARTIAL, atomic_write
 from datamodules.redaction import without_secrets
 from lightning_modules.saving.checkpoint import own_part, read_index
 from metalm.accelerators.launchers import launched_nodes

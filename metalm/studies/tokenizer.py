@@ -10,8 +10,8 @@ from filelock import FileLock
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from tqdm.auto import tqdm
 
-from datamodules.atomic import PARTIAL, atomic_write
 from datamodules.errors import RecordError, require_at_least
+from datamodules.files import PARTIAL, atomic_write, explaining_disks
 from datamodules.metadata.dates import AmbiguousDate
 from datamodules.metadata.transforms import passes_filter
 from datamodules.read.reader import read_records
@@ -19,7 +19,6 @@ from datamodules.read.records import Record
 from datamodules.read.shards import digest_of, list_shards
 from datamodules.spec import DataSpec
 from datamodules.store.builder import Origin
-from metalm.storage import explaining_disks
 
 _END = "<|endoftext|>"
 _MAX_CHARACTERS = 200_000_000  # The trainer keeps its counts in memory, and more text changes little.

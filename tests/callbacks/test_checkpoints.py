@@ -16,7 +16,7 @@ from fsspec.spec import AbstractBufferedFile
 import metalm
 from callbacks.checkpointing import checkpoints
 from callbacks.checkpointing.folder import CheckpointFolder
-from callbacks.checkpointing.io import AtomicCheckpointIO
+from callbacks.checkpointing.writers import AtomicCheckpointIO
 from lightning_modules.saving import archive
 from metalm import Checkpoints, MetalmError
 from tests import tiny

@@ -6,7 +6,7 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from datamodules.atomic import atomic_write
+from datamodules.files import atomic_write
 
 
 @pytest.mark.parametrize("protocol", ["file", "memory"])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lightning.pytorch.loops import _TrainingEpochLoop
 
 import metalm
-from callbacks.checkpointing import shard_writer
+from callbacks.checkpointing import writers
 from datamodules.store.jobs import ShardJob
 from lightning_modules.saving.checkpoint import read_checkpoint
 from metalm import Checkpoints
@@ -59,7 +59,7 @@ def _branched_experiment(workers):
 JOBS = {
     "plain": Job(_fit, TOKENISING | TRAINING),
     "stages": Job(_fit_in_stages, TOKENISING | TRAINING),
-    "shards": Job(_fit_in_shards, TRAINING | {"committing": (shard_writer, "_commit")}, ranks=2),
+    "shards": Job(_fit_in_shards, TRAINING | {"committing": (writers, "_commit")}, ranks=2),
     "experiment": Job(
         _branched_experiment,
         TRAINING

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from datamodules.store import cache, jobs
-from metalm import Checkpoints, dead_processes
+from metalm import Checkpoints, endings
 from metalm.cli.main import main
 from tests import tiny
 from tests.distributed.processes import needs_fsdp
@@ -187,8 +187,8 @@ def test_a_dead_rank_ends_the_other():
 
 def stuck_rank():
     """As if in a collective that cannot tell that its peer is gone."""
-    os.environ["LOCAL_RANK"], dead_processes._STARTED_BY = "1", str(os.getppid())
-    with dead_processes.ending_with_the_first_rank(None):
+    os.environ["LOCAL_RANK"], endings._STARTED_BY = "1", str(os.getppid())
+    with endings.ending_with_the_first_rank(None):
         Path("waiting").touch()
         time.sleep(600)
 

@@ -13,7 +13,7 @@ import lightning as L
 import pytest
 
 import metalm
-from metalm import locks
+from datamodules import files as locks
 from metalm.annotate.documents import Annotator
 from metalm.cli.main import main
 from metalm.run_names import claiming

@@ -9,9 +9,9 @@ import pytest
 
 import metalm
 from datamodules.errors import log
+from datamodules.files import whole_file
 from metalm.cli.main import main
 from metalm.studies.tokenizer import train_tokenizer
-from metalm.whole_files import whole_file
 from tests import tiny
 from tests.faults import runs
 

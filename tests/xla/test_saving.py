@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import metalm
-from callbacks.checkpointing.io import AtomicCheckpointIO
+from callbacks.checkpointing.writers import AtomicCheckpointIO
 from lightning_modules.saving import archive
 from tests.faults import runs
 from tests.xla.harness import Run, counters, late_compilations, load_portable

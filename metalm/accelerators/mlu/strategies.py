@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from callbacks.checkpointing.io import AtomicCheckpointIO
+from callbacks.checkpointing.writers import AtomicCheckpointIO
 from lightning_modules.lightning_internals import HookedDDPStrategy
 from metalm.accelerators.mlu.accelerator import MLUPrecision
 from metalm.accelerators.mlu.runtime import mlu_backend

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from callbacks.checkpointing.io import AtomicCheckpointIO
+from callbacks.checkpointing.writers import AtomicCheckpointIO
 from datamodules.errors import MetalmError
 from lightning_modules.devices import StrategyTraits, cut_graph
 from lightning_modules.lightning_internals import given_checkpoint_io, set_root_device

@@ -1,4 +1,4 @@
-"""Write each rank's shards while training goes on."""
+"""Write a checkpoint whole or not at all: as one file, or as each rank's shards while training goes on."""
 
 import contextlib
 import io
@@ -9,12 +9,44 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import fsspec
+import lightning as L
 import torch
+from fsspec.implementations.local import LocalFileSystem
+from lightning.pytorch.plugins import TorchCheckpointIO
 
-from datamodules.atomic import PARTIAL, atomic_write
 from datamodules.errors import MetalmError
+from datamodules.files import PARTIAL, atomic_write
 from lightning_modules.saving import archive
-from lightning_modules.saving.archive import INDEX, SHARDS, write_archive
+from lightning_modules.saving.archive import INDEX, SHARDS, is_sharded, write_archive
+from lightning_modules.saving.checkpoint import read_checkpoint
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Streams CPU tensors to a file beside the destination, then renames it. Loads tensors and plain values only."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+        filesystem, name = fsspec.core.url_to_fs(str(path), **storage_options or {})
+        if isinstance(filesystem, LocalFileSystem) and is_sharded(name):
+            name = f"{name}/{INDEX}"  # A file cannot replace a folder in one rename. An index may hold everything.
+        try:
+            with atomic_write(name, filesystem) as partial, filesystem.open(partial, "wb") as file:
+                write_archive(checkpoint, file)
+        except OSError as error:
+            raise MetalmError(
+                f"Cannot write the checkpoint {path}: {error.strerror or error}. Earlier checkpoints are intact.\n"
+                "Free some space or choose another folder, then resume the run."
+            ) from error
+
+    def load_checkpoint(self, path: str | Path, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
+        # Not mapped: the optimizer would keep the tensors, and with them a file that is soon deleted.
+        return read_checkpoint(str(path), mapped=False)
+
+
+def use_atomic_io(trainer: L.Trainer) -> None:
+    """Replace Lightning's default, which builds the whole file in memory. A plugin of the user's stays."""
+    if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+        trainer.strategy.checkpoint_io = AtomicCheckpointIO()
 
 
 class ShardWriter:
