@@ -1,7 +1,7 @@
 """Name the settings that would make a run fit in its machine's memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from lightning_modules.settings import QUANTIZATIONS, Lora
 from metalm.doctor.environment import device_memory, has_bf16
 from metalm.doctor.host import DEVICES_PER_NODE, host_memory_needed
 from metalm.doctor.memory import GIB, Estimator
-from metalm.doctor.workload import Workload, from_trainer
+from metalm.doctor.workload import Workload, from_config, from_trainer
 
 # Allocators fragment, so the last of a device's memory cannot be counted on.
 USABLE = 0.9
@@ -44,6 +44,11 @@ def fits(workload: Workload, machine: Machine, estimator: Estimator) -> bool:
     if not machine.has_host_memory_for(workload, estimator):
         return False
     return estimator(workload).total <= USABLE * machine.device_memory
+
+
+def runs_per_device(config: Mapping[str, Any], device_memory: float) -> int:
+    """How many runs of a config, given as nested dicts, fit side by side in so many bytes. It may be none."""
+    return int(USABLE * device_memory // Estimator()(from_config(config, {})).total)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
