@@ -16,7 +16,7 @@ from rich.console import Console
 from datamodules.metadata.config import MetadataConfig
 from datamodules.tasks.causal import MetadataDataModule
 from lightning_modules.causal_lm import CausalLM
-from metalm.studies.comparison import compare
+from metalm.evaluation.comparison import compare
 from metalm.trainer import Trainer
 
 _PACKAGES = ("numpy", "torch", "matplotlib", "pyarrow", "asyncio", "lightning")

@@ -19,7 +19,7 @@ from metalm.accelerators.launchers import launched_nodes
 from metalm.cli.outputs import is_an_input, new_folder
 from metalm.evaluation import accuracy, attribution, documents
 from metalm.evaluation.harness import harness_model
-from metalm.reports.tables import csv_text
+from metalm.reports.exhibits import csv_text
 from metalm.trainer import Trainer
 
 _NAMED_SOURCE = re.compile(r"([\w.-]+)=(.+)")

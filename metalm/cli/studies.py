@@ -9,10 +9,10 @@ from rich.console import Console
 
 from metalm.cli import stored
 from metalm.cli.outputs import new_folder
+from metalm.evaluation import comparison
 from metalm.models import open_model, stored_description
-from metalm.reports import provenance
+from metalm.reports.report import model_text
 from metalm.run_config.parser import RunConfig, add_checkpoint_option
-from metalm.studies import comparison
 from metalm.studies.experiment import run_experiment
 
 
@@ -46,7 +46,7 @@ def compare(arguments: Sequence[str]) -> None:
         trainer=trainer,
     )
     if trainer.is_global_zero:
-        result.data["setup"]["model"] = provenance.model_text(module, source)
+        result.data["setup"]["model"] = model_text(module, source)
         Console().print(result)
         folder = options.output or new_folder(f"{options.trainer.default_root_dir}/compare")
         result.save(folder)

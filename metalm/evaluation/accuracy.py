@@ -15,10 +15,9 @@ from datamodules.redaction import shareable
 from lightning_modules.causal_lm import CausalLM
 from metalm.evaluation.scorer import BATCH_TOKENS, Scorer
 from metalm.evaluation.tasks import Answers, answer_with, read_task
-from metalm.reports import provenance
-from metalm.reports.report import Report
+from metalm.reports.exhibits import Cell, Number, Table, joined_by_id
+from metalm.reports.report import Report, model_text, versions
 from metalm.reports.statistics import Interval
-from metalm.reports.tables import Cell, Number, Table, joined_by_id
 
 _COLUMNS = ["items", "accuracy [95%]", "accuracy_norm", "chance", "bits per byte"]
 
@@ -76,9 +75,9 @@ def evaluate(
         "kind": "evaluation",
         "model": shareable(model) if isinstance(model, str | Path) else None,
         "setup": {
-            "model": provenance.model_text(scorer.module, model),
+            "model": model_text(scorer.module, model),
             "tasks": "; ".join(origins),
-            "versions": provenance.versions(),
+            "versions": versions(),
         },
         "shots": shots,
         "seed": seed,

@@ -19,9 +19,8 @@ from metalm.evaluation.documents import records_with_texts
 from metalm.evaluation.scorer import BATCH_TOKENS, Scorer
 from metalm.evaluation.tasks import record_id
 from metalm.evaluation.trees import Request
-from metalm.reports import provenance
-from metalm.reports.report import Report
-from metalm.reports.tables import Cell, Number, Table
+from metalm.reports.exhibits import Cell, Number, Table
+from metalm.reports.report import Report, model_text, versions
 
 # Each candidate costs a pass over all the text, and a key such as `url` has a value for each record.
 _MOST_FOUND_CANDIDATES = 64
@@ -86,7 +85,7 @@ def attribute(
     if ids.dtype == object:
         ids = ids.map(str)
     losses = pd.DataFrame(nats, index=ids, columns=list(values))
-    setup = {"model": provenance.model_text(scorer.module, model), "versions": provenance.versions()}
+    setup = {"model": model_text(scorer.module, model), "versions": versions()}
     return Attribution(key, losses, truths, np.array([len(text.tokens) for text in texts]), setup)
 
 

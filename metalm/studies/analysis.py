@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from metalm.evaluation.tasks import Answers
+from metalm.reports.exhibits import joined_by_id
 from metalm.reports.statistics import (
     allowing_for_rare_items,
     level_for,
@@ -16,7 +17,6 @@ from metalm.reports.statistics import (
     over_seeds,
     why_no_interval,
 )
-from metalm.reports.tables import joined_by_id
 from metalm.studies import verdicts
 from metalm.studies.curves import tokens_to_reach
 from metalm.studies.outcomes import Outcomes, SplitLosses

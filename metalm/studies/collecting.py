@@ -8,11 +8,11 @@ import pandas as pd
 
 from datamodules.errors import MetalmError
 from datamodules.redaction import shareable
+from metalm.evaluation.breakdowns import groups_of, passages
 from metalm.evaluation.losses import Scores
+from metalm.reports.report import data_text
 from metalm.studies import summary
-from metalm.studies.groups import groups_of
 from metalm.studies.outcomes import Outcomes, SplitLosses
-from metalm.studies.passages import passages
 from metalm.studies.run_folder import FINISHED
 from metalm.studies.runs import Run
 from metalm.studies.scoring import stored_curve_key
@@ -154,7 +154,7 @@ def _setup(study: Study, results: Mapping[str, list[Any]]) -> dict[str, Any]:
     sources = {"train": study.data.training[arms.baseline]} | dict.fromkeys(study.data.splits, study.data.common)
     return {
         "model": _model(baseline),
-        "data": summary.data_text(sources),
+        "data": data_text(sources),
         "training": summary.training_text(baseline),
         "tasks": f"{settings.shots}-shot, {prefix}",
         "arms": {

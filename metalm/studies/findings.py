@@ -7,15 +7,16 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from metalm.reports import plots
+from metalm.evaluation.comparison import missing_intervals
+from metalm.reports import exhibits as plots
+from metalm.reports.exhibits import Cell, Number, Table
 from metalm.reports.report import Report
 from metalm.reports.statistics import Interval, over_seeds
-from metalm.reports.tables import Cell, Number, Table
 from metalm.studies.analysis import analyse, document_table, item_table
 from metalm.studies.curves import mean_curve, relative_to
 from metalm.studies.outcomes import Outcomes
 from metalm.studies.power import POWER
-from metalm.studies.verdicts import in_brief, missing_intervals
+from metalm.studies.verdicts import in_brief
 
 _VIEWS = {"with_metadata": "each arm with the metadata it was trained on", "without_metadata": "without metadata"}
 _TASK_FIGURES = {"accuracy": "accuracy", "bits_per_byte": "bits per byte of the right answer"}

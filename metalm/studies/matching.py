@@ -13,8 +13,8 @@ from datamodules.metadata.config import MetadataConfig
 from datamodules.spec import ORDER
 from datamodules.tasks.causal import DocumentSpec, MetadataDataModule
 from datamodules.tasks.pairs.classification import ClassificationDataModule, ClassificationSpec
+from metalm.evaluation.breakdowns import always_shown, document_frame
 from metalm.studies.arms import Arms
-from metalm.studies.groups import document_frame
 from metalm.studies.run_folder import RunFolder
 from metalm.studies.tokenizer import tokenizer_for
 
@@ -54,13 +54,6 @@ class MatchedData:
             split: document_frame(common.pipeline.required_split(split), common.metadata, by, id_field)
             for split in self.splits
         }
-
-
-def always_shown(config: MetadataConfig, condition: Any, leave_out: Sequence[str] = ()) -> MetadataConfig:
-    """`config` under `condition`, without training's random dropping of metadata, which would dilute a comparison."""
-    return dataclasses.replace(
-        config, condition=condition, leave_out=list(leave_out), probability=1.0, dropout={}, cooldown=0.0, train_on=[]
-    )
 
 
 def match_data(arms: Arms, earlier: Sequence[RunFolder]) -> MatchedData:

@@ -4,27 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from datamodules.base import DataModule
 from datamodules.redaction import shareable
-from datamodules.settings import overview
 
 _LONGEST_SETTING = 400
-
-
-def data_text(by_role: Mapping[str, DataModule]) -> str:
-    """The sources of each role (train, validation or test), then the settings of the first data module."""
-    parts = []
-    for role, data in by_role.items():
-        for name, source in overview(data.spec).items():
-            role_of_setting = name.partition(".")[0].replace("mixture", "train")
-            if role_of_setting == role:
-                parts.append(f"{name} = {shareable(source)}")
-    data = next(iter(by_role.values()))
-    parts.append(f"{data.vocabulary.size:,} tokens in the vocabulary")
-    parts.append(f"chunks of up to {data.seq_len:,}")
-    metadata = data.metadata
-    keys = [f"{key} ({metadata.transforms[key]})" if key in metadata.transforms else key for key in metadata.keys]
-    return "; ".join([*parts, f"metadata: {', '.join(keys) or 'none'}"])
 
 
 def settings_texts(settings: Mapping[str, Any]) -> dict[str, str]:

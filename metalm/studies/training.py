@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_modules.saving.checkpoint import read_index
-from metalm.reports import provenance
+from metalm.reports.report import model_text, versions
 from metalm.studies import summary
 from metalm.studies.branching import Forks
 from metalm.studies.curves import CURVE_STATE, CurveRecorder
@@ -46,9 +46,9 @@ def train(run: Run, root: str, validation: Any, record: Mapping[str, Any], forks
         "steps": steps,
         "text_tokens": curve[-1][0],
         "curve": curve,
-        "model": provenance.model_text(module),
+        "model": model_text(module),
         "devices": summary.devices_text(trainer),
-        "versions": provenance.versions(),
+        "versions": versions(),
     }
     run.folder.write(FINISHED, result)
 

@@ -1,7 +1,7 @@
 """A report's tables as LaTeX."""
 
+from metalm.reports.exhibits import Number, Table
 from metalm.reports.statistics import Interval
-from metalm.reports.tables import Number, Table
 
 
 def test_names_stay_text_and_numbers_get_minus_signs():

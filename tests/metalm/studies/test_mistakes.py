@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 from metalm import MetalmError, experiment
+from metalm.evaluation.breakdowns import SET
 from metalm.studies.arms import Arms
-from metalm.studies.groups import SET
 from tests import tiny
 from tests.metalm.studies.corpora import documents_file
 

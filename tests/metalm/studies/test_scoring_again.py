@@ -11,7 +11,7 @@ import pytest
 
 import metalm
 from metalm import MetalmError, experiment
-from metalm.reports import plots
+from metalm.reports import exhibits as plots
 from metalm.reports.statistics import Interval
 from tests import tiny
 from tests.metalm.studies.corpora import documents_file

@@ -11,9 +11,9 @@ from datamodules.batches import Kind
 from datamodules.metadata import formats
 from metalm import CausalLM, MetalmError, Samples, Trainer, compare, generate
 from metalm.cli.main import main
+from metalm.evaluation.comparison import answer
 from metalm.evaluation.losses import score_split
 from metalm.reports.statistics import Interval
-from metalm.studies.comparison_report import answer
 from tests import tiny
 from tests.batches import data_module, epoch_chunks, span
 from tests.metalm.studies.corpora import records

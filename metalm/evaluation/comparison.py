@@ -1,8 +1,9 @@
 """What does this model use? Score one model on the same tokens under every condition."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import lightning as L
 import numpy as np
@@ -13,18 +14,124 @@ from datamodules.errors import MetalmError, printable, require_choice
 from datamodules.metadata.config import CONDITIONS, format_settings, with_keys
 from datamodules.tasks.causal import MetadataDataModule
 from lightning_modules.base import TaskModule
+from metalm.evaluation.breakdowns import always_shown, document_frame, groups_of, passages
 from metalm.evaluation.losses import POSITION_BANDS, Scores, score_split
 from metalm.models import open_model, stored_description
-from metalm.reports import provenance
+from metalm.reports import exhibits as plots
+from metalm.reports.exhibits import Cell, Number, Table
+from metalm.reports.report import Report, data_text, model_text, versions
 from metalm.reports.statistics import Interval, over_documents, why_no_interval
-from metalm.studies import summary
-from metalm.studies.comparison_report import Comparison, answer
-from metalm.studies.groups import document_frame, groups_of
-from metalm.studies.matching import always_shown
-from metalm.studies.passages import passages
-from metalm.studies.verdicts import GIVEAWAY
 from metalm.trainer import scoring_trainer
 
+# Half a percent of perplexity. With enough documents any difference is significant, but a smaller one is negligible.
+_SLIGHT = 0.005
+
+
+def answer(shuffled: Interval, no_interval: str | None) -> str:
+    """Whether the model uses its metadata. `shuffled` is the rise in loss with another document's metadata."""
+    if shuffled.bound is None:
+        return f"Nothing can be concluded from so little text: {no_interval}."
+    size = f"{abs(shuffled.mean):.4f} nats per token, or {abs(math.expm1(shuffled.mean)):.2%} in perplexity"
+    if shuffled.sign == 0:
+        return (
+            "No use of what the metadata says is shown: another document's changes the loss by at most "
+            f"{rounded_up(shuffled.bound)} nats per token."
+        )
+    if shuffled.sign < 0:
+        return f"The model does better with another document's metadata than with the real one, by {size}."
+    verb = "makes almost no use of" if shuffled.mean < _SLIGHT else "uses"
+    return f"The model {verb} what its metadata says: given another document's, its loss rises by {size}."
+
+
+class Comparison(Report):
+    """The result of `compare`."""
+
+    _title: ClassVar[str] = "What does this model use?"
+    _format_version: ClassVar[int] = 2
+
+    def __init__(self, data: dict[str, Any], documents: pd.DataFrame) -> None:
+        super().__init__(data)
+        self._documents = documents
+
+    def _setup(self) -> list[tuple[str, str]]:
+        data = self.data
+        scored = f"{data['conditions']['real']['tokens']:,} text tokens of {data['documents']:,} documents"
+        return [
+            ("Model", data["setup"]["model"]),
+            ("Data", data["setup"]["data"]),
+            ("Scored on", scored),
+            ("Versions", data["setup"]["versions"]),
+        ]
+
+    def _details(self) -> dict[str, pd.DataFrame]:
+        return {"documents": self._documents}
+
+    def _tables(self) -> list[Table]:
+        data = self.data
+        rows: list[list[Cell]] = [
+            [
+                name,
+                Number(row["perplexity"], ".3f"),
+                Number(row["bits_per_byte"]),
+                Interval(**row["difference"]) if "difference" in row else Number(None),
+            ]
+            for name, row in data["conditions"].items()
+        ]
+        note = ""
+        if data["no_interval"]:
+            note = f"There are no intervals, since {data['no_interval']}."
+        elif len(rows) > len(CONDITIONS):
+            note = "Leaving a key out also changes the format. Shuffling it alone changes only what it says."
+        title = f"{data['conditions']['real']['tokens']:,} text tokens of {data['documents']:,} documents"
+        columns = ["condition", "perplexity", "bits per byte", "loss minus real [95%]"]
+        tables = [Table(title, columns, rows, "conditions", note), _group_table("position", data["by_position"])]
+        return tables + [_group_table(field, groups) for field, groups in data["by_field"].items()]
+
+    def _figures(self) -> dict[str, Any]:
+        label = "loss minus real (nats per token)"
+        conditions = self.data["conditions"]
+        overall = {name: Interval(**row["difference"]) for name, row in conditions.items() if name != "real"}
+        bands = self.data["by_position"]
+        series = {}
+        for name in CONDITIONS[1:]:
+            series[str(name)] = [(band, Interval(**found["differences"][name])) for band, found in bands.items()]
+        position = "position among the chunk's text tokens"
+        differences = plots.intervals("differences", overall, label)
+        by_position = plots.bands("by_position", series, position, label, zero_line=True)
+        return {
+            "Each condition's difference from real, with its 95% interval.": differences,
+            "The differences by position.": by_position,
+        }
+
+    def _scalars(self) -> Iterator[tuple[str, float, int]]:
+        for name, row in self.data["conditions"].items():
+            figures = {key: row[key] for key in ("perplexity", "bits_per_byte") if row[key] is not None}
+            if "difference" in row:
+                figures["difference"] = row["difference"]["mean"]
+            for figure, value in figures.items():
+                yield f"compare/{figure}/{name}", value, 0
+        for band in self.data["by_position"].values():
+            for name, found in band["differences"].items():
+                yield f"compare/by_position/{name}", found["mean"], band["start"]
+
+
+def _group_table(field: str, groups: Mapping[str, Any]) -> Table:
+    has_bits = any(group["bits_per_byte"] is not None for group in groups.values())
+    rows: list[list[Cell]] = []
+    for name, group in groups.items():
+        row: list[Cell] = [name, Number(group["documents"], ","), Number(group["tokens"], ","), Number(group["loss"])]
+        if has_bits:
+            row.append(Number(group["bits_per_byte"]))
+        row += [Interval(**group["differences"][condition]) for condition in ("absent", "shuffled")]
+        rows.append(row)
+    columns = [field, "documents", "tokens", "loss"]
+    if has_bits:
+        columns.append("bits per byte")
+    columns += ["absent minus real [95%]", "shuffled minus real [95%]"]
+    return Table(f"By {field}", columns, rows, note=missing_intervals(groups))
+
+
+GIVEAWAY = "Tags and titles can give the text away, so a lower perplexity with them is not a better model by itself."
 _ALL_BANDS = slice(None)
 
 
@@ -93,9 +200,9 @@ def compare(
     if trained and format_settings(trained) != format_settings(config):
         result["conclusions"].append("The model was trained with another metadata format than the one scored here.")
     setup = {
-        "model": provenance.model_text(module, model),
-        "data": summary.data_text({split: data}),
-        "versions": provenance.versions(),
+        "model": model_text(module, model),
+        "data": data_text({split: data}),
+        "versions": versions(),
     }
     settings = {"kind": "comparison", "split": split, "exclude_markers": exclude_markers, "metadata": config.to_dict()}
     coloured = passages(data, split, [scores["real"]], [scores["absent"]])
@@ -191,3 +298,21 @@ class _AdvanceBar(L.Callback):
         self._bar.update()
 
     on_test_batch_end = on_validation_batch_end
+
+
+def missing_intervals(groups: Mapping[str, Any]) -> str:
+    """Why some groups have no interval."""
+    lacking = [(name, group["no_interval"]) for name, group in groups.items() if group["no_interval"]]
+    if not lacking:
+        return ""
+    name, reason = lacking[0]
+    return f"A group with too few documents has no interval. For {name}, {reason}."
+
+
+def rounded_up(bound: float, digits: int = 4) -> str:
+    """A bound that is rounded down would claim too much.
+
+    >>> rounded_up(0.01231)
+    '0.0124'
+    """
+    return f"{math.ceil(round(bound * 10**digits, 6)) / 10**digits:.{digits}f}"
