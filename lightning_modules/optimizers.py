@@ -370,24 +370,25 @@ class Muon(torch.optim.Optimizer):
                 torch.tensor([learning_rate, decay], dtype=torch.float32).to(weights[0].device).unbind()
             )
         for batch in _same_shapes(weights):
-            directions = torch.stack([self._direction(weight, group["momentum"]) for weight in batch])
+            gradients = [weight.grad for weight in batch]
+            averages = [self._momentum(weight) for weight in batch]
+            torch._foreach_lerp_(averages, gradients, 1 - group["momentum"])
+            directions = torch.stack(gradients).lerp_(torch.stack(averages), group["momentum"])
             if isinstance(directions, DTensor):
                 updates = _orthogonalise_shards(directions)
             else:
                 updates = orthogonalise(directions)
             scale = _UPDATE_RMS * math.sqrt(max(directions.shape[-2:]))
-            updates = updates.to(directions.dtype) * scale * learning_rate
-            for weight, update in zip(batch, updates.unbind(), strict=True):
-                if group["weight_decay"]:
-                    weight.mul_(decay)
-                weight.sub_(update)
+            updates = (updates.to(directions.dtype) * (scale * learning_rate)).contiguous()
+            if group["weight_decay"]:
+                torch._foreach_mul_(batch, decay)
+            torch._foreach_sub_(batch, updates.unbind())
 
-    def _direction(self, weight: Any, momentum: float) -> Tensor:
+    def _momentum(self, weight: Tensor) -> Tensor:
         state = self.state[weight]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(weight)
-        average = state["momentum_buffer"].lerp_(weight.grad, 1 - momentum)
-        return weight.grad.lerp(average, momentum)
+        return state["momentum_buffer"]
 
     def _adamw_step(self, group: dict[str, Any], weights: list[Any]) -> None:
         fused = weights[0].device.type in ("cpu", "cuda")
