@@ -37,12 +37,12 @@ if TYPE_CHECKING:
     from lightning_modules.sequence_classifier import SequenceClassifier as SequenceClassifier
     from lightning_modules.settings import Lora as Lora
     from metalm.accelerators.fsdp import ShardedStrategy as ShardedStrategy
-    from metalm.accelerators.mlu.accelerator import MLUAccelerator as MLUAccelerator
-    from metalm.accelerators.mlu.strategies import MLUDDPStrategy as MLUDDPStrategy
-    from metalm.accelerators.mlu.strategies import SingleMLUStrategy as SingleMLUStrategy
-    from metalm.accelerators.xla.accelerator import PJRTAccelerator as PJRTAccelerator
-    from metalm.accelerators.xla.precision import XLAMixedPrecision as XLAMixedPrecision
-    from metalm.accelerators.xla.strategy import PJRTStrategy as PJRTStrategy
+    from metalm.accelerators.mlu import MLUAccelerator as MLUAccelerator
+    from metalm.accelerators.mlu import MLUDDPStrategy as MLUDDPStrategy
+    from metalm.accelerators.mlu import SingleMLUStrategy as SingleMLUStrategy
+    from metalm.accelerators.xla import PJRTAccelerator as PJRTAccelerator
+    from metalm.accelerators.xla import PJRTStrategy as PJRTStrategy
+    from metalm.accelerators.xla import XLAMixedPrecision as XLAMixedPrecision
     from metalm.demo import demo_records as demo_records
     from metalm.evaluation.accuracy import evaluate as evaluate
     from metalm.evaluation.attribution import attribute as attribute

@@ -27,7 +27,7 @@ from lightning_modules.models.deferred import deferring, is_placeholder
 from lightning_modules.models.loading import blocks
 from lightning_modules.saving.archive import lend_shards, with_shards
 from lightning_modules.saving.checkpoint import read_index
-from metalm.accelerators.tensors import map_tensors
+from metalm.accelerators.common import map_tensors
 
 LEAST_TORCH = "2.9"  # The oldest that sharding is tested on. 2.6 can neither shard on CPUs nor load a shard alone.
 _COLUMN_FACTOR = "exp_avg_sq_col"  # Adafactor's statistic for each column, which every rank keeps whole.

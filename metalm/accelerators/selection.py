@@ -12,11 +12,9 @@ from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
 
 from datamodules.errors import MetalmError
 from lightning_modules.lightning_internals import unified_precision
-from metalm.accelerators.indices import Devices, device_indices
+from metalm.accelerators.common import AutocastPrecision, Devices, MixedName, device_indices
 from metalm.accelerators.launchers import check_process_count, launched_per_node
-from metalm.accelerators.mlu.accelerator import MLUAccelerator, MLUPrecision, require_mlu_bf16
-from metalm.accelerators.mlu.strategies import MLUDDPStrategy, SingleMLUStrategy
-from metalm.accelerators.precision import AutocastPrecision, MixedName
+from metalm.accelerators.mlu import MLUAccelerator, MLUDDPStrategy, MLUPrecision, SingleMLUStrategy, require_mlu_bf16
 
 _DEVICE_TYPES = {"tpu": "xla", "xla": "xla", "gpu": "cuda", "cuda": "cuda", "cpu": "cpu", "mlu": "mlu"}
 
@@ -98,7 +96,7 @@ def _allow_tf32() -> None:
 
 def automatic_device_type() -> str:
     """What `accelerator=auto` means on this machine."""
-    from metalm.accelerators.xla.runtime import tpu_is_available
+    from metalm.accelerators.runtimes import tpu_is_available
 
     if tpu_is_available():
         return "xla"
@@ -130,7 +128,7 @@ def _device_type(accelerator: str | Accelerator, strategy: str | Strategy) -> st
 
 
 def _with_xla(arguments: dict[str, Any]) -> dict[str, Any]:
-    from metalm.accelerators.xla.accelerator import xla_arguments
+    from metalm.accelerators.xla import xla_arguments
 
     if arguments["num_nodes"] != 1:
         raise MetalmError("XLA runs on the chips of one host. Set trainer.num_nodes=1.")

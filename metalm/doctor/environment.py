@@ -13,8 +13,13 @@ import torch
 
 from datamodules.errors import MetalmError
 from lightning_modules.devices import xla_memory
-from metalm.accelerators.mlu.runtime import mlu_backend, torch_mlu_is_installed
-from metalm.accelerators.xla.runtime import count_tpu_chips, require_torch_xla, tpu_is_available
+from metalm.accelerators.runtimes import (
+    count_tpu_chips,
+    mlu_backend,
+    require_torch_xla,
+    torch_mlu_is_installed,
+    tpu_is_available,
+)
 
 LABELS = {"cpu": "CPU", "cuda": "GPU", "mlu": "MLU", "xla": "TPU"}
 PACKAGES = (

@@ -13,7 +13,7 @@ from datamodules.tasks.spans.cutting import Corruption
 from lightning_modules.devices import strategy_traits
 from lightning_modules.models.loading import load_model_config
 from lightning_modules.settings import Lora
-from metalm.accelerators.indices import device_indices
+from metalm.accelerators.common import device_indices
 from metalm.accelerators.selection import named_device_type, precision_name
 
 AUTO_CLASSES = {

@@ -12,8 +12,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from metalm.accelerators.mlu.accelerator import MLUAccelerator
-from metalm.accelerators.xla.runtime import count_tpu_chips
+from metalm.accelerators.mlu import MLUAccelerator
+from metalm.accelerators.runtimes import count_tpu_chips
 from tests import tiny
 from tests.cuda import cases
 from tests.cuda.jobs import rehearse

@@ -12,15 +12,13 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
 from datamodules.errors import MetalmError
+from metalm.accelerators import runtimes as runtime
+from metalm.accelerators import xla
+from metalm.accelerators.common import AutocastPrecision, device_indices, map_tensors
 from metalm.accelerators.fsdp import ShardedStrategy
-from metalm.accelerators.indices import device_indices
-from metalm.accelerators.mlu.accelerator import MLUAccelerator
-from metalm.accelerators.mlu.runtime import torch_mlu_is_installed
-from metalm.accelerators.precision import AutocastPrecision
+from metalm.accelerators.mlu import MLUAccelerator
+from metalm.accelerators.runtimes import torch_mlu_is_installed
 from metalm.accelerators.selection import _allow_tf32, device_arguments
-from metalm.accelerators.tensors import map_tensors
-from metalm.accelerators.xla import accelerator as xla
-from metalm.accelerators.xla import runtime
 from tests.distributed.processes import needs_fsdp
 
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "1", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from datamodules.errors import MetalmError
-from metalm.accelerators.xla import accelerator, runtime
+from metalm.accelerators import runtimes as runtime
+from metalm.accelerators import xla as accelerator
 
 
 @pytest.fixture

@@ -11,9 +11,8 @@ from torch.utils.data import DataLoader
 
 import metalm
 from datamodules.errors import MetalmError
-from metalm.accelerators.mlu.accelerator import MLUAccelerator, MLUPrecision
-from metalm.accelerators.mlu.runtime import mlu_backend
-from metalm.accelerators.mlu.strategies import MLUDDPStrategy, SingleMLUStrategy
+from metalm.accelerators.mlu import MLUAccelerator, MLUDDPStrategy, MLUPrecision, SingleMLUStrategy
+from metalm.accelerators.runtimes import mlu_backend
 from metalm.doctor import environment
 from tests.distributed.fits import QUIET, fit
 

@@ -127,7 +127,7 @@ class Run(lightning.Callback):
 
 def stock_trainer(accelerator="xla", devices=1, strategy="auto", precision=None, plugins=(), **settings):
     """`lightning.Trainer`, with our classes for XLA."""
-    from metalm.accelerators.xla.accelerator import xla_arguments
+    from metalm.accelerators.xla import xla_arguments
 
     arguments = {"accelerator": "cpu", "precision": precision, "plugins": []}
     if accelerator != "cpu":

@@ -5,9 +5,9 @@ import torch
 from datamodules.errors import MetalmError
 from lightning_modules.devices import _TPU_CHIPS
 from metalm import PJRTAccelerator, PJRTStrategy
-from metalm.accelerators.xla import runtime as xla_runtime
-from metalm.accelerators.xla.accelerator import xla_arguments
-from metalm.accelerators.xla.runtime import tpu_is_available
+from metalm.accelerators import runtimes as xla_runtime
+from metalm.accelerators.runtimes import tpu_is_available
+from metalm.accelerators.xla import xla_arguments
 from tests.xla.harness import QUIET, stock_trainer
 from tests.xla.plain import PlainLM, batches
 

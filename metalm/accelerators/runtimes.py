@@ -1,7 +1,12 @@
-"""Finding a TPU and starting torch_xla's runtime, without waiting on the network."""
+"""Finding and starting torch_xla and torch_mlu, without waiting on the network.
+
+This needs no Lightning, so that the doctor works where Lightning does not.
+"""
 
 import importlib.metadata
+import importlib.util
 import os
+from types import ModuleType
 
 import torch
 
@@ -99,3 +104,27 @@ def claim(devices: list[torch.device]) -> torch.device:
             )
         runtime.use_spmd()
     return torch_xla.device(devices[0].index)
+
+
+def torch_mlu_is_installed() -> bool:
+    return importlib.util.find_spec("torch_mlu") is not None
+
+
+def mlu_backend() -> ModuleType:
+    """Import torch_mlu, and return the `torch.mlu` module that the import creates."""
+    if not torch_mlu_is_installed():
+        raise MetalmError(
+            f"An MLU needs torch_mlu: install the build for torch {torch.__version__} from Cambricon's SDK. "
+            "The public source releases are for a torch older than metalm supports."
+        )
+    # The default check starts the driver, after which a forked process cannot use the device.
+    os.environ.setdefault("PYTORCH_CNDEV_BASED_MLU_CHECK", "1")
+    try:
+        import torch_mlu  # noqa: F401
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise MetalmError(
+            f"torch_mlu does not load with torch {torch.__version__} ({cause}). "
+            "Install the build made for this torch, or set trainer.accelerator=cpu."
+        ) from error
+    return torch.mlu  # type: ignore[attr-defined]

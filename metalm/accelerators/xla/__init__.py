@@ -1,1 +1,0 @@
-"""TPUs, and any other PJRT backend of torch_xla."""
