@@ -16,6 +16,7 @@ from datamodules.batching.packing import Cursor
 from datamodules.batching.run import RunSettings
 from datamodules.description import DataDescription, ModelDefaults, SeenText
 from datamodules.errors import MetalmError, printable, require_at_least, require_choice
+from datamodules.identity import RunIdentity
 from datamodules.metadata.config import MetadataConfig
 from datamodules.pipeline import Pipeline, preview
 from datamodules.settings import SpecModule
@@ -24,6 +25,7 @@ from datamodules.split import Split, characters_to_add
 from datamodules.store.cache import local_folder
 from datamodules.store.vocabulary import Vocabulary, lacking_characters
 from datamodules.trainer_view import FitProgress
+from datamodules.upgrading import upgraded_data_state
 
 SHARED_ARGUMENTS = """
         train: Files, globs, folders or URLs; a Hub data set; a `datasets.Dataset`; or a list of dicts.
@@ -313,15 +315,9 @@ class DataModule(SpecModule):
             return self.cursor.text_tokens
         return self._fit.loader.cursor.text_tokens
 
-    def identity(self) -> dict[str, Any]:
-        """All that decides the training batches, named for an error message."""
-        return self._identity(self._run_settings())
-
-    def _identity(self, settings: RunSettings) -> dict[str, Any]:
-        identity = self.pipeline.identity(self.spec.batch_size * settings.devices * settings.accumulated(0))
-        if len(settings.accumulation) > 1:
-            identity["GradientAccumulationScheduler"] = [list(pair) for pair in settings.accumulation]
-        return identity
+    def identity(self) -> RunIdentity:
+        """All that decides the training batches."""
+        return self.pipeline.identity(self._run_settings())
 
     def state_dict(self) -> dict[str, Any]:
         if self.trainer is None and self._loop is None:
@@ -333,6 +329,7 @@ class DataModule(SpecModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not state_dict:
             return
+        state_dict = upgraded_data_state(state_dict)
         if self.trainer is None:
             # It is checked by `train_dataloader`, which is told the loop's ranks and length.
             self._state_for_loop = state_dict
@@ -365,11 +362,11 @@ class DataModule(SpecModule):
                 "Cannot resume: the saved run added no characters to its tokenizer, and this one has. "
                 "Set data.add_characters=false, or use metalm.Trainer, which reads the checkpoint first."
             )
-        identity = self._identity(settings)
+        identity = self.pipeline.identity(settings)
         if not any(state["position"]):
             # BatchSizeFinder restores a checkpoint of step 0 after it has changed the batch size.
-            del identity["batch_size x devices x accumulation"]
-        restoring.require_same_identity(state, identity)
+            identity = identity.without("step.rows")
+        RunIdentity(state["identity"]).require_resumable_as(identity)
         return restoring.saved_cursor(state, self.pipeline.run(settings))
 
     def _epoch_loader(self, settings: RunSettings, placement: Placement) -> EpochLoader:

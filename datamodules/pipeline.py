@@ -19,6 +19,7 @@ from datamodules.batching.run import Run, RunSettings, StageShare
 from datamodules.batching.streams import MixtureOrder, SourceOrder
 from datamodules.description import DataDescription, ModelDefaults
 from datamodules.errors import MetalmError
+from datamodules.identity import RunIdentity
 from datamodules.metadata.config import format_settings
 from datamodules.metadata.formats import is_custom
 from datamodules.spec import DataSpec
@@ -165,15 +166,15 @@ class Pipeline:
     def fixed_settings(self) -> dict[str, Any]:
         return self.spec.fixed_settings()
 
-    def identity(self, rows_per_step: int) -> dict[str, Any]:
-        """All that decides the training batches, named for an error message."""
-        digests = self.required_split("train").digests()
-        return {
-            **self.fixed_settings(),
-            "batch_size x devices x accumulation": rows_per_step,
-            "the tokenizer": self.vocabulary.digest,
-            **{f"the training data's {name}": digest for name, digest in digests.items()},
+    def identity(self, settings: RunSettings) -> RunIdentity:
+        """All that decides the training batches."""
+        digests = {"tokenizer": self.vocabulary.digest, **self.required_split("train").digests()}
+        step = {
+            "rows": self.spec.batch_size * settings.devices * settings.accumulated(0),
+            "accumulation": settings.accumulation if len(settings.accumulation) > 1 else None,
         }
+        identity = RunIdentity(self.fixed_settings())
+        return identity | RunIdentity.of_settings("step", step) | RunIdentity.of_settings("digest", digests)
 
     @functools.cached_property
     def _training_objectives(self) -> list[Objective]:

@@ -7,11 +7,9 @@ from datamodules.batching.packing import Cursor
 from datamodules.batching.run import Run
 from datamodules.description import ModelDefaults
 from datamodules.errors import MetalmError
-from datamodules.metadata.config import MetadataConfig, format_settings, trained_format, with_keys, without_misspellings
+from datamodules.metadata.config import MetadataConfig, format_settings, trained_format, with_keys
 from datamodules.spec import ORDER, DataSpec
-
-# Checkpoints of format 1 are from runs without these.
-_NOT_IN_FORMAT_1 = {"data.mixture": None, "data.stages": None}
+from datamodules.upgrading import FORMAT_VERSION
 
 # The fields of a description that are settings of the same name.
 _DESCRIBED = ("seq_len", "input_template", "target_len", "target_language", "regression", "multi_label")
@@ -20,6 +18,7 @@ _DESCRIBED = ("seq_len", "input_template", "target_len", "target_language", "reg
 def saved_state(cursor: Cursor, spec: DataSpec, identity: Mapping[str, Any]) -> dict[str, Any]:
     kept = {name: getattr(spec, name) for name in spec.kept_on_resume}
     return {
+        "format_version": FORMAT_VERSION,
         "position": [cursor.epoch, cursor.step],
         "cursor": {"steps": cursor.steps, "text_tokens": cursor.text_tokens, "streams": dict(cursor.streams)},
         "order": spec.order,
@@ -30,7 +29,7 @@ def saved_state(cursor: Cursor, spec: DataSpec, identity: Mapping[str, Any]) -> 
 
 def settled_settings(state: Mapping[str, Any]) -> dict[str, Any]:
     """The spec's fields that the saved run settled when it began."""
-    order = state.get("order", 1)
+    order = state.get("order", ORDER)  # A subclass may have filed our state under a key of its own.
     if order > ORDER:
         raise MetalmError(f"Cannot resume: the checkpoint follows data order {order}. Upgrade metalm to resume it.")
     return {"order": order, **state.get("kept", {})}
@@ -41,22 +40,6 @@ def saved_cursor(state: Mapping[str, Any], run: Run) -> Cursor:
     if "cursor" not in state:
         return run.cursor_at(epoch, step)
     return Cursor(epoch=epoch, step=step, **state["cursor"])
-
-
-def require_same_identity(state: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    saved = state["identity"] if "order" in state else _NOT_IN_FORMAT_1 | state["identity"]
-    saved = without_misspellings(saved, "data.metadata.")
-    changes = []
-    for name in now:
-        if name not in saved or saved[name] == now[name]:
-            continue
-        is_digest = name.startswith("the ")  # Such as "the tokenizer". Its value would tell a reader nothing.
-        changes.append(f"{name} changed" if is_digest else f"{name} was {saved[name]!r} and is {now[name]!r}")
-    if changes:
-        raise MetalmError(
-            f"Cannot resume: {'; '.join(changes)}.\n"
-            "Undo the change, or start a new run from an export of the checkpoint."
-        )
 
 
 def unset_settings(spec: DataSpec, given: Mapping[str, Any]) -> dict[str, Any]:

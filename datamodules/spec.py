@@ -25,10 +25,10 @@ from datamodules.store.cache import cache_folder
 from datamodules.store.checks import Account
 from datamodules.store.cutting import Affixes, Policy
 from datamodules.store.examples import ExampleTable, content_digest, examples_digest, metadata_digest
-from datamodules.store.format_1 import chunk_digests
 from datamodules.store.text import Corpus, TextUse
 from datamodules.store.tokenising import Encoder
 from datamodules.store.vocabulary import Vocabulary
+from datamodules.upgrading import chunk_digests
 
 SPLITS = ("train", "validation", "test")
 # Checkpoints record which order of the data they follow, and a resumed run keeps it, with its hold-out and tokenizer.

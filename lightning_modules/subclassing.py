@@ -121,7 +121,7 @@ def keep_arguments(
     plain = copy.deepcopy(plain_values(others))
     unsaved = [name for name in others if name not in plain] + _changed_secrets(plain, constructors)
     class_name = type(module).__qualname__
-    identity = call_identity(class_name, every_argument, settings)
+    identity = _call_identity(class_name, every_argument, settings)
     return ConstructorCall(class_name, passed_through, plain, unsaved, identity)
 
 
@@ -174,12 +174,12 @@ def _is_required(parameter: inspect.Parameter) -> bool:
     return parameter.default is parameter.empty and not is_variadic
 
 
-def call_identity(class_name: str, arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+def _call_identity(class_name: str, arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """A subclass and its own arguments as JSON values, for a resumed run to compare. The model's path may change."""
     own = {f"model.{name}": value for name, value in arguments.items() if name not in settings}
     described = json.loads(json.dumps(own, default=_described, skipkeys=True))
     identity = {name: value for name, value in described.items() if not value or value != settings["name_or_path"]}
-    return {"the model's class": class_name} | identity
+    return {"model.class": class_name} | identity
 
 
 def _described(value: Any) -> Any:

@@ -11,12 +11,13 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from callbacks.token_budget import given_max_steps
 from datamodules.errors import MetalmError
+from datamodules.identity import RunIdentity
 from datamodules.trainer_view import token_budget
+from datamodules.upgrading import FORMAT_VERSION, upgraded_run_state
 from lightning_modules.lightning_internals import timer_seconds
 from lightning_modules.saving.checkpoint import own_part
 
 _KEY = "metalm_run"
-_SEED = "seed_everything"  # In a config it stands beside `trainer`, not under it.
 
 
 @dataclass
@@ -29,10 +30,11 @@ class RunState:
     best: float | None = None
     monitor: list[Any] = field(default_factory=list)  # The metric and the mode by which `best` was chosen.
     started_from: str | None = None  # The `ckpt_path` that the run's first process was given, without secrets.
+    format_version: int = FORMAT_VERSION
 
     @classmethod
     def read(cls, checkpoint: Mapping[str, Any]) -> Self | None:
-        return cls(**checkpoint[_KEY]) if _KEY in checkpoint else None
+        return cls(**upgraded_run_state(checkpoint[_KEY])) if _KEY in checkpoint else None
 
     @staticmethod
     def forget(checkpoint: dict[str, Any]) -> None:
@@ -43,16 +45,14 @@ class RunState:
         own.pop("constructor", None)
 
     def write(self, checkpoint: dict[str, Any], trainer: L.Trainer) -> None:
-        checkpoint[_KEY] = dataclasses.asdict(self) | {"fixed": _fixed(trainer), "limits": _limits(trainer)}
+        settings = {"fixed": dict(_fixed(trainer)), "limits": dict(_limits(trainer))}
+        checkpoint[_KEY] = dataclasses.asdict(self) | settings
 
     def is_finished_for(self, trainer: L.Trainer) -> bool:
-        return self.finished and self.limits == _limits(trainer)
+        return self.finished and self.limits == dict(_limits(trainer))
 
     def require_resumable(self, trainer: L.Trainer, step: int) -> None:
-        if changes := _changes(self.fixed, _fixed(trainer)):
-            raise MetalmError(
-                f"Cannot resume: {changes}.\nUndo the change, or start a new run from an export of the checkpoint."
-            )
+        RunIdentity(self.fixed).require_resumable_as(_fixed(trainer))
         for name, done in (("max_steps", step), ("max_epochs", self.epochs)):
             limit = getattr(trainer, name)
             if 0 <= limit < done:
@@ -60,7 +60,7 @@ class RunState:
                     f"Cannot resume: trainer.{name} is {limit}, and the checkpoint has reached {done}.\n"
                     "Raise it, or start a new run."
                 )
-        if changes := _changes(self.limits, _limits(trainer)):
+        if changes := "; ".join(map(str, RunIdentity(self.limits).diff(_limits(trainer)))):
             rank_zero_info(
                 f"The run's length changed: {changes}. From here on, the schedule is that of the new length."
             )
@@ -77,29 +77,24 @@ def stopped_for_good(trainer: L.Trainer) -> bool:
     return False
 
 
-def _fixed(trainer: L.Trainer) -> dict[str, Any]:
+def _fixed(trainer: L.Trainer) -> RunIdentity:
     algorithm = trainer.gradient_clip_algorithm
     seed = getattr(trainer, "configured_seed", None)
-    return ({} if seed is None else {_SEED: seed}) | {
+    settings = {
         "precision": str(trainer.precision),
         "gradient_clip_val": trainer.gradient_clip_val,
         "gradient_clip_algorithm": algorithm.value if algorithm else "norm",
         "limit_train_batches": trainer.limit_train_batches,
     }
+    return RunIdentity.of_settings("trainer", settings) | ({} if seed is None else {"seed_everything": seed})
 
 
-def _limits(trainer: L.Trainer) -> dict[str, Any]:
+def _limits(trainer: L.Trainer) -> RunIdentity:
     timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
     budget = token_budget(trainer)
-    return ({} if budget is None else {"max_tokens": budget}) | {
+    limits = {
         "max_steps": given_max_steps(trainer),
         "max_epochs": -1 if trainer.max_epochs is None else trainer.max_epochs,
         "max_time": timer_seconds(timers[0]) if timers else None,
     }
-
-
-def _changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    changed = [name for name in now if name in saved and saved[name] != now[name]]
-    return "; ".join(
-        f"{'' if name == _SEED else 'trainer.'}{name} was {saved[name]!r} and is {now[name]!r}" for name in changed
-    )
+    return RunIdentity.of_settings("trainer", limits if budget is None else {"max_tokens": budget} | limits)

@@ -15,17 +15,15 @@ from torch import Tensor, nn
 
 from datamodules.description import DataDescription, DescribedData, ModelDefaults
 from datamodules.errors import MetalmError
+from datamodules.upgrading import upgrade_checkpoint
 from lightning_modules.lightning_internals import attached_trainer
 from lightning_modules.models.lora import Adapters, adapters_of_version_1
 from lightning_modules.models.vocabulary import plain_name, tied_names
 from lightning_modules.saving.archive import INDEX, SHARDS_KEY, is_sharded, with_shards
-from lightning_modules.settings import OPTIMIZER_DEFAULTS, Settings
-from lightning_modules.subclassing import call_identity
+from lightning_modules.settings import Settings
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedModel
-
-FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,14 @@ def read_checkpoint(path: str, mapped: bool = True, needed: Sequence[str] | None
 
 
 def read_index(path: str, mapped: bool = True) -> dict[str, Any]:
-    """A single file's checkpoint, or the index of a folder of shards."""
+    """A single file's checkpoint, or the index of a folder of shards, in the current format."""
+    checkpoint = _load(path, mapped)
+    if isinstance(checkpoint, dict) and "metalm" in checkpoint:
+        upgrade_checkpoint(checkpoint)
+    return checkpoint
+
+
+def _load(path: str, mapped: bool) -> dict[str, Any]:
     try:
         filesystem, name = fsspec.core.url_to_fs(f"{path}/{INDEX}" if is_sharded(path) else str(path))
         if isinstance(filesystem, LocalFileSystem):
@@ -79,43 +84,13 @@ def read_index(path: str, mapped: bool = True) -> dict[str, Any]:
         raise MetalmError(f"{path} is cut short, or is not a checkpoint. Use an earlier one.") from error
 
 
-def own_part(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+def own_part(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The checkpoint's `metalm` part, which the rest of this package calls `own`."""
     part = checkpoint.get("metalm") if isinstance(checkpoint, Mapping) else None
     if part is None:
         raise MetalmError("This checkpoint was not written by a metalm module. Load it with the code that wrote it.")
-    if part["format_version"] > FORMAT_VERSION:
-        raise MetalmError(f"This checkpoint has format version {part['format_version']}. Upgrade metalm to read it.")
-    if "identity" not in part:
-        _upgrade(part, checkpoint)
+    upgrade_checkpoint(checkpoint)
     return part
-
-
-def _upgrade(own: dict[str, Any], checkpoint: Mapping[str, Any]) -> None:
-    """Give an earlier release's checkpoint the `origin` and the `identity` that can be told from it."""
-    settings = own["settings"]
-    call = own.get("constructor", {"arguments": {}})
-    own["origin"] = {}
-    own["identity"] = {}
-    if "class" in call:
-        own["identity"] = call_identity(call["class"], call["arguments"], settings)
-    if call.get("class", "").startswith("FSDP"):  # Sharding had replaced the class, whose full name is then lost.
-        del own["identity"]["the model's class"]
-    if isinstance(settings["optimizer"], str):
-        return
-    # Beside a user's optimizer, those releases ignored `betas`, and `weight_decay` at its default.
-    ignored = ["betas"]
-    if settings["weight_decay"] == OPTIMIZER_DEFAULTS["weight_decay"]:
-        ignored.append("weight_decay")
-    else:
-        settings["optimizer"].get("init_args", {}).pop("weight_decay", None)
-    for name in ignored:
-        if call["arguments"].get(name) == settings.pop(name):
-            call["arguments"][name] = None
-    for state in checkpoint.get("optimizer_states", ())[:1]:
-        group = state["param_groups"][0]
-        options = {"lr": group.get("initial_lr"), "weight_decay": group.get("weight_decay")}
-        own["identity"] |= {f"the optimizer's {name}": value for name, value in options.items() if value is not None}
 
 
 def read_for_task(path: str, task: str, model_alone: bool) -> dict[str, Any]:

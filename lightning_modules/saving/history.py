@@ -16,7 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.errors import MetalmError
-from datamodules.redaction import shareable, without_secrets
+from datamodules.identity import MODEL_DIGEST, RunIdentity
+from datamodules.redaction import without_secrets
+from datamodules.upgrading import FORMAT_VERSION
 from lightning_modules.lightning_internals import attached_trainer
 from lightning_modules.models.loading import files_digest, find_file
 from lightning_modules.models.lora import Adapters
@@ -81,7 +83,7 @@ class RunHistory:
         self.base = base
         self._origin: Origin | None = None  # Computed when it is first needed, since that reads the model's files.
         self._optimizers: dict[str, Any] = {}  # The options of this fit's optimizers, if a user's code made them.
-        self._resumed_identity: dict[str, Any] = {}
+        self._resumed_identity = RunIdentity()
         self._random_states: dict[str, Tensor] | None = None
 
     def _known_origin(self, settings: Settings) -> Origin:
@@ -90,14 +92,14 @@ class RunHistory:
         return self._origin
 
     def start_fit(self, trainer: L.Trainer, settings: Settings) -> None:
-        self._resumed_identity = {}
+        self._resumed_identity = RunIdentity()
         if trainer.checkpoint_callbacks:
             self._known_origin(settings)  # Read now, since an export may have replaced the files by the first save.
 
     def write(self, checkpoint: dict[str, Any], module: L.LightningModule, trained: checkpoints.Trained) -> None:
         settings = trained.settings
         own = checkpoint["metalm"] = {
-            "format_version": checkpoints.FORMAT_VERSION,
+            "format_version": FORMAT_VERSION,
             "settings": without_secrets(dict(settings)),
             "constructor": without_secrets(self.call.to_json(settings)),
             "model_config": json.loads(trained.model.config.to_json_string(use_diff=False)),
@@ -105,7 +107,7 @@ class RunHistory:
             "description": trained.data.to_dict(),
             "random_states": checkpoints.random_states(module.trainer),
             "origin": asdict(self._known_origin(settings)),
-            "identity": without_secrets(self.call.identity | self._optimizers),
+            "identity": dict(RunIdentity(self.call.identity | self._optimizers)),
         }
         if trained.generation_config is not None:
             own["generation_config"] = json.loads(trained.generation_config.to_json_string())
@@ -125,9 +127,9 @@ class RunHistory:
             self._origin = Origin.of_loaded(checkpoint)
         elif trainer.state.fn == "fit":
             self._origin = _require_same_model(checkpoint, module, settings, self._known_origin(settings))
-            _require_unchanged(own["identity"], self.call.identity)
+            self._resumed_identity = RunIdentity(own["identity"])
+            self._resumed_identity.require_resumable_as(RunIdentity(self.call.identity))
             checkpoints.require_same_data(trainer, checkpoint)
-            self._resumed_identity = own["identity"]
             self._random_states = own["random_states"]
         elif own["settings"]["lora"] != settings["lora"] or own["description"]["task"] != task:
             raise MetalmError("The checkpoint has another task or model.lora. Use the config of the run that saved it.")
@@ -136,7 +138,7 @@ class RunHistory:
         """Call it before the checkpoint's state replaces the learning rates and options that they were built with."""
         are_users = is_overridden or not isinstance(settings.optimizer, str) or settings.lr_scheduler
         self._optimizers = _optimizers_as_built(trainer) if are_users else {}
-        _require_unchanged(self._resumed_identity, self._optimizers)
+        self._resumed_identity.require_resumable_as(RunIdentity(self._optimizers))
 
     def restore_random_states(self, trainer: L.Trainer) -> None:
         if self._random_states:
@@ -156,17 +158,10 @@ def _model_files(name: str, with_weights: bool) -> list[Path]:
     return [config, *weights] if with_weights else [config]
 
 
-def may_have_moved(old: str | None, new: str | None) -> bool:
-    """Without digests, only the last parts of the two names can say that they are one model."""
-    return bool(old and new) and shareable(os.path.abspath(str(old))) == shareable(os.path.abspath(str(new)))
-
-
 def _require_same_model(checkpoint: Mapping[str, Any], module: nn.Module, settings: Settings, origin: Origin) -> Origin:
     """Compare the settings and the first weights. Gives the origin of the run that is resumed."""
     own = checkpoint["metalm"]
     saved = {name: value for name, value in own["settings"].items() if name not in _FREE_ON_RESUME}
-    old_name = saved.pop("name_or_path")
-    new_name = settings.name_or_path
     # A function is compared by what it builds. Earlier releases took a class in a config for one.
     for name in ("optimizer", "lr_scheduler"):
         if saved.get(name) == {"callable": "partial"}:
@@ -175,43 +170,35 @@ def _require_same_model(checkpoint: Mapping[str, Any], module: nn.Module, settin
         del saved["learning_rate"]
     if settings.lora and saved["lora"] and _adapts_the_same_layers(checkpoint, module):
         saved["lora"] = saved["lora"] | {"targets": settings.lora.targets}
-    _require_unchanged(_prefixed(saved), _prefixed(settings))
     old = Origin(**own["origin"])
-    if old.files and origin.files and old.files != origin.files:
-        raise _refusal(f"model.name_or_path is {new_name!r}, whose files are not those of {old_name!r} as it was")
-    if not (old.files and origin.files) and not may_have_moved(old_name, new_name):
-        _require_unchanged({"model.name_or_path": old_name}, {"model.name_or_path": new_name})
-    if old.checkpoint and origin.checkpoint and old.checkpoint not in (origin.checkpoint, origin.earlier_checkpoint):
-        raise _refusal("the model was loaded from another checkpoint than this run began with")
+    # A run may also be resumed by a module that was loaded from one of the run's own checkpoints.
+    first_weights = origin.earlier_checkpoint if old.checkpoint == origin.earlier_checkpoint else origin.checkpoint
+    _identity(saved, old).require_resumable_as(_identity(settings, replace(origin, checkpoint=first_weights)))
     return Origin(old.files or origin.files, old.checkpoint)
 
 
-def _require_unchanged(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    """What only one side has is not compared: a later release, or later code of the user's, may have added it."""
-    saved = without_secrets(saved)
-    now = without_secrets(now)
-    changed = [name for name in saved if name in now and _as_text(saved[name]) != _as_text(now[name])]
-    if changed:
-        raise _refusal("; ".join(f"{name} was {saved[name]!r} and is {now[name]!r}" for name in changed))
+def _identity(settings: Mapping[str, Any], origin: Origin) -> RunIdentity:
+    digests = {MODEL_DIGEST: origin.files, "digest.first_weights": origin.checkpoint}
+    return RunIdentity.of_settings("model", settings) | {key: digest for key, digest in digests.items() if digest}
 
 
 def _optimizers_as_built(trainer: L.Trainer) -> dict[str, Any]:
     """What a user's functions made, which no setting records."""
     built: dict[str, Any] = {}
     for number, optimizer in enumerate(trainer.optimizers):
-        name = f"optimizer {number + 1}" if number else "the optimizer"
+        name = f"optimizer_{number + 1}" if number else "optimizer"
         built[name] = type(optimizer).__name__.removeprefix("XLA")
         for place, group in enumerate(optimizer.param_groups):
             options = plain_values(group | {"lr": group.get("initial_lr", group.get("lr"))})
-            where = f" in group {place + 1}" if place else ""
+            owner = f"{name}.group_{place + 1}" if place else name
             left_out = ("params", "param_names", "initial_lr", *_KERNEL_OPTIONS)
-            built |= {f"{name}'s {key}{where}": value for key, value in options.items() if key not in left_out}
+            built |= {f"{owner}.{key}": value for key, value in options.items() if key not in left_out}
     for number, config in enumerate(trainer.lr_scheduler_configs):
-        name = f"scheduler {number + 1}" if number else "the scheduler"
+        name = f"scheduler_{number + 1}" if number else "scheduler"
         built[name] = type(config.scheduler).__name__
         for key, value in config.scheduler.state_dict().items():
             if not key.startswith("_") and key != "base_lrs":
-                built |= plain_values({f"{name}'s {key}": dict(value) if isinstance(value, dict) else value})
+                built |= plain_values({f"{name}.{key}": dict(value) if isinstance(value, dict) else value})
     return built
 
 
@@ -219,22 +206,6 @@ def _adapts_the_same_layers(checkpoint: Mapping[str, Any], module: nn.Module) ->
     """A target that matched no layer may be removed, although a released run was allowed to have one."""
     now = {plain_name(name) for name, _ in module.named_parameters() if ".lora_" in name}
     return now == {plain_name(name) for name in checkpoint["state_dict"] if ".lora_" in name}
-
-
-def _prefixed(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"model.{name}": value for name, value in settings.items()}
-
-
-def _as_text(value: Any) -> str:
-    """A tuple then equals a list, 1 equals 1.0, and NaN equals itself."""
-    return json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True)
-
-
-def _refusal(change: str) -> MetalmError:
-    return MetalmError(
-        f"Cannot resume: {change}.\n"
-        "Undo the change, give the run a new name, or start a new run from an export of the checkpoint."
-    )
 
 
 # A checkpoint may leave out the frozen weights, and name the model that has them.

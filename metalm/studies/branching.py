@@ -11,6 +11,7 @@ from callbacks.checkpointing.writers import AtomicCheckpointIO
 from datamodules.base import StageStart
 from datamodules.description import SeenText
 from datamodules.errors import MetalmError
+from datamodules.upgrading import FORMAT_VERSION
 from lightning_modules.optimizers import schedule_for
 from lightning_modules.saving.checkpoint import own_part, read_checkpoint
 from metalm.studies.curves import CURVE_STATE
@@ -30,14 +31,14 @@ _FROM_THE_RUN = (*_SCHEDULE, "learning_rate", "max_grad_norm")
 # The weights and the optimizer's state depend on these, so the run and the checkpoint must agree on them.
 _MUST_MATCH = ("optimizer", "betas", "weight_decay", "config", "lora", "lr_scheduler")
 # If these, the text and the chunks are unchanged, the run carries on from the checkpoint's position in the data.
-_ORDER = ("data.seed", "data.seq_len", "data.rows", "data.buckets", "batch_size x devices x accumulation")
-_TEXT = "the training data's text"
-_CHUNKS = "the training data's chunks"
+_ORDER = ("data.seed", "data.seq_len", "data.rows", "data.buckets", "step.rows")
+_TEXT = "digest.text"
+_CHUNKS = "digest.chunks"
 
 
 def shared_steps(one: Run, other: Run) -> int:
     """How many first steps two runs have in common. Each keeps at least its last step to itself."""
-    differing = {key for key in one.identity | other.identity if one.identity.get(key) != other.identity.get(key)}
+    differing = {change.key for change in one.identity.diff(other.identity)}
     if not differing <= set(_MAY_DIVERGE_LATER):
         return 0
     if one.config.config.trainer.callbacks != other.config.config.trainer.callbacks:
@@ -89,7 +90,7 @@ def adopt_fork(run: Run, path: str, keeps_curve: bool) -> None:
     """Make another run's checkpoint the first of this one, which then resumes as any run does."""
     checkpoint = read_checkpoint(path)
     _take_settings(checkpoint, run, _SCHEDULE)
-    checkpoint[_data_key(run)]["identity"] = run.data.identity()
+    checkpoint[_data_key(run)]["identity"] = dict(run.data.identity())
     if not keeps_curve:
         checkpoint["callbacks"].pop(CURVE_STATE, None)
     _save_as_first(checkpoint, run)
@@ -111,7 +112,7 @@ def adopt_users_checkpoint(run: Run, path: str) -> None:
         # The count of tokens carries on, so that every seed's curve has the same axis.
         cursor = {"steps": checkpoint["global_step"], "text_tokens": state.get("cursor", {}).get("text_tokens", 0)}
         state = {"position": [0, 0], "cursor": cursor, "order": run.data.spec.order}
-    checkpoint[_data_key(run)] = state | {"identity": identity}
+    checkpoint[_data_key(run)] = state | {"identity": dict(identity), "format_version": FORMAT_VERSION}
     checkpoint["callbacks"] = {}  # Their state belongs to the old run, such as how long early stopping has waited.
     _save_as_first(checkpoint, run)
 
@@ -133,7 +134,7 @@ def users_first_step(run: Run, path: str, scored_shares: Mapping[str, float]) ->
     if run.config.config.trainer.max_steps <= step:
         raise MetalmError(f"branch_from: {path} is at step {step}. Set trainer.max_steps above that: it counts from 0.")
     identity = run.data.identity()
-    if state["identity"]["the tokenizer"] != identity["the tokenizer"]:
+    if state["identity"]["digest.tokenizer"] != identity["digest.tokenizer"]:
         raise MetalmError(f"branch_from: {path} has another tokenizer. Give its data.tokenizer and special_tokens.")
     for name, was in own["settings"].items():
         now = run.identity.get(f"model.{name}", was)

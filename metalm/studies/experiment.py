@@ -14,7 +14,7 @@ from metalm.studies.arms import Arms, as_arguments, flat_settings
 from metalm.studies.collecting import collect
 from metalm.studies.findings import Findings
 from metalm.studies.parallel import DaskPool, Job, LocalPool, local_environments, run_jobs
-from metalm.studies.run_folder import FINISHED, digest
+from metalm.studies.run_folder import FINISHED
 from metalm.studies.runs import Run
 from metalm.studies.study import Study
 
@@ -60,7 +60,7 @@ def _complete_in_parallel(study: Study, runs: list[Run]) -> None:
         raise MetalmError("Under torchrun or srun, all ranks train each run together. Remove workers and scheduler.")
     arms = study.arms
     jobs = [
-        Job(arms.arguments, run.arm, run.seed, digest(run.identity), os.getcwd(), f"{run.folder.url}/output.log")
+        Job(arms.arguments, run.arm, run.seed, run.identity.digest, os.getcwd(), f"{run.folder.url}/output.log")
         for run in runs
     ]
     parents = {run: study.parent(run) for run in runs if not run.folder.has(FINISHED)}

@@ -21,7 +21,7 @@ from lightning_modules.saving.checkpoint import own_part, read_index
 from metalm.accelerators.launchers import launched_nodes
 from metalm.run_names import claiming
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 BEGUN = "run.json"
 FINISHED = "result.json"
 _FORKS = "forks"

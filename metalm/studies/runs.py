@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from datamodules.identity import RunIdentity
 from metalm.run_config.parser import RunConfig
-from metalm.studies.identity import run_identity
+from metalm.runs.identity import config_identity
 from metalm.studies.run_folder import RunFolder
 from metalm.trainer import Trainer
 
@@ -30,11 +31,10 @@ class Run:
     folder: RunFolder
     config: RunConfig
     data: Any
-    model_identity: Mapping[str, Any]
 
     @functools.cached_property
-    def identity(self) -> dict[str, Any]:
-        return run_identity(self.config.config, self.model_identity, self.data.identity())
+    def identity(self) -> RunIdentity:
+        return config_identity(self.config.config) | self.data.identity()
 
     @functools.cached_property
     def steps(self) -> int:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 
+from datamodules.errors import MetalmError
+from datamodules.upgrading import stored_identity
 from metalm.studies import branching
 from metalm.studies.arms import Arms
-from metalm.studies.identity import model_identity, require_same_run
 from metalm.studies.matching import match_data
 from metalm.studies.overlap import find_overlap
 from metalm.studies.run_folder import BEGUN, FINISHED, RunFolder, earlier_runs
@@ -27,8 +28,6 @@ class Study:
         self.overlap = find_overlap(self.data)
         self.scoring = Scoring(arms, self.data, self.overlap["validation"].left_out.tolist())
         self.runs: dict[tuple[str, int], Run] = {}
-        digests: dict[Any, str] = {}
-        models = {arm: model_identity(config.config, digests) for arm, config in arms.configs.items()}
         unlogged = {arm: with_trainer_settings(config, {"logger": False}) for arm, config in arms.configs.items()}
         trainers = {arm: config.build("trainer") for arm, config in unlogged.items()}
         # Seed by seed, so that a stopped experiment has every arm of its first seeds.
@@ -36,14 +35,17 @@ class Study:
             for arm, config in arms.configs.items():
                 data = self.data.training[arm].replace(seed=seed)
                 data.trainer = trainers[arm]
-                self.runs[arm, seed] = Run(arm, seed, RunFolder(arms.root, arm, seed), config, data, models[arm])
+                self.runs[arm, seed] = Run(arm, seed, RunFolder(arms.root, arm, seed), config, data)
 
     def check(self) -> None:
         """Check that every run's settings match those stored in its folder, before any of them trains."""
         for run in self.runs.values():
             record = run.folder.record()
-            if record:
-                require_same_run(record["identity"], run.identity, run.folder.url)
+            if record and (changes := stored_identity(record).diff(run.identity)):
+                raise MetalmError(
+                    f"{run.folder.url} is from a run with another {changes[0].name.removeprefix('the ')}. "
+                    "Undo the change, or give the experiment a new name."
+                )
             if record is None and run.config.config.branch_from:
                 branching.users_first_step(run, run.config.config.branch_from, self.data.scored_shares)
 
@@ -73,7 +75,7 @@ class Study:
     def _train(self, run: Run) -> None:
         rank_zero_info(f"Arm {run.arm}, seed {run.seed}")
         record = {
-            "identity": run.identity,
+            "identity": dict(run.identity),
             "order": run.data.spec.order,
             "kept": {name: getattr(run.data.spec, name) for name in run.data.spec.kept_on_resume},
             "held_out": run.data.validation_fraction if run.data.spec.holds_out else 0.0,

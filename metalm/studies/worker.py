@@ -10,7 +10,6 @@ from pathlib import Path
 from datamodules.errors import MetalmError
 from metalm.endings import as_a_command
 from metalm.studies.arms import Arms
-from metalm.studies.run_folder import digest
 from metalm.studies.study import Study
 
 
@@ -20,7 +19,7 @@ def main() -> None:
         job = json.loads(Path(sys.argv[1]).read_text())
         study = Study(Arms(job["arguments"]))
         run = study.runs[job["arm"], job["seed"]]
-        if digest(run.identity) != job["identity"]:
+        if run.identity.digest != job["identity"]:
             raise MetalmError(
                 "This process finds other data or settings than the one that started the experiment. "
                 "Leave the config and the data as they are while it runs."

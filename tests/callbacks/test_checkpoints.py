@@ -108,7 +108,7 @@ def test_a_checkpoint_holds_tied_weights_once_and_rebuilds_without_its_source(tm
     with zipfile.ZipFile(path) as file:
         sizes = [entry.file_size for entry in file.infolist()]
     assert sizes.count(len(tiny.tokenizer()) * 64 * 4) == 3  # The embedding and AdamW's two moments, and no head.
-    assert load(1)["metalm"]["format_version"] == 2
+    assert load(1)["metalm"]["format_version"] == 3
     rebuilt = metalm.CausalLM.load_from_checkpoint(path)
     assert_same_weights(rebuilt, module)
     assert rebuilt.default_tokenizer()("the café 🌊") == tiny.tokenizer()("the café 🌊")

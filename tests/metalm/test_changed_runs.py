@@ -45,6 +45,7 @@ def as_released(name="run", **settings):
     checkpoint = torch.load(path, weights_only=True)
     own = checkpoint["metalm"]
     del own["origin"], own["identity"]
+    own["format_version"] = 2
     own["settings"] |= settings
     own["constructor"]["arguments"] |= settings
     torch.save(checkpoint, path)

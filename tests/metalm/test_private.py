@@ -211,6 +211,7 @@ def test_a_run_resumes_with_a_renewed_signature_and_forgets_one_that_a_release_s
     first = Path("runs/news/checkpoints/step-00000001.ckpt")
     checkpoint = torch.load(first, weights_only=True)
     del checkpoint["metalm"]["identity"]
+    checkpoint["metalm"]["format_version"] = 2
     checkpoint["metalm"]["constructor"]["arguments"] |= {"api_token": SECRET, "report_to": urls["held"]}
     torch.save(checkpoint, first)
     assert fit(2, f"{SECRET}-renewed").endswith(first.name)

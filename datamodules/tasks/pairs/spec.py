@@ -21,7 +21,6 @@ from datamodules.store.builder import PreparedShard, PreparedSource, all_shards
 from datamodules.store.checks import RECORD_NOTES, Account
 from datamodules.store.cutting import LongExamples
 from datamodules.store.examples import ExampleTable, content_digest
-from datamodules.store.format_1 import pair_digests
 from datamodules.store.vocabulary import Vocabulary
 from datamodules.tasks.pairs.corpus import (
     Fields,
@@ -30,6 +29,7 @@ from datamodules.tasks.pairs.corpus import (
     Template,
 )
 from datamodules.tasks.pairs.cutting import LISTED_CHARACTERS, FitPolicy, PairManifest, lacks_label
+from datamodules.upgrading import pair_digests
 
 _NOTES = {
     "long_examples": "{:,} examples were too long, and were {fate}: {places}.",
