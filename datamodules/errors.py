@@ -34,6 +34,10 @@ class MetalmError(ValueError):
         return printable(without_secrets(super().__str__()))
 
 
+class Diverged(MetalmError):
+    """Training has stopped giving finite numbers. An experiment marks such a run, and goes on with the others."""
+
+
 class RecordError(MetalmError):
     """One record cannot be used. The message is the cause alone; whoever reads the record adds its place."""
 
