@@ -40,7 +40,10 @@ TASKS = {
 def write_tasks(data: Path, folder: Path, scale: float) -> None:
     for name, count in ITEMS.items():
         items = read_task(name, data / f"{name}.jsonl.gz", max_items=round(count * scale)).items
-        rows = [{"query": item.query, "choices": item.choices, "gold": item.gold} for item in items]
+        rows = [
+            {"query": choices[0].context, "choices": [choice.continuation.lstrip() for choice in choices], "gold": gold}
+            for choices, gold, _ in (item.question for item in items)
+        ]
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         source = {"data_files": {"test": str(folder / f"{name}.jsonl")}, "cache_dir": str(folder / "cache")}
         task = {"task": name, "dataset_path": "json", "dataset_kwargs": source, "test_split": "test"}

@@ -47,8 +47,8 @@ if TYPE_CHECKING:
     from metalm.evaluation.accuracy import evaluate as evaluate
     from metalm.evaluation.attribution import attribute as attribute
     from metalm.evaluation.comparison import compare as compare
-    from metalm.evaluation.documents import score as score
     from metalm.evaluation.harness import harness_model as harness_model
+    from metalm.evaluation.losses import score as score
     from metalm.generation import generate as generate
     from metalm.predictions import predict as predict
     from metalm.studies.experiment import experiment as experiment

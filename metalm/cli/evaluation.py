@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
+import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 from rich.console import Console
 
@@ -17,7 +18,7 @@ from datamodules.read.options import ReadOptions
 from datamodules.redaction import shareable, without_secrets
 from metalm.accelerators.launchers import launched_nodes
 from metalm.cli.outputs import is_an_input, new_folder
-from metalm.evaluation import accuracy, attribution, documents
+from metalm.evaluation import accuracy, attribution, losses
 from metalm.evaluation.harness import harness_model
 from metalm.reports.exhibits import csv_text
 from metalm.trainer import Trainer
@@ -27,7 +28,7 @@ _REPORT_HELP = "The report's folder. Default: a new one in runs/."
 
 
 def score(arguments: Sequence[str]) -> None:
-    parser = _parser("score", documents.score, own={"records"})
+    parser = _parser("score", losses.score, added={"records"})
     parser.add_argument("records", type=str, help="The texts: a file, a glob, a folder or a Hub data set.")
     parser.add_argument("--output", type=str | None, default=None, help="A .csv or .jsonl file. Default: CSV, printed.")
     options = _parse(parser, arguments)
@@ -37,7 +38,7 @@ def score(arguments: Sequence[str]) -> None:
     if output and is_an_input(output, options["records"], ReadOptions()):
         raise MetalmError(f"--output is {output}, which holds the records. Give another name.")
     with contextlib.redirect_stdout(sys.stderr):  # The progress bar, which would land in the table.
-        frame = documents.score(**options)
+        frame = losses.score(**options)
     if not options["trainer"].is_global_zero:
         return
     if output is None:
@@ -50,7 +51,7 @@ def score(arguments: Sequence[str]) -> None:
 
 
 def evaluate(arguments: Sequence[str]) -> None:
-    parser = _parser("evaluate", accuracy.evaluate, own={"tasks", "shots_from"})
+    parser = _parser("evaluate", accuracy.evaluate, added={"tasks", "shots_from"})
     parser.add_argument("tasks", type=str, nargs="+", help="Each task's items, as NAME=SOURCE or as a file alone.")
     parser.add_argument("--shots_from", type=str, nargs="+", default=[], help="A task's shots, as NAME=SOURCE.")
     parser.add_argument("--output", type=str | None, default=None, help=_REPORT_HELP)
@@ -63,7 +64,7 @@ def evaluate(arguments: Sequence[str]) -> None:
 
 
 def attribute(arguments: Sequence[str]) -> None:
-    parser = _parser("attribute", attribution.attribute, own={"records", "key", "candidates"})
+    parser = _parser("attribute", attribution.attribute, added={"records", "key", "candidates"})
     parser.add_argument("records", type=str, help="The texts: a file, a glob, a folder or a Hub data set.")
     parser.add_argument("key", type=str, help="A key of the model's prefix, such as source.")
     parser.add_argument("--candidates", type=str, nargs="+", help="The values to try. Default: those of the records.")
@@ -76,45 +77,50 @@ def attribute(arguments: Sequence[str]) -> None:
 
 
 def harness(arguments: Sequence[str]) -> None:
-    parser = _parser("harness", harness_model, own=set())
+    parser = _parser("harness", harness_model, added=set())
     parser.add_argument("tasks", type=str, nargs="+", help="The harness's names of tasks or groups.")
     parser.add_argument("--shots", type=int | None, default=None, help="Solved examples. Default: the task's own.")
     parser.add_argument("--limit", type=int | None, default=None, help="Score only the first items of each task.")
     parser.add_argument("--include_path", type=str | None, default=None, help="A folder of your own task files.")
     parser.add_argument("--output", type=str | None, default=None, help="A folder for the harness's results.json.")
     options = _parse(parser, arguments)
-    own = {name: options.pop(name) for name in ("tasks", "shots", "limit", "include_path", "output")}
+    flags = {name: options.pop(name) for name in ("tasks", "shots", "limit", "include_path", "output")}
     model = harness_model(**options)
 
     from lm_eval import simple_evaluate
     from lm_eval.tasks import TaskManager
 
-    manager = TaskManager(include_path=own["include_path"], include_defaults=False)
-    if not set(own["tasks"]) <= set(manager.all_tasks):  # Listing the harness's own tasks takes many seconds.
-        manager = TaskManager(include_path=own["include_path"])
-    for name in own["tasks"]:
+    manager = TaskManager(include_path=flags["include_path"], include_defaults=False)
+    if not set(flags["tasks"]) <= set(manager.all_tasks):  # Listing the harness's own tasks takes many seconds.
+        manager = TaskManager(include_path=flags["include_path"])
+    for name in flags["tasks"]:
         if name not in manager.all_tasks:
             raise MetalmError(f"The harness has no task {name!r}.{suggestion(name, manager.all_tasks)}")
     results = simple_evaluate(
-        model, tasks=own["tasks"], num_fewshot=own["shots"], limit=own["limit"], task_manager=manager, log_samples=False
+        model,
+        tasks=flags["tasks"],
+        num_fewshot=flags["shots"],
+        limit=flags["limit"],
+        task_manager=manager,
+        log_samples=False,
     )
     if options["trainer"].is_global_zero:
         print(json.dumps(results["results"], indent=1, default=str))
         results["metalm"] = {name: options[name] for name in ("model", "metadata", "seq_len")}
         results["metalm"]["model"] = shareable(options["model"])
         results |= {name: shareable(results[name]) for name in ("config", "configs")}
-        path = f"{own['output'] or new_folder('runs/harness')}/results.json"
+        path = f"{flags['output'] or new_folder('runs/harness')}/results.json"
         _write(path, json.dumps(results, indent=1, default=str))
         print(f"The results are in {without_secrets(path)}")
 
 
-def _parser(command: str, function: Callable[..., Any], own: set[str]) -> ArgumentParser:
-    """A parser with an option for each of the function's arguments, except those in `own`, which the caller adds."""
+def _parser(command: str, function: Callable[..., Any], added: set[str]) -> ArgumentParser:
+    """A parser with an option for each of the function's arguments, except those that the caller has `added`."""
     summary = (function.__doc__ or "").partition("\n")[0]
     parser = ArgumentParser(prog=f"metalm {command}", description=summary, exit_on_error=False)
     add = parser.add_argument
     add("model", type=str, help="A checkpoint, an export, or a Hub name.")
-    parser.add_function_arguments(function, as_group=False, skip={"model", "trainer", *own})
+    parser.add_function_arguments(function, as_group=False, skip={"model", "trainer", *added})
     add("--trainer.accelerator", type=str, default="auto", help="tpu, gpu, cpu, mlu, xla or auto.")
     add("--trainer.devices", type=int | list[int] | str, default="auto", help="A count per node, or a list of indices.")
     add("--trainer.strategy", type=str, default="auto", help="auto, ddp or fsdp.")
@@ -131,13 +137,15 @@ def _parse(parser: ArgumentParser, arguments: Sequence[str]) -> dict[str, Any]:
     return options | {"trainer": Trainer(**options["trainer"], logger=False, enable_checkpointing=False)}
 
 
-def _named_sources(arguments: Sequence[str]) -> dict[str, str]:
-    """A source without a name takes that of its file.
+def _named_sources(arguments: Sequence[str]) -> dict[str, Any]:
+    """A source without a name takes that of its file. A Hub data set with a config or a split is written in YAML.
 
     >>> _named_sources(["arc=data/easy.jsonl", "data/blimp.jsonl.gz"])
     {'arc': 'data/easy.jsonl', 'blimp': 'data/blimp.jsonl.gz'}
+    >>> _named_sources(["arc={name: allenai/ai2_arc, config: ARC-Easy}"])
+    {'arc': {'name': 'allenai/ai2_arc', 'config': 'ARC-Easy'}}
     """
-    sources: dict[str, str] = {}
+    sources: dict[str, Any] = {}
     for argument in arguments:
         named = _NAMED_SOURCE.fullmatch(argument)
         if named:
@@ -147,7 +155,10 @@ def _named_sources(arguments: Sequence[str]) -> dict[str, str]:
             source = argument
         if name in sources:
             raise MetalmError(f"Two tasks are named {name!r}. Give each a name of its own, as NAME=SOURCE.")
-        sources[name] = source
+        try:
+            sources[name] = yaml.safe_load(source) if source.startswith("{") else source
+        except yaml.YAMLError:
+            raise MetalmError(f"The source {source} is not YAML. Write {{name: OWNER/NAME, config: CONFIG}}.") from None
     return sources
 
 

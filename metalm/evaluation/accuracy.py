@@ -13,7 +13,7 @@ from datamodules.errors import MetalmError
 from datamodules.read.options import Source
 from datamodules.redaction import shareable
 from lightning_modules.causal_lm import CausalLM
-from metalm.evaluation.scorer import BATCH_TOKENS, Scorer
+from metalm.evaluation.scorer import Scorer, kept_on_device
 from metalm.evaluation.tasks import Answers, answer_with, read_task
 from metalm.reports.exhibits import Cell, Number, Table, joined_by_id
 from metalm.reports.report import Report, model_text, versions
@@ -24,15 +24,15 @@ _COLUMNS = ["items", "accuracy [95%]", "accuracy_norm", "chance", "bits per byte
 
 def evaluate(
     model: CausalLM | str | Path,
-    tasks: Mapping[str, Source],
+    tasks: Mapping[str, Source | pd.DataFrame],
     shots: int = 0,
     metadata: Mapping[str, Any] | None = None,
     *,
-    shots_from: Mapping[str, Source] | None = None,
+    shots_from: Mapping[str, Source | pd.DataFrame] | None = None,
     seed: int = 0,
     max_items: int | None = None,
     seq_len: int | None = None,
-    batch_tokens: int = BATCH_TOKENS,
+    batch_tokens: int | None = None,
     trainer: L.Trainer | None = None,
 ) -> "Evaluation":
     """Score a causal language model on multiple choice, cloze and minimal pairs.
@@ -46,31 +46,31 @@ def evaluate(
 
     Args:
         model: A module, a checkpoint, an export, or a Hub name.
-        tasks: The source of each task's items, by name. An item is `{"query": ..., "choices": [...], "gold": 0}`.
+        tasks: The source of each task's items, by name. An item is `{"query": ..., "choices": [...], "gold": 0}`,
+            or has the columns that a suite such as HellaSwag or MMLU is published in.
         shots: Solved examples to put before each query.
         metadata: Values to use in place of each item's own. `{}` gives no prefix.
         shots_from: The source of a task's shots, by name. By default they are other items of the task.
         seed: Decides which examples are the shots.
         max_items: Score only this many items of each task, spaced evenly.
         seq_len: The longest input. By default that of training, or else the model's positions up to 2,048.
-        batch_tokens: The size of a batch on each device.
+        batch_tokens: The size of a batch on each device. By default 2,048, and 16,384 on a GPU.
         trainer: Chooses the device and the precision. By default, as the model last ran.
     """
     if not isinstance(tasks, Mapping) or not tasks:
         raise MetalmError('Give each task a name and a source, as in {"arc": "arc_easy.jsonl"}.')
-    for name in shots_from or {}:
+    shots_from = shots_from or {}
+    for name in shots_from:
         if name not in tasks:
             raise MetalmError(f"shots_from names {name!r}, which is none of the tasks {list(tasks)}.")
-    loaded = [read_task(name, source, max_items) for name, source in tasks.items()]
-    examples = {name: read_task(name, source) for name, source in (shots_from or {}).items()}
+    loaded = [
+        read_task(name, source, max_items, shots=shots, shots_from=shots_from.get(name), seed=seed)
+        for name, source in tasks.items()
+    ]
     scorer = Scorer(model, metadata or (), seq_len=seq_len, batch_tokens=batch_tokens, trainer=trainer)
-    answers = {
-        task.name: answer_with(
-            scorer, task, shots=shots, metadata=metadata, examples=examples.get(task.name), seed=seed
-        )
-        for task in loaded
-    }
-    origins = [f"{task.name}: {len(task.items):,} items from {shareable(task.items[0].place)} on" for task in loaded]
+    with kept_on_device(scorer.module):
+        answers = {task.name: answer_with(scorer, task, metadata) for task in loaded}
+    origins = [f"{t.name}: {len(t.items):,} items from {shareable(t.items[0].record.place)} on" for t in loaded]
     settings = {
         "kind": "evaluation",
         "model": shareable(model) if isinstance(model, str | Path) else None,
@@ -98,13 +98,13 @@ class Evaluation(Report):
     _title: ClassVar[str] = "Downstream tasks"
 
     def __init__(self, settings: dict[str, Any], answers: dict[str, Answers]) -> None:
-        tasks = {name: _figures(found) for name, found in answers.items()}
-        notes = [note for name, found in answers.items() for note in _notes(name, found, settings["seq_len"])]
+        tasks = {name: _figures(results) for name, results in answers.items()}
+        notes = [note for name, results in answers.items() for note in _notes(name, results, settings["seq_len"])]
         conclusions = [_scoring_sentence(settings, answers), *notes]
         accuracies = ", ".join(f"{figures['accuracy']:.1%} on {name}" for name, figures in tasks.items())
         answer = f"The accuracy is {accuracies}."
         super().__init__(settings | {"tasks": tasks, "answer": answer, "conclusions": conclusions})
-        self.items = joined_by_id([_frame(name, found) for name, found in answers.items()])
+        self.items = joined_by_id([_frame(name, results) for name, results in answers.items()])
 
     def _setup(self) -> list[tuple[str, str]]:
         return [(label.capitalize(), text) for label, text in self.data["setup"].items()]
@@ -135,19 +135,15 @@ def _figures(answers: Answers) -> dict[str, Any]:
         interval = share_interval(int(answers.correct[items].sum()), len(items))
         return answers.figures(items) | {"accuracy_interval": interval}
 
-    members: dict[str, list[int]] = {}
-    for number, group in enumerate(answers.groups):
-        members.setdefault(group, []).append(number)
-    groups = {}
-    if len(members) > 1:
-        groups = {group: with_interval(np.array(items)) for group, items in members.items()}
+    members = pd.Series(answers.groups).groupby(answers.groups, sort=False).indices
+    groups = {group: with_interval(items) for group, items in members.items()} if len(members) > 1 else {}
     counts = {name: int(getattr(answers, name).sum()) for name in ("tied", "cut", "prefixed")}
     return with_interval(np.arange(len(answers.ids))) | counts | {"groups": groups}
 
 
 def _scoring_sentence(settings: dict[str, Any], answers: dict[str, Answers]) -> str:
-    prefixed = sum(int(found.prefixed.sum()) for found in answers.values())
-    items = sum(len(found.ids) for found in answers.values())
+    prefixed = sum(int(results.prefixed.sum()) for results in answers.values())
+    items = sum(len(results.ids) for results in answers.values())
     if settings["metadata"]:
         metadata = "the metadata " + ", ".join(f"{key}: {value}" for key, value in settings["metadata"].items())
     elif prefixed:

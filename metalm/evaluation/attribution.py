@@ -15,15 +15,14 @@ from datamodules.metadata.formats import format_of
 from datamodules.read.options import Source
 from lightning_modules.causal_lm import CausalLM
 from metalm.evaluation.accuracy import share_interval
-from metalm.evaluation.documents import records_with_texts
-from metalm.evaluation.scorer import BATCH_TOKENS, Scorer
-from metalm.evaluation.tasks import record_id
+from metalm.evaluation.losses import record_id, records_with_texts
+from metalm.evaluation.scorer import Scorer, kept_on_device
 from metalm.evaluation.trees import Request
 from metalm.reports.exhibits import Cell, Number, Table
 from metalm.reports.report import Report, model_text, versions
 
 # Each candidate costs a pass over all the text, and a key such as `url` has a value for each record.
-_MOST_FOUND_CANDIDATES = 64
+_MOST_DEFAULT_CANDIDATES = 64
 _TOKENS_AT_ONCE = 2**23
 _MOST_TABLE_COLUMNS = 12
 
@@ -36,7 +35,7 @@ class _Text(NamedTuple):
 
 def attribute(
     model: CausalLM | str | Path,
-    records: Source,
+    records: Source | pd.DataFrame,
     key: str,
     candidates: Sequence[Any] | None = None,
     *,
@@ -44,7 +43,7 @@ def attribute(
     keep_other_keys: bool = False,
     text_field: str = "text",
     seq_len: int | None = None,
-    batch_tokens: int = BATCH_TOKENS,
+    batch_tokens: int | None = None,
     trainer: L.Trainer | None = None,
 ) -> "Attribution":
     """Score each text under each candidate value of a key, and say how often the true value is the likeliest.
@@ -64,7 +63,7 @@ def attribute(
         keep_other_keys: Also show each record's other metadata, which may give the answer away.
         text_field: The field, or dotted path, that holds the text.
         seq_len: The longest input. By default that of training, or else the model's positions up to 2,048.
-        batch_tokens: The size of a batch on each device.
+        batch_tokens: The size of a batch on each device. By default 2,048, and 16,384 on a GPU.
         trainer: Chooses the device and the precision. By default, as the model last ran.
     """
     if max_tokens is not None:
@@ -73,26 +72,20 @@ def attribute(
     keys = [name for name in scorer.config.keys if name not in scorer.config.suffix_keys]
     if key not in keys:
         raise MetalmError(f"The model's prefix has no key {key!r}, only {keys}.{suggestion(key, keys)}")
-    texts = list(_read_texts(scorer, records, text_field, max_tokens))
+    texts = []
+    for number, (record, text) in enumerate(records_with_texts(records, text_field, scorer.config.keys)):
+        tokens = scorer.encode([text])[0][:max_tokens].copy()
+        texts.append(_Text(record_id(record.fields, number), tokens, scorer.prefix_values(record, text)))
     truths = [_written(scorer, key, text.values[key]) if key in text.values else None for text in texts]
     values = _candidates(scorer, key, candidates, texts)
-    metadata = []
-    for text in texts:
-        others = text.values if keep_other_keys else {}
-        metadata.append([others | {key: value} for value in values.values()])
-    nats = _nats(scorer, texts, metadata)
+    with kept_on_device(scorer.module):
+        nats = _nats(scorer, texts, [{key: value} for value in values.values()], keep_other_keys)
     ids = pd.Index([text.id for text in texts], name="id")
     if ids.dtype == object:
         ids = ids.map(str)
     losses = pd.DataFrame(nats, index=ids, columns=list(values))
     setup = {"model": model_text(scorer.module, model), "versions": versions()}
     return Attribution(key, losses, truths, np.array([len(text.tokens) for text in texts]), setup)
-
-
-def _read_texts(scorer: Scorer, records: Source, text_field: str, max_tokens: int | None) -> Iterator[_Text]:
-    for number, (record, text) in enumerate(records_with_texts(records, text_field, scorer.config.keys)):
-        tokens = scorer.encode([text])[0][:max_tokens].copy()
-        yield _Text(record_id(record.fields, number), tokens, scorer.own_values(record.fields, record.place, text))
 
 
 def _written(scorer: Scorer, key: str, value: Any) -> str | None:
@@ -103,51 +96,48 @@ def _written(scorer: Scorer, key: str, value: Any) -> str | None:
         return None
 
 
-def _candidates(scorer: Scorer, key: str, given: Sequence[Any] | None, texts: list[_Text]) -> dict[str, Any]:
+def _candidates(scorer: Scorer, key: str, candidates: Sequence[Any] | None, texts: list[_Text]) -> dict[str, Any]:
     """A value for each candidate, by how it is written."""
-    if isinstance(given, str):
-        raise MetalmError(f"candidates is a list. Write [{given!r}, ...].")
-    found = [text.values[key] for text in texts if key in text.values]
+    if isinstance(candidates, str):
+        raise MetalmError(f"candidates is a list. Write [{candidates!r}, ...].")
+    in_records = [text.values[key] for text in texts if key in text.values]
     values: dict[str, Any] = {}
-    for value in found if given is None else given:
+    for value in in_records if candidates is None else candidates:
         written = _written(scorer, key, value)
         if written is not None:
             values.setdefault(written, value)
-        elif given is not None:
+        elif candidates is not None:
             raise MetalmError(f"The candidate {value!r} cannot be written as a value of {key!r}. Mend or remove it.")
     if len(values) < 2:
         raise MetalmError(f"There is nothing to rank: the values of {key!r} are {list(values)}. Give `candidates`.")
-    if given is None and len(values) > _MOST_FOUND_CANDIDATES:
+    if candidates is None and len(values) > _MOST_DEFAULT_CANDIDATES:
         raise MetalmError(
             f"The records have {len(values):,} values of {key!r}, and each costs a pass over all the text. "
             "Give `candidates`."
         )
-    return dict(sorted(values.items())) if given is None else values
+    return dict(sorted(values.items())) if candidates is None else values
 
 
-def _nats(scorer: Scorer, texts: list[_Text], metadata: list[list[dict[str, Any]]]) -> np.ndarray:
-    """The summed loss of each text under each candidate. Both it and `metadata` are [texts, candidates].
+def _nats(scorer: Scorer, texts: list[_Text], candidates: list[dict[str, Any]], keep_other_keys: bool) -> np.ndarray:
+    """The summed loss of each text under each candidate, as [texts, candidates].
 
-    A text is cut at the same places for every candidate, so that only the prefix differs.
+    A text is chunked at the same places for every candidate, so that only the prefix differs.
     """
-    nats = np.zeros((len(texts), len(metadata[0]) if texts else 0))
+    nats = np.zeros((len(texts), len(candidates)))
     requests: list[Request] = []
-    cells: list[tuple[int, int]] = []
+    owners: list[int] = []  # The text of each chunk.
     pending_tokens = 0
     for number, text in enumerate(texts):
-        openings = [scorer.opening(values) for values in metadata[number]]
+        openings = [scorer.opening((text.values if keep_other_keys else {}) | values) for values in candidates]
         budget = scorer.seq_len - max(map(len, openings))
         for start in range(0, len(text.tokens), budget):
             chunk = text.tokens[start : start + budget]
             requests += [scorer.request(opening, chunk, len(chunk)) for opening in openings]
-            cells += [(number, candidate) for candidate in range(len(openings))]
+            owners.append(number)
         pending_tokens += len(text.tokens) * len(openings)
         if requests and (pending_tokens >= _TOKENS_AT_ONCE or number == len(texts) - 1):
-            rows, columns = np.array(cells).T
-            np.add.at(nats, (rows, columns), scorer.likelihoods(requests).nats)
-            requests = []
-            cells = []
-            pending_tokens = 0
+            np.add.at(nats, owners, scorer.likelihoods(requests).nats.reshape(len(owners), -1))
+            requests, owners, pending_tokens = [], [], 0
     if not nats.any():
         raise MetalmError("The records have no text. Check the source and text_field.")
     return nats

@@ -1,21 +1,33 @@
-"""Run a model over a split, and keep its losses by document and by position."""
+"""Run a model over a split, and keep its losses by document and by position. `score` gives them by record."""
 
+import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import lightning as L
 import numpy as np
+import pandas as pd
 import torch
 
+from datamodules.base import DataModule
 from datamodules.batches import IGNORE, ClassificationBatch, Seq2SeqBatch
-from datamodules.errors import MetalmError
+from datamodules.errors import MetalmError, RecordError
+from datamodules.metadata.config import with_keys
+from datamodules.metadata.document import as_text, follow, read_document, read_text
+from datamodules.read.options import Source
+from datamodules.read.reader import read_records
+from datamodules.read.records import BadRecord, Record
 from datamodules.split import Split
+from datamodules.tasks.causal import MetadataDataModule
 from lightning_modules.base import TaskModule
+from lightning_modules.causal_lm import CausalLM
 from lightning_modules.devices import readable
 from lightning_modules.metrics import language_model_metrics
-from lightning_modules.sequence_classifier import SequenceClassifier
+from metalm.evaluation.scorer import Scorer
 
 # Where each band of positions among a chunk's text tokens starts.
 POSITION_BANDS = (0, 8, 32, 128, 512, 2048)
@@ -23,6 +35,7 @@ _PASSAGES = 4
 PASSAGE_TOKENS = 160
 _CHUNKS_SEARCHED_FOR_A_DOCUMENT_START = 256
 _LEAST_ROWS_TO_MERGE = 4096
+_TEXT = "the text"  # No metadata key has this name.
 
 
 @dataclass(frozen=True)
@@ -77,7 +90,7 @@ class Scores:
 def score_split(
     trainer: Any,
     module: TaskModule,
-    data: Any,
+    data: DataModule,
     split: str,
     excluded: tuple[int, ...] = (),
     callbacks: Sequence[L.Callback] = (),
@@ -164,10 +177,8 @@ class _Recorder(L.Callback):
         self._unmerged_rows = 0
 
     def keep(self, module: Any, inputs: Any, output: Any) -> None:
-        if isinstance(module, SequenceClassifier):
-            self._batch_losses = module.example_losses(inputs[0], output)
-        else:
-            self._batch_losses = output.each
+        gives_logits = isinstance(output, torch.Tensor)  # As a classifier does.
+        self._batch_losses = module.example_losses(inputs[0], output) if gives_logits else output.each
 
     def on_validation_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:  # type: ignore[override]
         scored = _scored_tokens(batch, _read(self._batch_losses).astype(np.float64))
@@ -192,3 +203,125 @@ class _Recorder(L.Callback):
         if self._unmerged_rows > max(len(self.parts[0].documents), _LEAST_ROWS_TO_MERGE):
             self.parts = [Scores.merged(self.parts)]
             self._unmerged_rows = 0
+
+
+def score(
+    model: CausalLM | str | Path,
+    records: Source | pd.DataFrame,
+    metadata: Mapping[str, Any] | None = None,
+    *,
+    text_field: str = "text",
+    seq_len: int | None = None,
+    batch_tokens: int | None = None,
+    trainer: L.Trainer | None = None,
+) -> pd.DataFrame:
+    """Give each record's loss: a row with `nll`, the summed nats of its text, and its `tokens` and `bytes`.
+
+    Example:
+        ```python
+        frame = metalm.score("distilbert/distilgpt2", "train.jsonl", metadata={"source": "log"})
+        print(frame["nll"].sum() / frame["tokens"].sum())
+        ```
+
+    Args:
+        model: A module, a checkpoint, an export, or a Hub name.
+        records: The texts, from any source or a DataFrame, whose index is kept. If they have an `id`, so do the rows.
+        metadata: Values to use in place of each record's own. `{}` gives none.
+        text_field: The field, or dotted path, that holds the text.
+        seq_len: The longest chunk. By default that of training, or else the model's positions up to 2,048.
+        batch_tokens: The size of a batch on each device. By default 2,048, and 16,384 on a GPU.
+        trainer: Chooses the device and the precision. By default, as the model last ran.
+    """
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise MetalmError(f"metadata is {metadata!r}. Give values by key, as in {{url: example.org}}, or {{}}.")
+    scorer = Scorer(model, metadata or (), seq_len=seq_len, batch_tokens=batch_tokens, trainer=trainer)
+    source = as_source(records)
+    ids, keys, has_text = _survey(source, text_field, scorer)
+    config = scorer.as_trained if metadata is None else scorer.config
+    frame = pd.DataFrame({"nll": 0.0, "tokens": 0, "bytes": 0}, index=range(len(ids)))
+    with tempfile.TemporaryDirectory() as scratch:
+        if metadata:
+            # Raise for an unknown key or an unreadable value now. Later, the error would blame a record.
+            scorer.opening({key: value for key, value in metadata.items() if key not in config.suffix_keys})
+            with open(f"{scratch}/records.jsonl", "w", encoding="utf-8") as file:
+                for _, text in records_with_texts(source, text_field):
+                    file.write(json.dumps({_TEXT: text, **metadata}, default=str) + "\n")
+            source, text_field = file.name, _TEXT
+            config = dataclasses.replace(config, paths={})
+            keys = {key for key, value in metadata.items() if value is not None}
+        # Without metadata the text is chunked as it is with its own, so that the two compare token for token.
+        settings = config.to_dict() | ({"condition": "absent"} if metadata == {} else {})
+        if has_text:
+            data = MetadataDataModule(
+                test=source,
+                text_field=text_field,
+                tokenizer=scorer.vocabulary.tokenizer,
+                # A data module refuses a key that no record has, which is a mistake only in training.
+                metadata=with_keys(settings, [key for key in config.keys if key in keys]),
+                seq_len=scorer.seq_len,
+                batch_size=max(scorer.batch_tokens // scorer.seq_len, 1),
+                rows="packed" if scorer.was_packed else "buckets",  # Every model can take buckets.
+                cache_dir=f"{scratch}/cache",
+            )
+            _fill(frame, scorer, data)
+    if any(identifier is not None for identifier in ids):
+        frame.insert(0, "id", ids)
+    return frame.set_axis(records.index) if isinstance(records, pd.DataFrame) else frame
+
+
+def _survey(source: Source, text_field: str, scorer: Scorer) -> tuple[list[Any], set[str], bool]:
+    """Each record's id, the model's metadata keys that any record has, and whether any has text."""
+    ids = []
+    keys: set[str] = set()
+    has_text = False
+    for record, text in records_with_texts(source, text_field):
+        ids.append(follow(record.fields, "id"))
+        has_text |= bool(text.strip())
+        if len(keys) < len(scorer.config.keys):
+            try:
+                document = read_document(record.fields, text, scorer.config)
+            except RecordError as error:
+                raise MetalmError(f"{record.place}: {error}\nFix the record.") from None
+            keys |= {*document.values, *document.spans}
+    return ids, keys, has_text
+
+
+def _fill(frame: pd.DataFrame, scorer: Scorer, data: MetadataDataModule) -> None:
+    scores = score_split(scorer.trainer, scorer.module, data, "test")
+    documents = data.pipeline.required_split("test").documents()
+    if len(scores.documents) < len(documents.number):
+        raise MetalmError("Some records were not scored. Remove trainer.limit_test_batches and fast_dev_run.")
+    rows = documents.record[documents.number.searchsorted(scores.documents)]
+    frame.loc[rows, "nll"] = scores.losses.sum(axis=1)
+    frame.loc[rows, "tokens"] = scores.tokens.sum(axis=1)
+    frame.loc[rows, "bytes"] = scores.text_bytes
+
+
+def as_source(records: Source | pd.DataFrame) -> Source:
+    """A DataFrame goes through JSON, which turns its missing cells into None and its nested arrays into lists."""
+    if not isinstance(records, pd.DataFrame):
+        return records
+    return json.loads(records.to_json(orient="records", date_format="iso", double_precision=15, default_handler=str))
+
+
+def good_records(records: Source | pd.DataFrame, expected: Sequence[str], split: str = "test") -> Iterator[Record]:
+    for record in read_records(as_source(records), split=split, expected=expected):
+        if isinstance(record, BadRecord):
+            raise MetalmError(f"{record.place}: {record.cause}\nFix or remove the record.")
+        yield record
+
+
+def records_with_texts(
+    records: Source | pd.DataFrame, text_field: str, keys: Sequence[str] = ()
+) -> Iterator[tuple[Record, str]]:
+    for record in good_records(records, [text_field, *keys]):
+        try:
+            yield record, read_text(record.fields, text_field)
+        except RecordError as error:
+            raise MetalmError(f"{record.place}: {error}\nFix the record, or set text_field.") from None
+
+
+def record_id(fields: Mapping[str, Any], number: int) -> str | int:
+    """Its `id`, or else its place from 0. Numbers stay numbers, or a join would find nothing."""
+    identifier = number if fields.get("id") is None else fields["id"]
+    return identifier if type(identifier) is int and abs(identifier) < 2**63 else as_text(identifier)

@@ -1,137 +1,344 @@
-"""Read the items of a downstream task: multiple choice, cloze and minimal pairs."""
+"""Downstream tasks: read the items in any known layout, put shots before them, and have a model answer."""
 
+import dataclasses
 import hashlib
+import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import pandas as pd
 
 from datamodules.errors import MetalmError, RecordError, require_at_least
-from datamodules.metadata.document import as_text
+from datamodules.metadata.document import as_text, follow
 from datamodules.read.options import Source
-from datamodules.read.reader import read_records
-from datamodules.read.records import BadRecord
-from metalm.evaluation.scorer import Scorer
-from metalm.evaluation.trees import Request, common_length
+from datamodules.read.records import Record
+from metalm.evaluation.losses import good_records, record_id
+from metalm.evaluation.scorer import Choice, Scorer
 
-_FIELDS = ("query", "choices", "gold", "answer", "sentence_good", "sentence_bad")
-_LAYOUTS = "`query`, `choices` and `gold`; `query` and `answer`; or `sentence_good` and `sentence_bad`"
-_OTHER_CHOICES = ("options", "endings", "choice", "candidates")  # As other benchmarks name them.
-_GROUP_FIELDS = ("group", "UID")
+Fields: TypeAlias = Mapping[str, Any]
+
+
+class Question(NamedTuple):
+    """A cloze has one choice. A minimal pair has two, with empty contexts."""
+
+    choices: list[Choice]
+    gold: int
+    heading: str = ""  # It comes before the shots.
+
+
+class _NoAnswer(RecordError):
+    """The item's answer is hidden, as it is in the test split of many suites."""
+
+
+# Layouts. Each turns the fields of a record into a question.
+
+
+def _multiple_choice(item: Fields) -> Question:
+    choices = [_joined(item["query"], choice) for choice in _listed(item, "choices")]
+    is_cloze = len(choices) == 1 and item.get("gold") is None
+    return Question(choices, 0 if is_cloze else _index(item, "gold", len(choices)))
+
+
+def _cloze(item: Fields) -> Question:
+    for name in ("options", "endings", "choice", "candidates"):  # With one of these, `answer` may be an index.
+        if item.get(name) is not None:
+            raise RecordError(f"it has `{name}`. Name the list `choices`, and the right one's index `gold`.")
+    return Question([_joined(item["query"], item["answer"])], 0)
+
+
+def _minimal_pair(item: Fields) -> Question:
+    return Question([_joined("", item["sentence_good"]), _joined("", item["sentence_bad"])], 0)
+
+
+def _several_contexts(item: Fields) -> Question:
+    choices = [_joined(context, item["continuation"]) for context in _listed(item, "context_options")]
+    return Question(choices, _index(item, "gold", len(choices)))
+
+
+# The published suites have lm-evaluation-harness's prompts to the letter, so that the figures compare with its own.
+
+
+def _asked(context: str, answers: Sequence[Any], gold: int, heading: str = "") -> Question:
+    return Question([Choice(context, f" {_text(answer)}") for answer in answers], gold, heading)
+
+
+def _hellaswag(item: Fields) -> Question:
+    def without_tags(text: str) -> str:  # The items from wikiHow have tags such as [title] and [step].
+        return re.sub(r"\[.*?]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
+
+    context = f"{item['activity_label']}: {item['ctx_a']} {_text(item['ctx_b'] or '').capitalize()}"
+    endings = [without_tags(_text(ending)) for ending in _listed(item, "endings")]
+    return _asked(without_tags(context), endings, _index(item, "label", len(endings)))
+
+
+def _arc(item: Fields) -> Question:
+    """CommonsenseQA has the same columns. OpenBookQA differs in having the start of a sentence for a question."""
+    context = _text(item["question_stem"]) if "question_stem" in item else _question(item["question"])
+    labels = [_text(label) for label in _listed(item, "choices.label")]
+    return _asked(context, _listed(item, "choices.text"), _position(item, "answerKey", labels))
+
+
+def _piqa(item: Fields) -> Question:
+    return _asked(_question(item["goal"]), [item["sol1"], item["sol2"]], _index(item, "label", 2))
+
+
+def _winogrande(item: Fields) -> Question:
+    before, blank, after = _text(item["sentence"]).partition("_")
+    if not blank:
+        raise RecordError("its `sentence` has no _ for the options to fill.")
+    choices = [Choice(before + _text(item[option]), f" {after.strip()}") for option in ("option1", "option2")]
+    return Question(choices, _position(item, "answer", ["1", "2"]))
+
+
+def _mmlu(item: Fields) -> Question:
+    answers = _listed(item, "choices")
+    is_letter = item["answer"] in ("A", "B", "C", "D")
+    gold = _position(item, "answer", "ABCD"[: len(answers)]) if is_letter else _index(item, "answer", len(answers))
+    subject = _text(item.get("subject") or "").replace("_", " ")
+    heading = f"The following are questions (with answers) about {subject}.\n\n" if subject else ""
+    return _asked(_question(_text(item["question"]).strip()), answers, gold, heading)
+
+
+def _siqa(item: Fields) -> Question:
+    context = f"Q: {_text(item['context'])} {_text(item['question'])}\nA:"
+    return _asked(context, [item[f"answer{letter}"] for letter in "ABC"], _position(item, "label", ["1", "2", "3"]))
+
+
+def _boolq(item: Fields) -> Question:
+    gold = _position(item, "answer", ["false", "true"]) if "answer" in item else _index(item, "label", 2)
+    return _asked(f"{_text(item['passage'])}\n{_question(_text(item['question']) + '?')}", ["no", "yes"], gold)
+
+
+def _lambada(item: Fields) -> Question:
+    if item.keys() - {"text", "domain", "id"}:  # It may be a classifier's data, or a corpus.
+        raise _unknown_layout(item)
+    context, _, last_word = _text(item["text"]).rpartition(" ")
+    return _asked(context, [last_word], 0)
+
+
+# A record has the first layout whose fields it has. A table's unused cells are null, so the first field must not be.
+_LAYOUTS: dict[tuple[str, ...], Callable[[Fields], Question]] = {
+    ("choices", "query"): _multiple_choice,
+    ("sentence_good", "sentence_bad"): _minimal_pair,
+    ("answer", "query"): _cloze,
+    ("context_options", "continuation"): _several_contexts,
+    ("context", "continuation"): lambda item: Question([_joined(item["context"], item["continuation"])], 0),
+    ("endings", "activity_label", "ctx_a", "ctx_b", "label"): _hellaswag,
+    ("question", "choices", "answerKey"): _arc,
+    ("question_stem", "choices", "answerKey"): _arc,
+    ("goal", "sol1", "sol2", "label"): _piqa,
+    ("sentence", "option1", "option2", "answer"): _winogrande,
+    ("question", "choices", "answer"): _mmlu,
+    ("question", "context", "answerA", "answerB", "answerC", "label"): _siqa,
+    ("passage", "question", "answer"): _boolq,
+    ("passage", "question", "label"): _boolq,
+    ("text",): _lambada,
+}
+_FIELDS = tuple(dict.fromkeys(["query", "gold", *itertools.chain(*_LAYOUTS)]))
+
+
+def _unknown_layout(item: Fields) -> RecordError:
+    return RecordError(
+        f"it has the fields {list(item)[:20]}, and an item needs `query`, `choices` and `gold`; `query` and `answer`; "
+        "`context_options`, `continuation` and `gold`; `sentence_good` and `sentence_bad`; or the published columns "
+        "of HellaSwag, ARC, PIQA, WinoGrande, MMLU, OpenBookQA, CommonsenseQA, SIQA, BoolQ or LAMBADA."
+    )
+
+
+def _joined(query: Any, answer: Any) -> Choice:
+    """One space joins the two, whichever has spaces there. A line break or a tab at the join is left as it is.
+
+    >>> _joined("Answer:  ", " fish"), _joined("Answer:\\n", "fish")
+    (Choice(context='Answer:', continuation=' fish'), Choice(context='Answer:\\n', continuation='fish'))
+    """
+    context = "" if query is None else _text(query).rstrip(" ")
+    continuation = _text(answer).lstrip(" ")
+    if not context:  # The answer opens the text, as a document would.
+        return Choice("", continuation)
+    if context[-1].isspace() or continuation[:1].isspace():
+        return Choice(_text(query), _text(answer))
+    return Choice(context, f" {continuation}")
+
+
+def _question(text: Any) -> str:
+    return f"Question: {_text(text)}\nAnswer:"
+
+
+def _text(value: Any) -> str:
+    if value is None or isinstance(value, list | tuple | Mapping):
+        raise RecordError(f"{value!r:.60} is not text.")
+    return as_text(value)
+
+
+def _listed(item: Fields, path: str) -> list[Any]:
+    values = follow(item, path)
+    if isinstance(values, str):  # A table can hold a list only as JSON text.
+        try:
+            values = json.loads(values)
+        except (ValueError, RecursionError):
+            raise RecordError(f'`{path}` is {values!r:.60}. Write a JSON list, such as ["yes", "no"].') from None
+    if not isinstance(values, list | tuple | np.ndarray) or not len(values):
+        raise RecordError(f"`{path}` is {values!r:.60}, and must be a list of texts.")
+    return list(values)
+
+
+def _index(item: Fields, name: str, count: int) -> int:
+    return _position(item, name, [str(index) for index in range(count)], f"the right choice's index, 0 to {count - 1}")
+
+
+def _position(item: Fields, name: str, labels: Sequence[str], wanted: str = "") -> int:
+    """Which of the labels the field holds."""
+    label = "" if item.get(name) is None else as_text(item[name]).strip().lower()
+    labels = [each.lower() for each in labels]
+    if label in labels:
+        return labels.index(label)
+    error = _NoAnswer if label in ("", "-1") else RecordError
+    raise error(f"`{name}` is {item.get(name)!r:.60}, and must be {wanted or f'one of {labels}'}.")
+
+
+# Reading, and shots.
 
 
 @dataclass(frozen=True)
 class Item:
-    """A cloze has one choice. A minimal pair has two, and an empty query."""
-
     id: str | int
     group: str
-    query: str
-    choices: tuple[str, ...]
-    gold: int
-    place: str
-    record: Mapping[str, Any] = field(repr=False)
+    question: Question
+    record: Record = field(repr=False)
+    shots: str = ""
 
-    def continuation(self, choice: int) -> str:
-        """What follows the query. Without a query the choice opens the text, as a document would."""
-        return (" " if self.query else "") + self.choices[choice]
+    def prompts(self) -> list[Choice]:
+        """The choices as the model sees them, after the heading and the shots."""
+        before = self.question.heading + self.shots
+        return [Choice(before + context, continuation) for context, continuation in self.question.choices]
 
 
 @dataclass(frozen=True)
 class Task:
     name: str
     items: list[Item] = field(repr=False)
-
-    @property
-    def digest(self) -> str:
-        """A hash of the items and their metadata, which survives moving the source."""
-        content = [[item.id, dict(item.record)] for item in self.items]
-        return hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest()[:32]
+    digest: str  # Of the items, their metadata and their prompts. It survives moving the source.
 
 
-def read_task(name: str, source: Source, max_items: int | None = None) -> Task:
+def read_task(
+    name: str,
+    source: Source | pd.DataFrame,
+    max_items: int | None = None,
+    *,
+    shots: int = 0,
+    shots_from: Source | pd.DataFrame | None = None,
+    seed: int = 0,
+) -> Task:
     """`max_items` are spaced evenly over the source, because benchmarks are often sorted by subject."""
-    items = []
-    for number, record in enumerate(read_records(source, split="test", expected=_FIELDS)):
-        if isinstance(record, BadRecord):
-            raise MetalmError(f"{record.place}: {record.cause}\nFix or remove this item of the task {name!r}.")
-        try:
-            items.append(_item(record.fields, number, record.place))
-        except RecordError as error:
-            raise MetalmError(f"{record.place}: {error}\nFix or remove this item of the task {name!r}.") from None
-    if not items:
-        raise MetalmError(f"The task {name!r} has no items. Check its source.")
+    require_at_least("shots", shots, 0)
+    items = _read_items(name, source)
     if max_items is not None:
         require_at_least("max_items", max_items, 1)
         count = min(max_items, len(items))
         items = [items[index] for index in np.arange(count) * len(items) // count]
-    return Task(name, items)
+    examples = items if shots_from is None else _read_items(name, shots_from)
+    examples = [examples[index] for index in np.random.default_rng(seed).permutation(len(examples))]
+
+    # Where all items have one context, such as an instruction, their choices are the question.
+    contexts = {choice.context for item in items + examples for choice in item.question.choices}
+
+    def wording(item: Item) -> frozenset[str]:
+        texts = (context if context and len(contexts) > 1 else answer for context, answer in item.question.choices)
+        return frozenset(" ".join(text.casefold().split()) for text in texts)
+
+    with_shots = _with_shots(name, items, examples, shots, wording)
+    content: list[Any] = [[item.id, dict(item.record.fields)] for item in items]
+    if not _has_format_2_prompts(with_shots, _with_shots(name, items, examples, shots, lambda item: {_key(item)})):
+        content.append([item.prompts() for item in with_shots])
+    return Task(name, with_shots, hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest()[:32])
 
 
-def _item(record: Mapping[str, Any], number: int, place: str) -> Item:
-    if record.get("choices") is not None and "query" in record:
-        choices = _listed(record["choices"])
-        gold = _gold(record.get("gold"), choices)
-    elif record.get("sentence_good") is not None and "sentence_bad" in record:
-        choices = [record["sentence_good"], record["sentence_bad"]]
-        gold = 0
-    elif "answer" in record and "query" in record:
-        for name in _OTHER_CHOICES:
-            if record.get(name) is not None:
-                raise RecordError(f"it has `{name}`. Name the list `choices`, and the right one's index `gold`.")
-        choices = [record["answer"]]
-        gold = 0
-    else:
-        raise RecordError(f"it has the fields {list(record)[:20]}, and an item needs {_LAYOUTS}.")
-    query = "" if record.get("query") is None else _text("query", record["query"])
-    texts = tuple(_text("choice", choice) for choice in choices)
-    if query:  # The two are joined by a space, which the file may have on either side.
-        query = query.removesuffix(" ")
-        texts = tuple(text.removeprefix(" ") for text in texts)
-    if not all(text.strip() for text in texts):
-        raise RecordError("one of its choices is empty.")
-    group = next((record[name] for name in _GROUP_FIELDS if record.get(name) is not None), "")
-    return Item(record_id(record, number), as_text(group), query, texts, gold, place, record)
-
-
-def record_id(record: Mapping[str, Any], number: int) -> str | int:
-    """Its `id`, or else its place from 0. Numbers stay numbers, or a join would find nothing."""
-    given = number if record.get("id") is None else record["id"]
-    return given if type(given) is int and abs(given) < 2**63 else as_text(given)
-
-
-def _text(role: str, value: Any) -> str:
-    if value is None or isinstance(value, list | tuple | Mapping):
-        raise RecordError(f"the {role} {value!r:.60} is not text.")
-    return as_text(value)
-
-
-def _listed(choices: Any) -> list[Any]:
-    if isinstance(choices, str):  # A table can hold a list only as JSON text.
+def _read_items(name: str, source: Source | pd.DataFrame, split: str = "test") -> list[Item]:
+    """Of a source with splits, the test split is read. If that has no answers, the validation split is."""
+    items: list[Item] = []
+    for number, record in enumerate(good_records(source, _FIELDS, split)):
         try:
-            choices = json.loads(choices)
-        except (ValueError, RecursionError):
-            raise RecordError(f'`choices` is {choices!r:.60}. Write a JSON list, such as ["yes", "no"].') from None
-    if not isinstance(choices, list | tuple | np.ndarray) or not len(choices):
-        raise RecordError(f"`choices` is {choices!r:.60}, and must be a list of texts.")
-    return list(choices)
+            items.append(_item(record, number))
+        except RecordError as error:
+            if isinstance(error, _NoAnswer) and split == "test" and not items:
+                return _read_items(name, source, "validation")
+            remedy = "Give a split that has the answers, or fix" if isinstance(error, _NoAnswer) else "Fix or remove"
+            raise MetalmError(f"{record.place}: {error}\n{remedy} this item of the task {name!r}.") from None
+    if not items:
+        raise MetalmError(f"The task {name!r} has no items. Check its source.")
+    return items
 
 
-def _gold(gold: Any, choices: list[Any]) -> int:
-    if gold is None and len(choices) == 1:
-        return 0
-    indices = {str(index): index for index in range(len(choices))}
-    written = as_text(gold).strip()
-    if written not in indices:
-        raise RecordError(f"`gold` is {gold!r:.60}, and must be the right choice's index, 0 to {len(choices) - 1}.")
-    return indices[written]
+def _item(record: Record, number: int) -> Item:
+    fields = record.fields
+    for names, layout in _LAYOUTS.items():
+        if fields.get(names[0]) is not None and all(name in fields for name in names):
+            question = layout(fields)
+            break
+    else:
+        raise _unknown_layout(fields)
+    if not all(choice.continuation.strip() for choice in question.choices):
+        raise RecordError("one of its choices is empty.")
+    group = next((fields[name] for name in ("group", "UID", "subject") if fields.get(name) is not None), "")
+    return Item(record_id(fields, number), as_text(group), question, record)
 
 
-_SHOT_SEPARATOR = "\n\n"
-_ITEMS_ENCODED_AT_ONCE = 1024
+def _with_shots(
+    name: str, items: list[Item], examples: list[Item], shots: int, wording: Callable[[Item], Set[Hashable]]
+) -> list[Item]:
+    """Give each item the first examples that share no wording with it, preferring those under its own heading.
+
+    Most items thus get the same shots, which are then computed once.
+    """
+    if not shots:
+        return items
+    distinct: dict[Hashable, Item] = {}
+    for example in examples:
+        distinct.setdefault(_key(example), example)
+    pools = {
+        heading: sorted(distinct.values(), key=lambda example: example.question.heading != heading)
+        for heading in {item.question.heading for item in items}
+    }
+    with_shots = []
+    for item in items:
+        asked = wording(item)
+        others = (example.question for example in pools[item.question.heading] if asked.isdisjoint(wording(example)))
+        solved = ["".join(other.choices[other.gold]) + "\n\n" for other in itertools.islice(others, shots)]
+        if len(solved) < shots:
+            raise MetalmError(
+                f"shots is {shots}, and the task {name!r} has only {len(solved)} other examples. Lower it."
+            )
+        with_shots.append(dataclasses.replace(item, shots="".join(solved)))
+    return with_shots
+
+
+def _key(item: Item) -> Hashable:
+    return frozenset(item.question.choices)
+
+
+def _has_format_2_prompts(items: list[Item], with_format_2_shots: list[Item]) -> bool:
+    """Whether a result that format 2 stored, under a digest of the records alone, is a result for these prompts.
+
+    It put a space after every query, and kept only exact copies of an item out of its shots.
+    """
+    for item, earlier in zip(items, with_format_2_shots, strict=True):
+        fields = item.record.fields
+        query = "" if fields.get("query") is None else as_text(fields["query"])
+        answers = [fields.get("answer"), fields.get("sentence_good"), fields.get("sentence_bad")]
+        if "query" in fields and fields.get("choices") is not None:
+            answers = _listed(fields, "choices")
+        written = {Choice(query, (" " if query else "") + as_text(answer)) for answer in answers}
+        if item.shots != earlier.shots or not written.issuperset(item.question.choices):
+            return False
+    return True
+
+
+# Answering.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,6 +356,13 @@ class Answers:
     cut: np.ndarray  # The start of the query, or of the shots, did not fit.
     prefixed: np.ndarray  # The item had a metadata prefix.
 
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Any]) -> "Answers":
+        return cls(**{**arrays, "ids": arrays["ids"].tolist(), "groups": arrays["groups"].tolist()})
+
+    def to_arrays(self) -> dict[str, Any]:
+        return dict(vars(self))
+
     def figures(self, items: np.ndarray | slice = slice(None)) -> dict[str, Any]:
         choices = self.choices[items]
         return {
@@ -160,125 +374,47 @@ class Answers:
         }
 
 
-class _EncodedChoice(NamedTuple):
-    item_number: int
-    tokens: np.ndarray  # The context, then the choice.
-    targets: int  # How many of the last tokens are scored.
+def few_shot_contexts(task: Task, examples: Task, shots: int) -> list[Item]:
+    """The items of a task that was read without shots, with them."""
+    items = read_task(task.name, [item.record.fields for item in task.items], shots=shots).items
+    return [dataclasses.replace(item, shots=other.shots) for item, other in zip(task.items, items, strict=True)]
 
 
-def answer_with(
-    scorer: Scorer,
-    task: Task,
-    *,
-    shots: int = 0,
-    metadata: Mapping[str, Any] | None = None,
-    examples: Task | None = None,
-    seed: int = 0,
-) -> Answers:
-    """The shots are drawn from `examples`, or else from the task's other items.
-
-    `metadata` replaces each item's own, so `{}` gives no prefix.
-    """
-    items = task.items
-    contexts = few_shot_contexts(task, examples or task, shots, seed)
-    openings = [
-        scorer.own_opening(item.record, item.place) if metadata is None else scorer.opening(metadata) for item in items
-    ]
-    requests: list[Request] = []
-    cut = np.zeros(len(items), bool)
-    for number, text, targets in _encoded_choices(scorer, items, contexts):
+def answer_with(scorer: Scorer, task: Task, metadata: Mapping[str, Any] | None = None, shots: int = 0) -> Answers:
+    """`metadata` replaces each item's own, so `{}` gives no prefix."""
+    items = few_shot_contexts(task, task, shots) if shots else task.items
+    requests = []
+    sizes, truncated, prefixed = [], [], []
+    for item in items:
+        opening = scorer.record_opening(item.record) if metadata is None else scorer.opening(metadata)
+        encoded = scorer.encode_choices(item.prompts())
         try:
-            requests.append(scorer.request(openings[number], text, targets))
+            requests += [scorer.request(opening, choice.tokens, choice.targets) for choice in encoded]
         except RecordError as error:
-            raise MetalmError(
-                f"{items[number].place}: {error}\nRaise seq_len, or remove this item of the task {task.name!r}."
-            ) from None
-        cut[number] |= len(requests[-1].tokens) < len(openings[number]) + len(text)
-    found = scorer.likelihoods(requests)
+            raise MetalmError(f"{item.record.place}, in the task {task.name!r}: {error}") from None
+        sizes.append(encoded[item.question.gold].target_bytes)
+        truncated.append(any(scorer.truncates(opening, choice.tokens) for choice in encoded))
+        prefixed.append(len(opening) > 1)
+    likelihoods = scorer.likelihoods(requests)
 
-    choices = np.array([len(item.choices) for item in items])
-    starts = choices.cumsum() - choices
-    right = starts + [item.gold for item in items]
-    characters = [len(choice) for item in items for choice in item.choices]
-    likeliest, tied = _lowest(found.nats, starts, choices)
-    likeliest_norm, _ = _lowest(found.nats / characters, starts, choices)
-    scored = [_scored_text(item, context) for item, context in zip(items, contexts, strict=True)]
+    # Tables of [items, choices], in which the choices that an item lacks have an infinite loss.
+    counts = np.array([len(item.question.choices) for item in items])
+    exists = np.arange(counts.max()) < counts[:, None]
+    nats = np.full(exists.shape, np.inf)
+    nats[exists] = likelihoods.nats
+    characters = np.ones(exists.shape)
+    characters[exists] = [len(answer.removeprefix(" ")) for item in items for _, answer in item.question.choices]
+    gold = np.array([item.question.gold for item in items])
+    right = counts.cumsum() - counts + gold
     return Answers(
         ids=[item.id for item in items],
         groups=[item.group for item in items],
-        correct=np.where(choices > 1, likeliest == right, found.greedy[right]),
-        correct_norm=np.where(choices > 1, likeliest_norm == right, found.greedy[right]),
-        nats=found.nats[right],
-        bytes=np.array([len(text.encode()) for text in scored]),
-        choices=choices,
-        tied=tied,
-        cut=cut,
-        prefixed=np.array([len(opening) > 1 for opening in openings]),
+        correct=np.where(counts > 1, nats.argmin(axis=1) == gold, likelihoods.greedy[right]),
+        correct_norm=np.where(counts > 1, (nats / characters).argmin(axis=1) == gold, likelihoods.greedy[right]),
+        nats=likelihoods.nats[right],
+        bytes=np.array(sizes),
+        choices=counts,
+        tied=(nats == nats.min(axis=1, keepdims=True)).sum(axis=1) > 1,
+        cut=np.array(truncated),
+        prefixed=np.array(prefixed),
     )
-
-
-def few_shot_contexts(task: Task, examples: Task, shots: int, seed: int = 0) -> list[str]:
-    """Every item gets the same shots, so that items can share their computation. None is shown its own answer."""
-    require_at_least("shots", shots, 0)
-    if not shots:
-        return [item.query for item in task.items]
-    order = np.random.default_rng(seed).permutation(len(examples.items))
-    drawn: dict[Any, str] = {}
-    for example in (examples.items[index] for index in order):
-        drawn.setdefault(_question(example), example.query + example.continuation(example.gold) + _SHOT_SEPARATOR)
-        if len(drawn) > shots:  # The spare one is for an item that is itself among the shots.
-            break
-    contexts = []
-    for item in task.items:
-        others = [text for question, text in drawn.items() if question != _question(item)]
-        if len(others) < shots:
-            raise MetalmError(
-                f"shots is {shots}, and the task {task.name!r} has only {len(others)} other examples. Lower it."
-            )
-        contexts.append("".join(others[:shots]) + item.query)
-    return contexts
-
-
-def _question(item: Item) -> Any:
-    return item.query, frozenset(item.choices)
-
-
-def _scored_text(item: Item, context: str) -> str:
-    trailing_whitespace = context[len(context.rstrip()) :]
-    return trailing_whitespace + item.continuation(item.gold)
-
-
-def _encoded_choices(scorer: Scorer, items: list[Item], contexts: list[str]) -> Iterator[_EncodedChoice]:
-    """Each choice of each item, in order.
-
-    The text is tokenised in one piece, as in training. Whitespace that ends a context belongs to the next token.
-    """
-    for first in range(0, len(items), _ITEMS_ENCODED_AT_ONCE):
-        numbers = range(first, min(first + _ITEMS_ENCODED_AT_ONCE, len(items)))
-        texts = [
-            contexts[number] + items[number].continuation(choice)
-            for number in numbers
-            for choice in range(len(items[number].choices))
-        ]
-        wholes = iter(scorer.encode(texts))
-        encoded_contexts = scorer.encode([contexts[number].rstrip() for number in numbers])
-        for number, context in zip(numbers, encoded_contexts, strict=True):
-            for choice in items[number].choices:
-                whole = next(wholes)
-                targets = len(whole) - common_length(context, whole)
-                if not targets:
-                    raise MetalmError(f"{items[number].place}: the choice {choice!r} has no tokens. Fix the item.")
-                yield _EncodedChoice(number, whole, targets)
-
-
-def _lowest(values: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each run of values, the index of its first lowest, and whether there are several.
-
-    >>> _lowest(np.array([2.0, 1.0, 3.0, 3.0]), np.array([0, 2]), np.array([2, 2]))
-    (array([1, 2]), array([False,  True]))
-    """
-    is_lowest = values == np.repeat(np.minimum.reduceat(values, starts), counts)
-    indices = np.flatnonzero(is_lowest)
-    first_lowest = indices[indices.searchsorted(starts)]
-    lowest_counts = np.add.reduceat(is_lowest.astype(np.int64), starts)
-    return first_lowest, lowest_counts > 1

@@ -83,12 +83,12 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
 
 def plan_batches(requests: Sequence[Request], layout: Layout) -> list[PlannedBatch]:
     """The longest rows come first, so that a lack of memory shows at once."""
-    trees_by_kind = defaultdict(list)
+    trees_by_shape = defaultdict(list)
     for tree in _grow_trees(requests, layout):
         branches = len(tree.requests) > 1
-        trees_by_kind[tree.row_length, branches].append(tree)
+        trees_by_shape[tree.row_length, branches].append(tree)
     batches = []
-    for (row_length, branches), trees in sorted(trees_by_kind.items(), reverse=True):
+    for (row_length, branches), trees in sorted(trees_by_shape.items(), reverse=True):
         rows = _fill_rows(trees, row_length) if layout.packs else [[tree] for tree in trees]
         batch_size = max(1, layout.batch_tokens // row_length) * layout.devices
         if layout.fixed_shapes:
@@ -154,7 +154,7 @@ def collate(
                 labels[row, scored_columns] = tokens[first_target:]
                 members.append(index)
                 places.append(scored_columns + row * planned.row_length)
-    counts = [len(own) for own in places]
+    counts = list(map(len, places))
     targets = Targets(np.repeat(np.array(members, np.int64), counts), np.concatenate([no_columns, *places]))
     if planned.branches:
         return BranchingBatch(*map(torch.from_numpy, (input_ids, position_ids, branch_ends, labels))), targets

@@ -18,7 +18,7 @@ CORRECTED_RECIPES = {("v1", "bigscience")}
 REMOVED_RECIPES = {"conditions"}  # CHANGELOG.md has the upgrade step.
 # None now stands for the released default, so that a value which was given can be told from it. For
 # `add_characters` it is a new default, with an upgrade step.
-DEFAULT_TO_NONE = {"learning_rate", "weight_decay", "betas", "add_characters"}
+DEFAULT_TO_NONE = {"learning_rate", "weight_decay", "betas", "add_characters", "batch_tokens"}
 
 
 @pytest.mark.parametrize("version", RELEASES)

@@ -1,3 +1,4 @@
+import datetime
 import json
 import signal
 from pathlib import Path
@@ -57,6 +58,16 @@ def test_long_records_with_tags_get_the_loss_of_validation(module, metadata, con
     held = data_module(None, ["title", "url", "html"], {"condition": condition}, validation=records, seq_len=48)
     (logged,) = trainer().validate(module, held, verbose=False)
     assert frame["nll"].sum() / frame["tokens"].sum() == pytest.approx(logged["val/loss"], rel=1e-5)
+
+
+def test_a_data_frame_is_scored_as_its_records_are_and_keeps_its_index(gpt2, tmp_path):
+    module = metalm.CausalLM(gpt2)
+    module.prepare(data_module(None, ["title", "timestamp", "html"], seq_len=96).describe())
+    first = RECORDS[0] | {"timestamp": datetime.datetime(2021, 4, 3, 8), "metadata": [span("html", 0, 3, "b")]}
+    records = [first, *RECORDS[1:]]
+    pd.DataFrame(records, index=list("wxyz")).to_parquet(tmp_path / "records.parquet")
+    frame = metalm.score(module, pd.read_parquet(tmp_path / "records.parquet"))  # It has NaT, NaN and arrays.
+    pd.testing.assert_frame_equal(frame, metalm.score(module, records).set_axis(list("wxyz")))
 
 
 def test_no_text_gives_zeros_and_a_mistake_is_named(module):

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import math
 
@@ -7,6 +8,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 import metalm
 from lightning_modules.attention.packed import BranchingBatch, sees_ancestors
@@ -184,9 +187,9 @@ def test_tables_give_the_same_items(tmp_path):
     frame.to_parquet(tmp_path / "quiz.parquet")
     frame.assign(choices=frame["choices"].map(json.dumps)).to_csv(tmp_path / "quiz.csv", index=False)
     with_arrays = pd.read_parquet(tmp_path / "quiz.parquet").to_dict("records")
-    expected = [(item["id"], item["query"], tuple(item["choices"]), item["gold"]) for item in ITEMS]
-    for source in (with_arrays, tmp_path / "quiz.parquet", tmp_path / "quiz.csv"):
-        assert [(item.id, item.query, item.choices, item.gold) for item in read_task("", source).items] == expected
+    expected = [(item["id"], [(item["query"], f" {text}") for text in item["choices"]], item["gold"]) for item in ITEMS]
+    for source in (frame, with_arrays, tmp_path / "quiz.parquet", tmp_path / "quiz.csv"):
+        assert [(item.id, item.prompts(), item.question.gold) for item in read_task("", source).items] == expected
 
 
 def test_max_items_are_spread_over_the_source():
@@ -217,8 +220,97 @@ def test_other_benchmarks_layouts_are_not_scored_as_something_else():
         read_task("quiz", [{"query": "the ferry", "options": ["left", "salt"], "answer": 0}])
 
 
-@pytest.mark.parametrize("query", ["the ferry", "the ferry "])
-@pytest.mark.parametrize("choice", ["left", " left"])
+@pytest.mark.parametrize("query", ["the ferry", "the ferry ", "the ferry   "])
+@pytest.mark.parametrize("choice", ["left", " left", "  left"])
 def test_one_space_joins_a_query_and_a_choice(query, choice):
-    (item,) = read_task("quiz", [{"query": query, "choices": [choice, "salt"], "gold": 0}]).items
-    assert (item.query, item.continuation(0)) == ("the ferry", " left")
+    records = [
+        {"query": query, "choices": [choice, "salt"], "gold": 0},
+        {"query": query, "answer": choice},
+        {"context": query, "continuation": choice},
+        {"context_options": [query, "salt"], "continuation": choice, "gold": 0},
+    ]
+    assert {item.prompts()[0] for item in read_task("quiz", records).items} == {("the ferry", " left")}
+
+
+@pytest.mark.parametrize(
+    ("query", "answer"), [("Answer:\n", "fish"), ("if salt:\n", "    row()"), ("Answer:", "\tfish")]
+)
+def test_a_line_break_or_a_tab_at_the_join_gets_no_space(query, answer):
+    (item,) = read_task("quiz", [{"query": query, "answer": answer}]).items
+    assert item.prompts() == [(query, answer)]
+
+
+def test_several_contexts_are_judged_by_the_loss_of_their_one_continuation(gpt2):
+    contexts = ["the ferry left", "gulls circled over the salt"]
+    losses = [nats(gpt2, context, " marsh at dawn") for context in contexts]
+    items = [{"context_options": contexts, "continuation": "marsh at dawn", "gold": gold} for gold in (0, 1)]
+    results = metalm.evaluate(gpt2, {"quiz": items}).items
+    assert results["nll"].tolist() == pytest.approx(losses, rel=1e-5)
+    assert results["correct"].tolist() == results["correct_norm"].tolist() == [loss == min(losses) for loss in losses]
+    assert results["bytes"].tolist() == [14, 14]
+
+
+@pytest.fixture(scope="module")
+def spanning(tmp_path_factory):
+    """A model whose tokenizer has the token ": C", and a function that gives the loss of its last tokens."""
+    pieces = ["<s>", "Q", ":", " ", "A", "C", " A", " C", ": C"]
+    backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [(" ", "A"), (" ", "C"), (":", " C")]))
+    backend.decoder = decoders.Fuse()
+    folder = tiny.save_causal_lm(tmp_path_factory.mktemp("spanning"), "llama", initializer_range=0.3)
+    PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="<s>").save_pretrained(folder)
+
+    def loss(context, targets):
+        return float(token_losses(folder, list(map(pieces.index, ["<s>", *context, *targets])))[-len(targets) :].sum())
+
+    return folder, loss
+
+
+def test_if_a_token_spans_the_join_every_choice_pays_for_the_same_text(spanning):
+    folder, loss = spanning
+    items = [{"query": "Q:", "choices": ["A", "C"], "gold": gold} for gold in (0, 1)]
+    items += [{"context_options": ["Q:", "QA"], "continuation": "C", "gold": gold} for gold in (0, 1)]
+    results = metalm.evaluate(folder, {"quiz": items}).items
+    expected = [loss("Q", [":", " A"]), loss("Q", [": C"]), loss("Q:", [" C"]), loss("QA", [" C"])]
+    assert results["nll"].tolist() == pytest.approx(expected, rel=1e-5)
+    assert results["bytes"].tolist() == [3, 3, 2, 2]
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.sampled_from([str, str.upper]), st.integers(0, 2))), st.integers(0, 9))
+def test_no_wording_of_an_items_question_is_among_its_shots(variants, seed):
+    variants = [*((number, str, 0) for number in range(6)), *variants]
+    records = [
+        {"query": case(f"question {number}?"), "choices": ["yes", f"wrong {wrong}"], "gold": 0}
+        for number, case, wrong in variants
+    ]
+    for shots_from in (None, records):
+        items = read_task("quiz", records, shots=3, shots_from=shots_from, seed=seed).items
+        for item, (number, _, _) in zip(items, variants, strict=True):
+            context = item.prompts()[0].context.lower()
+            assert (context.count(f"question {number}?"), context.count("? yes\n\n")) == (1, 3)
+
+
+@pytest.mark.parametrize("query", ["", "Which is right?"])
+def test_where_the_query_asks_nothing_the_shots_share_no_choice_with_the_item(query):
+    pairs = [["gulls", "salt"], ["gulls", "marsh"], ["ferry", "ledger"]]
+    items = read_task("quiz", [{"query": query, "choices": pair, "gold": 0} for pair in pairs], shots=1).items
+    assert [item.shots.split()[-1] for item in items] == ["ferry", "ferry", "gulls"]
+
+
+def test_the_digest_of_an_earlier_release_holds_only_for_the_prompts_that_it_wrote():
+    def is_reused(records, shots=0):
+        content = json.dumps([[record.get("id", number), record] for number, record in enumerate(records)])
+        return read_task("quiz", records, shots=shots).digest == hashlib.sha256(content.encode()).hexdigest()[:32]
+
+    others = [{"query": "the", "answer": "ferry"}, {"sentence_good": "it left", "sentence_bad": "left it"}]
+    assert is_reused([*ITEMS, *others]) and is_reused(ITEMS, shots=2)
+    for spaced in ({"query": "while "}, {"query": "while\n"}, {"choices": [" at dawn", "Oban"]}):
+        assert not is_reused([*ITEMS[:4], ITEMS[4] | spaced])
+    asked_twice = [*ITEMS, ITEMS[0] | {"choices": ["dawn", "noon"]}]
+    assert is_reused(asked_twice) and not is_reused(asked_twice, shots=4)
+
+
+def test_the_weights_leave_the_device_once_however_many_tasks_there_are(gpt2, monkeypatch):
+    moves = []
+    monkeypatch.setattr(metalm.CausalLM, "cpu", lambda module: moves.append(module))
+    metalm.evaluate(gpt2, {"one": ITEMS, "two": ITEMS})
+    assert len(moves) == 1
