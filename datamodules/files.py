@@ -1,8 +1,12 @@
-"""Reach a disk or a bucket, write a file there whole or not at all, and lock it."""
+"""Files on a disk or in a bucket: saying what is wrong with the place, writing a file whole, and locking one.
+
+Nothing here uses the file system's own locks. On a cluster those may hold on one node only, or fail, and a bucket has
+none. A process shows that it is alive by its id on the same machine, and by a heartbeat on any other.
+"""
 
 import contextlib
 import errno
-import fcntl
+import hashlib
 import json
 import os
 import posixpath
@@ -12,7 +16,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,48 +28,12 @@ from fsspec.implementations.local import LocalFileSystem
 from datamodules.errors import MetalmError, log
 
 PARTIAL = ".partial"
-
-
-@contextlib.contextmanager
-def atomic_write(
-    path: str | Path, filesystem: AbstractFileSystem | None = None, partial: str | None = None
-) -> Iterator[str]:
-    """Give a temporary path to write, and rename it to `path` if the block ends without an error.
-
-    A caller that holds a lock may name the `partial` path, so that its next attempt finds what a killed one left.
-    """
-    filesystem = filesystem or LocalFileSystem()
-    is_local = isinstance(filesystem, LocalFileSystem)
-    partial = partial or f"{path}.{uuid.uuid4().hex[:8]}{PARTIAL}"
-    folder = os.path.dirname(path) or "."
-    filesystem.makedirs(folder, exist_ok=True)
-    try:
-        yield partial
-        if is_local:
-            # Otherwise a crash could leave the new name over blocks that were never written.
-            for written in [*Path(partial).glob("*"), Path(partial)]:
-                _sync(written)
-            os.replace(partial, path)
-            with contextlib.suppress(OSError):
-                _sync(folder)  # The new name reaches the disk before the caller deletes anything older.
-        else:
-            filesystem.mv(partial, path)
-    finally:
-        remove = shutil.rmtree if is_local and os.path.isdir(partial) else filesystem.rm_file
-        with contextlib.suppress(OSError):
-            remove(partial)
-
-
-def _sync(path: str | Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts cannot sync a folder.
-            raise
-    finally:
-        os.close(descriptor)
-
+_WITH_FOLDERS = ("file", "sftp", "ftp", "smb", "hdfs", "webhdfs")
+_LOCK_VERSION = 1
+_BEAT_SECONDS = 10
+_MISSED_BEATS = 3
+_ABANDONED_SECONDS = 3600  # Far more than machines' clocks differ by.
+_held: set[tuple[str, int]] = set()  # Each lock of this process, with the thread that holds it.
 
 # tokenizers and safetensors are written in Rust, and raise their own types.
 _RUST_ERROR = re.compile(r"\(os error (\d+)\)")
@@ -78,10 +46,10 @@ _REMEDIES = {
 }
 
 
-def resolve_url(url: str) -> tuple[Any, str]:
+def resolve_url(url: str | Path, **options: Any) -> tuple[AbstractFileSystem, str]:
     """The file system of a path or a URL, and the path within it."""
     try:
-        return fsspec.core.url_to_fs(url)
+        return fsspec.core.url_to_fs(str(url), **options)
     except (ImportError, ValueError) as error:
         raise MetalmError(f"{url}: fsspec cannot open this kind of URL: {error}") from error
 
@@ -126,142 +94,144 @@ def explaining_disks(place: str, note: str = "") -> Iterator[None]:
         raise MetalmError(f"Cannot {action} {fault.filename or place}: {cause}.{note}\n{remedy}") from error
 
 
-FORMAT_VERSION = 1
-_BEAT_SECONDS = 20
-_MISSED_BEATS = 3
-_held: set[str] = set()
-
-
-class InUse(MetalmError):
-    """A live process holds the lock."""
+def make_folder(url: str | Path) -> None:
+    """A bucket has no folders. Asked for one, its client would try to create the bucket, which few credentials may."""
+    filesystem, path = resolve_url(url)
+    if filesystem.unstrip_protocol(path).partition(":")[0] in _WITH_FOLDERS:
+        filesystem.makedirs(path, exist_ok=True)
 
 
 @contextlib.contextmanager
-def locked(url: str, refusal: str) -> Iterator[None]:
-    """Keep a file or a folder to this process, or raise `InUse` with the `refusal`. It may take its own lock again."""
-    filesystem, place = resolve_url(url)
-    is_local = isinstance(filesystem, LocalFileSystem)
-    # Beside the place and not in it, so that a finished run stays as it is.
-    folder, name = posixpath.split(os.path.realpath(place) if is_local else place.rstrip("/"))
-    path = f"{folder}/.{name}.lock"
-    key = filesystem.unstrip_protocol(path)
-    if key in _held:
-        yield
-        return
-    lock = _system_lock(path, refusal) if is_local else _lease(filesystem, path, url, refusal)
-    with lock:
-        _held.add(key)
-        try:
-            yield
-        finally:
-            _held.remove(key)
+def atomic_write(path: str | Path, filesystem: Any = None, partial: str | None = None) -> Iterator[str]:
+    """Give a local path at which to write a file or a folder, and rename it to `path` if the block ends well.
 
-
-@contextlib.contextmanager
-def _system_lock(path: str, refusal: str) -> Iterator[None]:
-    descriptor = _open_and_lock(path, refusal)
-    try:
-        yield
-    finally:
-        if descriptor is not None:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-            os.close(descriptor)
-
-
-def _open_and_lock(path: str, refusal: str) -> int | None:
-    """The locked file's descriptor, or None if the file cannot be made.
-
-    That is no error: a finished run may be read from a read-only folder, and a write there fails with its own message.
+    A file replaces an earlier one. A folder gives way to one that is there, which another process has just finished.
     """
-    while True:
+    if filesystem is not None and not isinstance(filesystem, LocalFileSystem):
+        yield str(path)
+        return
+    folder = Path(path).parent
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = partial or str(_partial_path(Path(path)))
+    try:
+        yield partial
+        # Otherwise a crash could leave the new name over blocks that were never written.
+        for written in [*Path(partial).glob("*"), Path(partial)]:
+            _sync(written)
         try:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        except OSError:
-            return None
-        try:
-            # Not flock, which forked data workers inherit, and keep for seconds after their parent is killed.
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.replace(partial, path)
         except OSError as error:
-            if error.errno not in (errno.EACCES, errno.EAGAIN):
-                return descriptor  # The file system has no locks.
-            os.close(descriptor)
-            raise InUse(refusal) from None
-        # Its last holder may have removed the file between our opening and locking it.
-        with contextlib.suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(descriptor), os.stat(path)):
-                return descriptor
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+        with contextlib.suppress(OSError):
+            _sync(folder)  # The new name reaches the disk before the caller deletes anything older.
+    finally:
+        _remove(Path(partial))
+
+
+@contextlib.contextmanager
+def atomic_open(url: str | Path, **storage_options: Any) -> Iterator[IO[bytes]]:
+    """Write a file that appears under its name only when it is whole. A failure leaves what was there."""
+    filesystem, path = resolve_url(url, **storage_options)
+    if isinstance(filesystem, LocalFileSystem):
+        with atomic_write(path) as partial, open(partial, "wb") as file:
+            yield file
+        return
+    make_folder(posixpath.dirname(str(url)))
+    # An upload appears when it is committed. The transaction has an instance to itself, to take in no other writes.
+    uploader, _ = resolve_url(url, skip_instance_cache=True, **storage_options)
+    with uploader.transaction, uploader.open(path, "wb") as file:
+        yield file
+    filesystem.invalidate_cache()
+
+
+def write_file(url: str | Path, content: bytes) -> None:
+    """As `atomic_open`, but in one request to a bucket."""
+    filesystem, path = resolve_url(url)
+    if isinstance(filesystem, LocalFileSystem):
+        with atomic_open(path) as file:
+            file.write(content)
+    else:
+        make_folder(posixpath.dirname(str(url)))
+        filesystem.pipe_file(path, content)
+
+
+@contextlib.contextmanager
+def whole_file(url: str) -> Iterator[IO[bytes]]:
+    """Write a command's output, which may also be a pipe or a link. This clears what a killed attempt left."""
+    filesystem, path = resolve_url(url)
+    is_local = isinstance(filesystem, LocalFileSystem)
+    try:
+        if is_local and os.path.exists(path) and not os.path.isfile(path):
+            with open(path, "wb") as stream:
+                yield stream
+            return
+        with locked(url, f"Another process is writing {url}. Wait for it, or choose another output."):
+            if is_local:
+                path = os.path.realpath(path)
+                remove_abandoned(Path(path).parent)
+            with atomic_open(path if is_local else url) as stream:
+                yield stream
+    except OSError as error:
+        raise MetalmError(f"{url}: cannot be written: {error}. Free some space, or choose another output.") from error
+
+
+def discard(path: Path) -> None:
+    """Remove a folder so that no other process sees a part of it. One that another has just removed is no error."""
+    aside = _partial_path(path)
+    with contextlib.suppress(FileNotFoundError):
+        os.rename(path, aside)
+    _remove(aside)
+
+
+def _partial_path(path: Path) -> Path:
+    """It is hidden, so that what a killed process leaves is not read as part of a corpus."""
+    return path.with_name(f".{path.name[:48]}.{signed_name()}{PARTIAL}")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts cannot sync a folder.
+            raise
+    finally:
         os.close(descriptor)
 
 
-@contextlib.contextmanager
-def _lease(filesystem: Any, path: str, url: str, refusal: str) -> Iterator[None]:
-    """A bucket has no locks, so the holder shows that it is alive by a heartbeat: it keeps rewriting a file."""
-    done = threading.Event()
-
-    def keep_beating() -> None:
-        while not done.wait(_BEAT_SECONDS):
-            with contextlib.suppress(Exception):  # The next beat may get through.
-                _beat(filesystem, path)
-
-    with reaching(url):
-        if _has_live_holder(filesystem, path):
-            raise InUse(refusal)
-        try:
-            written = _beat(filesystem, path)
-        except PermissionError:
-            written = None
-        if written and _read(filesystem, path) != written:
-            raise InUse(refusal)
-    if written is None:  # As for a local folder that cannot be written.
-        yield
-        return
-    heartbeat = threading.Thread(target=keep_beating, daemon=True)
-    heartbeat.start()
-    try:
-        yield
-    finally:
-        done.set()
-        heartbeat.join()
-        with contextlib.suppress(Exception):  # A lease that is left behind expires without its heartbeat.
-            filesystem.rm_file(path)
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
-def _has_live_holder(filesystem: Any, path: str) -> bool:
-    holder = _read(filesystem, path)
-    if holder is None:
-        return False
-    if holder.get("host") == socket.gethostname():
-        return holder.get("started") == _start_time(holder["pid"])
-    # Machines' clocks may differ, so wait for the file to change instead of trusting its modification time.
-    log.info("Waiting up to a minute, to see whether the process on %s is still running.", holder.get("host"))
-    for _ in range(10 * _MISSED_BEATS):
-        time.sleep(_BEAT_SECONDS / 10)
-        now = _read(filesystem, path)
-        if now != holder:
-            return now is not None
-    return False
+def signed_name() -> str:
+    """A new name that says which process made it, for `remove_abandoned`."""
+    return f"{_machine()}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
 
 
-def _beat(filesystem: Any, path: str) -> dict[str, Any]:
-    record = {
-        "format_version": FORMAT_VERSION,
-        "host": socket.gethostname(),
-        "pid": os.getpid(),
-        "started": _start_time(os.getpid()),
-        "beat": uuid.uuid4().hex,
-    }
-    filesystem.pipe_file(path, json.dumps(record).encode())
-    return record
+def remove_abandoned(folder: Path, suffix: str = PARTIAL) -> None:
+    """Remove the files and folders with a `signed_name` whose process has died.
+
+    Those of other machines count as abandoned once nothing has been written to them for an hour.
+    """
+    for path in folder.glob(f"*{suffix}"):
+        maker = re.search(r"([0-9a-f]{12})-(\d+)-[0-9a-f]{8}$", path.stem)
+        with contextlib.suppress(OSError):  # Its process may be just finishing with it.
+            if maker and maker[1] == _machine():
+                if _start_time(int(maker[2])) is None:
+                    _remove(path)
+            elif maker:
+                written = max(entry.stat().st_mtime for entry in [path, *path.glob("*")])
+                if time.time() - written > _ABANDONED_SECONDS:
+                    _remove(path)
 
 
-def _read(filesystem: Any, path: str) -> dict[str, Any] | None:
-    filesystem.invalidate_cache(path)
-    try:
-        return json.loads(filesystem.cat_file(path))
-    except (FileNotFoundError, ValueError):
-        return None
+def _machine() -> str:
+    """Names the processes whose ids this one can look up. Containers may share a host name, but not their ids."""
+    namespace = os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""
+    return hashlib.sha256(f"{socket.gethostname()} {namespace}".encode()).hexdigest()[:12]
 
 
 def _start_time(pid: int) -> float | None:
@@ -273,32 +243,125 @@ def _start_time(pid: int) -> float | None:
         return None
 
 
+def start_heartbeat(beat: Callable[[], object]) -> Callable[[], None]:
+    """Call `beat` at intervals, until the function that this returns is called."""
+    done = threading.Event()
+    beating = threading.RLock()
+
+    def keep_beating() -> None:
+        while not done.wait(_BEAT_SECONDS):
+            with beating, contextlib.suppress(Exception):  # The next beat may get through.
+                if not done.is_set():
+                    beat()
+
+    def stop() -> None:
+        with beating:
+            done.set()
+
+    threading.Thread(target=keep_beating, daemon=True).start()
+    return stop
+
+
+class InUse(MetalmError):
+    """A live process holds the lock."""
+
+
 @contextlib.contextmanager
-def whole_file(url: str) -> Iterator[IO[bytes]]:
-    """A failure leaves what was at `url` as it was, and the next attempt clears what a killed one left."""
-    filesystem, target = resolve_url(url)
-    is_local = isinstance(filesystem, LocalFileSystem)
+def locked(url: str | Path, refusal: str | None = None) -> Iterator[None]:
+    """Keep a file or a folder to this thread, which may take its own lock again. A killed process blocks nobody.
+
+    If another has it, raise `InUse` with the `refusal`, or wait if there is none.
+    """
+    lock = _LockFile(url)
+    holder = (lock.filesystem.unstrip_protocol(lock.path), threading.get_ident())
+    if holder in _held:
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        # A finished run may be read from a read-only place. A write there fails later, with its own message.
+        with reaching(str(url)), contextlib.suppress(OSError if lock.is_local else PermissionError):
+            lock.take(refusal)
+            stack.callback(lock.remove)
+            stack.callback(start_heartbeat(lock.beat))
+        _held.add(holder)
+        stack.callback(_held.remove, holder)
+        yield
+
+
+def wait_until_unlocked(url: str | Path) -> None:
+    lock = _LockFile(url)
+    if lock.filesystem.exists(lock.path):
+        with locked(url):
+            pass
+
+
+class _LockFile:
+    """It names its holder, who keeps rewriting it. It lies beside the place, so that a finished run stays as it is."""
+
+    def __init__(self, url: str | Path) -> None:
+        self._url = url
+        self.filesystem, place = resolve_url(url)
+        self.is_local = isinstance(self.filesystem, LocalFileSystem)
+        folder, name = posixpath.split(os.path.realpath(place) if self.is_local else place.rstrip("/"))
+        self.path = f"{folder}/.{name}.lock"
+
+    def take(self, refusal: str | None) -> None:
+        make_folder(self.filesystem.unstrip_protocol(posixpath.dirname(self.path)))
+        seen, changed_at = None, 0.0
+        began, has_said = time.monotonic(), False
+        while (record := self._read()) is not None or not self._create():
+            # Machines' clocks may differ, so watch for the file to change instead of trusting its modification time.
+            has_beaten = bool(seen and record and record != seen)
+            if record != seen:
+                seen, changed_at = record, time.monotonic()
+            is_alive = _is_alive_here(record)
+            if refusal and (is_alive or (is_alive is None and has_beaten)):
+                raise InUse(refusal)
+            is_silent = time.monotonic() - changed_at > _MISSED_BEATS * _BEAT_SECONDS
+            if record is not None and (is_alive is False or (is_alive is None and is_silent)):
+                with contextlib.suppress(FileNotFoundError):
+                    if self._read() == record:  # Another process may have taken it over meanwhile.
+                        self.filesystem.rm_file(self.path)
+                continue
+            if not has_said and time.monotonic() - began > _BEAT_SECONDS:
+                log.info("Waiting for another process, which has locked %s.", self._url)
+                has_said = True
+            # Most locks are held for a moment, so look often at first.
+            time.sleep(min(0.01 + (time.monotonic() - began) / 10, _BEAT_SECONDS / 10))
+
+    def _create(self) -> bool:
+        if not self.is_local:  # Not every bucket can refuse to overwrite, so see whose write came last.
+            return self.beat() == self._read()
+        try:
+            Path(self.path).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        with contextlib.suppress(OSError):  # A full disk still lets the empty file hold others off for a while.
+            self.beat()
+        return True
+
+    def beat(self) -> bytes:
+        holder = {"host": _machine(), "pid": os.getpid(), "started": _start_time(os.getpid())}
+        record = json.dumps({"format_version": _LOCK_VERSION, **holder, "beat": uuid.uuid4().hex}).encode()
+        self.filesystem.pipe_file(self.path, record)
+        return record
+
+    def _read(self) -> bytes | None:
+        self.filesystem.invalidate_cache(self.path)
+        try:
+            return self.filesystem.cat_file(self.path)
+        except FileNotFoundError:
+            return None
+
+    def remove(self) -> None:
+        with contextlib.suppress(Exception):  # A lock that is left behind lapses without its heartbeat.
+            self.filesystem.rm_file(self.path)
+
+
+def _is_alive_here(record: bytes | None) -> bool | None:
+    """Whether a lock's holder is running. None if it is on another machine, or has not written its name yet."""
     try:
-        if is_local and os.path.exists(target) and not os.path.isfile(target):  # A pipe or a device.
-            with open(target, "wb") as stream:
-                yield stream
-            return
-        if is_local:
-            target = os.path.realpath(target)
-        folder, name = posixpath.split(target)
-        # Hidden, so that what a killed run leaves behind is not read as part of the folder's corpus.
-        partial = f"{folder}/.{name}{PARTIAL}"
-        with locked(url, f"Another process is writing {url}. Wait for it, or choose another output."):
-            _remove_old_partials(filesystem, folder, name)
-            with atomic_write(target, filesystem, partial), filesystem.open(partial, "wb") as stream:
-                yield stream
-    except OSError as error:
-        raise MetalmError(f"{url}: cannot be written: {error}. Free some space, or choose another output.") from error
-
-
-def _remove_old_partials(filesystem: Any, folder: str, name: str) -> None:
-    """Earlier releases gave each attempt a name of its own."""
-    with contextlib.suppress(OSError):
-        for path in filesystem.ls(folder, detail=False):
-            if re.fullmatch(rf"\.{re.escape(name)}\.[0-9a-f]{{8}}\.partial", posixpath.basename(path)):
-                filesystem.rm_file(path)
+        holder = json.loads(record or b"")
+    except ValueError:
+        return None
+    return holder["started"] == _start_time(holder["pid"]) if holder.get("host") == _machine() else None

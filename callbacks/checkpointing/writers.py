@@ -16,7 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from datamodules.errors import MetalmError
-from datamodules.files import PARTIAL, atomic_write
+from datamodules.files import PARTIAL, atomic_open, atomic_write
 from lightning_modules.saving import archive
 from lightning_modules.saving.archive import INDEX, SHARDS, is_sharded, write_archive
 from lightning_modules.saving.checkpoint import read_checkpoint
@@ -28,9 +28,9 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         filesystem, name = fsspec.core.url_to_fs(str(path), **storage_options or {})
         if isinstance(filesystem, LocalFileSystem) and is_sharded(name):
-            name = f"{name}/{INDEX}"  # A file cannot replace a folder in one rename. An index may hold everything.
+            path = f"{name}/{INDEX}"  # A file cannot replace a folder in one rename. An index may hold everything.
         try:
-            with atomic_write(name, filesystem) as partial, filesystem.open(partial, "wb") as file:
+            with atomic_open(path, **storage_options or {}) as file:
                 write_archive(checkpoint, file)
         except OSError as error:
             raise MetalmError(

@@ -211,7 +211,7 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _start(batches: DataLoader[Any]) -> Iterator[Any]:
-    with signals_blocked(signal.SIGINT, signal.SIGTERM):
+    with signals_blocked(signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         return iter(batches)
 
 

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import json
 import os
-import shutil
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ import pyarrow
 import xxhash
 from numpy.typing import ArrayLike, DTypeLike
 
-from datamodules.files import PARTIAL, atomic_write
+from datamodules.files import atomic_write, discard
 
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
@@ -169,15 +168,16 @@ def find_store(folder: Path) -> Store | None:
 
 @contextlib.contextmanager
 def building(folder: Path, source: str = "") -> Iterator[StoreWriter]:
-    """Write a store, in place of any that is damaged or out of date. The caller holds a lock that covers it."""
-    if folder.exists():
-        shutil.rmtree(folder)
-    with atomic_write(folder, partial=f"{folder}{PARTIAL}") as partial:
-        shutil.rmtree(partial, ignore_errors=True)  # What a killed build left.
+    """Write a store, in place of any that is damaged or out of date. If another process was first, its store stays."""
+    with atomic_write(folder) as partial:
         os.mkdir(partial)
         writer = StoreWriter(Path(partial), source)
         yield writer
         writer.finish()
+        if folder.exists():
+            earlier = find_store(folder)
+            if earlier is None or earlier.made_from != writer.made_from:
+                discard(folder)
 
 
 def stored_text(store: Store, name: str, document: int) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from datamodules.errors import MetalmError, log
+from datamodules.files import remove_abandoned
 from datamodules.metadata.config import MetadataConfig, format_settings
 from datamodules.metadata.formats import custom_formats, format_of, is_custom
 from datamodules.metadata.transforms import Where
@@ -320,6 +321,7 @@ class StoreBuilder:
         with writing(self.cache, digest_of([folder.name for job in jobs for folder in job.folders])):
             missing = self._unfinished(jobs)
             self._report_old_stores()
+            remove_abandoned(self.cache)
             portable = _one_for_each_key([job for job in missing if job.shard.is_portable])
             try:
                 if portable and (self._executor or executors.is_worth_workers([self._work(job) for job in portable])):

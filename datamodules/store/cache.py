@@ -2,25 +2,30 @@
 
 import contextlib
 import dataclasses
-import fcntl
+import functools
 import json
 import os
 import posixpath
 import re
-import shutil
 import time
 import uuid
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from filelock import FileLock, Timeout
-
-from datamodules.errors import MetalmError, log
-from datamodules.files import atomic_write
+from datamodules.errors import MetalmError
+from datamodules.files import (
+    discard,
+    locked,
+    remove_abandoned,
+    signed_name,
+    start_heartbeat,
+    wait_until_unlocked,
+    write_file,
+)
 from datamodules.read.files import STORE_NAME, SourceFile, filesystem_of, listed_files, reading
 from datamodules.read.hub import pinned
 from datamodules.read.options import HubDataset
@@ -29,12 +34,9 @@ from datamodules.read.web import WebFiles
 from datamodules.redaction import without_secrets
 from datamodules.store.arrays import FORMAT_VERSION, MANIFEST, building, find_store
 
-_SILENT_SECONDS = 10
 _KEY_PREFIX = f"v{FORMAT_VERSION}-"
-# Whoever removes stores locks this file alone. A lease shares the lock until it has written down its keys.
-_REMOVAL_LOCK = "in-use/.removal"
-_REMOVAL_ATTEMPTS = 10
-
+_LEASES = ".in-use"
+_KEYS = ".keys"
 _CONFIG_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json")
 Name = TypeVar("Name")
 
@@ -60,19 +62,10 @@ def cache_folder(cache_dir: str | Path | None) -> Path:
 
 @contextlib.contextmanager
 def writing(cache: Path, key: str) -> Iterator[None]:
-    """Hold the lock for a key's stores. The system frees it if the process is killed."""
+    """Hold the lock for a key's stores. It only saves work: they come out right even if two build them at once."""
     try:
-        lock = FileLock(cache / "locks" / key)
-        (cache / "locks").mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=_SILENT_SECONDS)
-        except Timeout:
-            log.info("Waiting for another process, which is preparing the same data in %s.", cache)
-            lock.acquire()
-        try:
+        with locked(cache / "locks" / key):
             yield
-        finally:
-            lock.release()
     except OSError as error:
         raise MetalmError(
             f"Cannot build a store in {cache}: {error}.\nFree some space, or set data.cache_dir to another folder."
@@ -80,46 +73,38 @@ def writing(cache: Path, key: str) -> Iterator[None]:
 
 
 class Lease:
-    """Marks keys as in use for as long as this object, or its process, lives."""
+    """Marks keys as in use for as long as this object, or its process, lives. Its file lists them."""
 
     def __init__(self, cache: Path) -> None:
-        self._cache = cache
-        self._file = cache / "in-use" / f"{uuid.uuid4().hex}.keys"
-        self._lock = FileLock(self._file.with_suffix(".lock"), thread_local=False)
-        self._removal_lock: int | None = None
+        self._file = cache / _LEASES / f"{signed_name()}{_KEYS}"
         self._keys: set[str] = set()
-        self._unwritten: set[str] = set()
+        self._holds_all = False
 
     def add(self, keys: Iterable[str]) -> None:
         new = set(keys) - self._keys
-        if not new:
+        if not new or self._holds_all:
             return
+        if not self._keys:
+            stop_heartbeat = start_heartbeat(functools.partial(os.utime, self._file))
+            weakref.finalize(self, _end_lease, self._file, stop_heartbeat, os.getpid())
         self._keys |= new
-        with contextlib.suppress(OSError):
-            if self._removal_lock is None:
-                self._file.parent.mkdir(parents=True, exist_ok=True)
-                self._removal_lock = os.open(self._cache / _REMOVAL_LOCK, os.O_RDONLY | os.O_CREAT, 0o666)
-                weakref.finalize(self, os.close, self._removal_lock)
-                weakref.finalize(self, _end_lease, self._file, self._lock, os.getpid())
-            fcntl.flock(self._removal_lock, fcntl.LOCK_SH)
-        self._unwritten |= new
-        # If the keys cannot be written, as on a full disk, the shared lock is kept, and holds the whole cache.
-        with contextlib.suppress(OSError):
-            if not self._lock.is_locked:
-                self._lock.acquire()
+        try:
+            self._file.parent.mkdir(parents=True, exist_ok=True)
             with self._file.open("a") as file:
-                file.writelines(f"\n{key}" for key in self._unwritten)
-            self._unwritten.clear()
-            if self._removal_lock is not None:
-                fcntl.flock(self._removal_lock, fcntl.LOCK_UN)
+                file.writelines(f"{key}\n" for key in new)
+        except OSError:
+            # A full disk can still take an empty file, which stands for the whole cache.
+            self._holds_all = True
+            with contextlib.suppress(OSError):
+                os.truncate(self._file, 0)
+        wait_until_unlocked(self._file.parent)  # A removal may have read the leases before these keys were listed.
 
 
-def _end_lease(file: Path, lock: FileLock, holder: int) -> None:
+def _end_lease(file: Path, stop_heartbeat: Callable[[], None], holder: int) -> None:
     if os.getpid() == holder:
+        stop_heartbeat()
         with contextlib.suppress(OSError):
-            file.unlink(missing_ok=True)
-            lock.release()
-            Path(lock.lock_file).unlink(missing_ok=True)
+            file.unlink()
 
 
 def note_use(folder: Path) -> None:
@@ -143,11 +128,6 @@ class Entry:
 
 
 def list_entries(cache: Path) -> list[Entry]:
-    with _leases_held_back(cache) as knows_all_leases:
-        return _entries(cache, knows_all_leases)
-
-
-def _entries(cache: Path, knows_all_leases: bool) -> list[Entry]:
     """Only folders with the names of stores count, so a user's own files in the same folder are safe."""
     entries: defaultdict[str, Entry] = defaultdict(Entry)
     folders = sorted(cache.iterdir()) if cache.is_dir() else []
@@ -164,66 +144,30 @@ def _entries(cache: Path, knows_all_leases: bool) -> list[Entry]:
             manifest = json.loads((folder / MANIFEST).read_text())
             version = manifest["format_version"]
             entry.source = manifest["facts"]["source"] if version == FORMAT_VERSION else f"(format {version})"
-    for key in _keys_in_use(cache) & entries.keys() if knows_all_leases else entries:
-        entries[key].in_use = True
+    remove_abandoned(cache / _LEASES, _KEYS)
+    for lease in (cache / _LEASES).glob(f"*{_KEYS}"):
+        with contextlib.suppress(FileNotFoundError):
+            for key in entries.keys() & (lease.read_text().split() or entries):
+                entries[key].in_use = True
     return list(entries.values())
 
 
 def remove_unused(cache: Path, unused_for_days: float = 0) -> list[Entry]:
     """Remove the stores that no process is using, nor has used for so many days, and give what was removed."""
     latest = time.time() - unused_for_days * 86_400
-    with _leases_held_back(cache) as knows_all_leases:
-        entries = _entries(cache, knows_all_leases)
-        unused = [entry for entry in entries if not entry.in_use and entry.last_used <= latest]
+    with locked(cache / _LEASES):
+        remove_abandoned(cache)
+        unused = [entry for entry in list_entries(cache) if not entry.in_use and entry.last_used <= latest]
         try:
             for entry in unused:
                 for folder in entry.folders:
-                    shutil.rmtree(folder)
+                    discard(folder)
         except OSError as error:
             raise MetalmError(f"Cannot remove {error.filename}: {error.strerror}. Check who owns {cache}.") from error
     return unused
 
 
-@contextlib.contextmanager
-def _leases_held_back(cache: Path) -> Iterator[bool]:
-    """Make runs wait to lease more stores. It gives False if a run could not write down which stores it uses."""
-    with contextlib.ExitStack() as stack:
-        is_alone = True
-        # Where the file cannot be made or locked, no run holds it.
-        with contextlib.suppress(OSError):
-            file = stack.enter_context((cache / _REMOVAL_LOCK).open("a"))
-            is_alone = any(_try_to_lock(file) for _ in range(_REMOVAL_ATTEMPTS))
-        yield is_alone
-
-
-def _try_to_lock(file: IO[str]) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        time.sleep(0.05)
-        return False
-    return True
-
-
-def _keys_in_use(cache: Path) -> set[str]:
-    keys: set[str] = set()
-    for file in (cache / "in-use").glob("*.keys"):
-        lock = FileLock(file.with_suffix(".lock"))
-        try:
-            lock.acquire(timeout=0)
-        except OSError:  # Its process still holds the lock, or it is another user's.
-            with contextlib.suppress(FileNotFoundError):
-                keys.update(file.read_text().split())
-        else:
-            _end_lease(file, lock, os.getpid())
-    return keys
-
-
 _leases: dict[Path, Lease] = {}  # Only a path is handed out, so a copy counts as in use until the process ends.
-
-
-class _CopyManifest(NamedTuple):
-    stamps: str  # A digest of the files' names and versions when they were fetched.
 
 
 def local_folder(name: Name) -> Name | str:
@@ -237,12 +181,13 @@ def local_folder(name: Name) -> Name | str:
     key = store_key(shown.rstrip("/"))
     folder = cache / f"{key}-model"
     _leases.setdefault(cache, Lease(cache)).add([key])
-    is_versioned = all(file.stamp().marks for file in files)
+    # Files without versions cannot be compared, so no earlier copy stands for them.
+    version = stamps if all(file.stamp().marks for file in files) else uuid.uuid4().hex
     with writing(cache, key):
         copy = find_store(folder)
-        if copy is None or copy.manifest(_CopyManifest).stamps != stamps or not is_versioned:
+        if copy is None or copy.made_from != [version]:
             with building(folder, shown) as writer:
-                writer.record(_CopyManifest(stamps))
+                writer.made_from = [version]
                 for file in files:
                     _fetch(file, writer.folder)
                 if _stamps(_files(name)) != stamps:
@@ -282,6 +227,6 @@ def at_its_commit(source: HubDataset, cache: Path) -> HubDataset:
         return dataclasses.replace(source, revision=known)
     current = pinned(source)
     if current.revision and current.revision not in (source.revision, known):
-        with contextlib.suppress(OSError), atomic_write(path) as partial:  # The cache may be read-only.
-            Path(partial).write_text(current.revision)
+        with contextlib.suppress(OSError):  # The cache may be read-only.
+            write_file(path, current.revision.encode())
     return current

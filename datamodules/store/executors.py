@@ -1,14 +1,15 @@
-"""Run jobs in this process, on all local cores or on a Dask cluster, and end workers when their parent dies."""
+"""Run jobs in other processes, of this machine or of a Dask cluster, and end those processes when their parent dies."""
 
 import concurrent.futures
 import contextlib
 import multiprocessing
 import os
+import re
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from typing import Any
+from typing import TYPE_CHECKING
 
 import loky
 from tqdm.auto import tqdm
@@ -16,9 +17,26 @@ from tqdm.auto import tqdm
 from datamodules.errors import MetalmError, missing_extra
 from datamodules.redaction import without_secrets
 
+if TYPE_CHECKING:
+    from distributed import Client
+
 # Starting workers takes about as long as preparing this much.
 WORKERS_FROM_BYTES = 16 << 20
+# A terminal or a scheduler sends these to every process of a job, but only the parent acts on them.
+PARENTS_SIGNALS = (signal.SIGINT, signal.SIGUSR1)
 _CONNECT_SECONDS = 30
+
+
+def parse_part(text: str) -> tuple[int, int]:
+    """A job's index and the size of its array. Schedulers count from 0 or from 1, so parts 0 and N are the same.
+
+    >>> parse_part("3/16"), parse_part("16/16")
+    ((3, 16), (0, 16))
+    """
+    numbers = re.fullmatch(r"(\d+)/([1-9]\d*)", text)
+    if not numbers or int(numbers[1]) > int(numbers[2]):
+        raise MetalmError(f"--part is {text!r}. Give this job's number and the number of jobs, as in 3/16.")
+    return int(numbers[1]) % int(numbers[2]), int(numbers[2])
 
 
 def is_worth_workers(sizes: Sequence[int]) -> bool:
@@ -26,13 +44,32 @@ def is_worth_workers(sizes: Sequence[int]) -> bool:
     return len(sizes) > 1 and sum(sizes) >= WORKERS_FROM_BYTES and loky.cpu_count() > 1 and may_have_children
 
 
+def process_pool(
+    workers: int, environment: Mapping[str, str], end: Callable[[], None], idle_seconds: float | None = None
+) -> loky.ProcessPoolExecutor:
+    """New interpreters, which call `end` if this process dies. Submit to them with `PARENTS_SIGNALS` blocked.
+
+    loky's workers do not run the caller's script, so it needs no `__main__` guard.
+    """
+    return loky.ProcessPoolExecutor(
+        workers, timeout=idle_seconds, initializer=_set_up_worker, initargs=(os.getpid(), end), env=dict(environment)
+    )
+
+
+def _set_up_worker(parent: int, end: Callable[[], None]) -> None:
+    for number in PARENTS_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    multiprocessing.set_start_method(None, force=True)  # A DataLoader does not know loky's.
+    # tqdm's own lock is a semaphore, which Python reports as leaked if a worker is killed.
+    tqdm.set_lock(threading.RLock())
+    watch_parent(parent, end)
+
+
 @contextlib.contextmanager
 def local_executor(jobs: int) -> Iterator[Executor]:
-    """loky's workers are new interpreters that do not run the caller's script, so they need no `__main__` guard."""
     cores = loky.cpu_count()
     workers = min(cores, jobs)
-    threads = {"RAYON_NUM_THREADS": str(cores // workers), "OMP_NUM_THREADS": "1"}
-    pool = loky.ProcessPoolExecutor(workers, initializer=_set_up_worker, initargs=(os.getpid(),), env=threads)
+    pool = process_pool(workers, {"RAYON_NUM_THREADS": str(cores // workers), "OMP_NUM_THREADS": "1"}, exit_at_once)
     try:
         yield pool
     except concurrent.futures.BrokenExecutor as error:
@@ -44,7 +81,7 @@ def local_executor(jobs: int) -> Iterator[Executor]:
         pool.shutdown(kill_workers=True)
 
 
-def dask_client(address: str) -> Any:
+def dask_client(address: str) -> "Client":
     try:
         from distributed import Client
     except ImportError:
@@ -73,7 +110,7 @@ def dask_executor(address: str) -> Iterator[Executor]:
 
 def run_all(executor: Executor, jobs: Sequence[Callable[[], None]], activity: str) -> None:
     """At an error, jobs that have begun are finished, so that their work is kept. The first job's error is raised."""
-    with signals_blocked(signal.SIGINT):  # Workers start here.
+    with signals_blocked(*PARENTS_SIGNALS):  # Workers start here.
         futures = [executor.submit(job) for job in jobs]
     finished = concurrent.futures.as_completed(futures)
     for future in tqdm(finished, activity, len(futures), unit=" shards", delay=2, leave=False, disable=None):
@@ -86,13 +123,6 @@ def run_all(executor: Executor, jobs: Sequence[Callable[[], None]], activity: st
         future.result()
 
 
-def _set_up_worker(parent: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the workers too, but only the parent handles it.
-    # tqdm's own lock is a semaphore, which Python reports as leaked if a worker is killed.
-    tqdm.set_lock(threading.RLock())
-    end_with_parent(parent, threading.Event())  # An orphaned worker would go on holding its locks.
-
-
 @contextlib.contextmanager
 def signals_blocked(*numbers: int) -> Iterator[None]:
     """Processes that start here inherit the block, so that none of these signals reaches one before it is ready."""
@@ -103,14 +133,20 @@ def signals_blocked(*numbers: int) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def end_with_parent(parent: int, done: threading.Event, message: str = "") -> None:
-    """Until `done` is set, end this process with `message` on stderr if the process `parent` dies."""
+def watch_parent(parent: int, end: Callable[[], None]) -> Callable[[], None]:
+    """Call `end` if the process `parent` dies, until the function that this returns is called."""
+    done = threading.Event()
 
     def watch() -> None:
         while not done.wait(0.2):
             if os.getppid() != parent:
-                with contextlib.suppress(OSError):
-                    os.write(2, message.encode())
-                os._exit(1)
+                return end()
 
     threading.Thread(target=watch, daemon=True).start()
+    return done.set
+
+
+def exit_at_once(message: str = "") -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, message.encode())
+    os._exit(1)

@@ -4,11 +4,55 @@ Lightning does not compare them when it is set to one device, so each process wo
 write over the others' files.
 """
 
+import contextlib
+import math
 import os
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.utilities import rank_zero_only
 
 from datamodules.errors import MetalmError
+
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+_LAUNCHER_PREFIXES = ("SLURM_", "TORCHELASTIC_", "MASTER_", "PMI_", "PMIX_", "OMPI_COMM_")
+
+
+@dataclass(frozen=True)
+class LaunchedProcess:
+    """This process among those that a launcher started."""
+
+    index: int = 0
+    count: int = 1
+    local_index: int = 0
+    local_count: int = 1  # How many of them see this one's devices.
+
+
+def launched_process() -> LaunchedProcess:
+    if TorchElasticEnvironment.detect():
+        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        return LaunchedProcess(*(int(os.environ[name]) for name in names))
+    if not _inside_srun():
+        return LaunchedProcess()
+    index, tasks = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
+    if "SLURM_GPUS_PER_TASK" in os.environ:
+        return LaunchedProcess(index, tasks)
+    return LaunchedProcess(index, tasks, int(os.environ["SLURM_LOCALID"]), math.ceil(tasks / launched_nodes()))
+
+
+@contextlib.contextmanager
+def without_launcher() -> Iterator[None]:
+    """Hide the launcher's variables, so that Lightning takes this process and its children for no rank of a run."""
+    names = [name for name in os.environ if name in _RANK_VARIABLES or name.startswith(_LAUNCHER_PREFIXES)]
+    hidden = {name: os.environ.pop(name) for name in names}
+    rank = rank_zero_only.rank  # type: ignore[attr-defined]
+    rank_zero_only.rank = 0  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+        rank_zero_only.rank = rank  # type: ignore[attr-defined]
 
 
 def launched_per_node(device_type: str, num_nodes: int) -> int | None:

@@ -6,18 +6,18 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from datamodules.files import atomic_write
+from datamodules.files import atomic_open, atomic_write
 
 
 @pytest.mark.parametrize("protocol", ["file", "memory"])
 def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(protocol, tmp_path):
     filesystem = fsspec.filesystem(protocol)
     path = f"{tmp_path}/new/tides.txt"
-    with atomic_write(path, filesystem) as partial:
-        filesystem.pipe_file(partial, b"high water")
+    with atomic_open(f"{protocol}://{path}") as file:
+        file.write(b"high water")
         assert not filesystem.exists(path)
-    with pytest.raises(KeyboardInterrupt), atomic_write(path, filesystem) as partial:
-        filesystem.pipe_file(partial, b"low")
+    with pytest.raises(KeyboardInterrupt), atomic_open(f"{protocol}://{path}") as file:
+        file.write(b"low")
         raise KeyboardInterrupt
     assert filesystem.ls(os.path.dirname(path), detail=False) == [path]
     assert filesystem.cat_file(path) == b"high water"

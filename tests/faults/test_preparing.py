@@ -124,8 +124,7 @@ def test_dask_builds_the_same_stores_though_a_worker_is_killed(expected, gpt2, m
             address = client.scheduler.address
 
         def kill_midway():
-            files = psutil.Process(victim.pid).open_files
-            wait_for(lambda: len(finished()) >= 4 and any("/locks/" in file.path for file in files()))
+            wait_for(lambda: len(finished()) >= 4 and any(Path("cache").glob(f".*-{victim.pid}-*.partial")))
             victim.kill()
             return finished()
 

@@ -132,12 +132,12 @@ def test_a_full_disk_while_tokenising_is_named_and_leaves_no_store():
 
 def build_slowly():
     """The first to hold the lock keeps it until the other has looked for the store and not found it."""
-    build, lock = jobs.building, cache.FileLock
+    build, lock = jobs.building, cache.locked
 
-    def noted_lock(path, **options):
+    def noted_lock(path):
         if path.parent.name == "locks":
             Path(f"waiting-{os.getpid()}").touch()
-        return lock(path, **options)
+        return lock(path)
 
     def slow_build(folder, *arguments, **options):
         while len(list(Path().glob("waiting-*"))) < 2:
@@ -145,7 +145,7 @@ def build_slowly():
         print(f"Building {folder.name}")
         return build(folder, *arguments, **options)
 
-    jobs.building, cache.FileLock = slow_build, noted_lock
+    jobs.building, cache.locked = slow_build, noted_lock
     fit(data=partial(documents, cache_dir="cache"), run_name=str(os.getpid()))
 
 

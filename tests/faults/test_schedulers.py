@@ -176,7 +176,7 @@ def leave_lock(bucket, **holder):
 
 
 def test_a_lock_in_a_bucket_lapses_when_its_holder_is_silent_or_dead(bucket):
-    here = locks.socket.gethostname()
+    here = locks._machine()
     for holder in ({"host": "elsewhere"}, {"host": here, "pid": os.getpid(), "started": 1.0}):
         leave_lock(bucket, **holder)
         with claiming(f"{bucket}/run"):

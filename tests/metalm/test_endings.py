@@ -9,7 +9,7 @@ import pytest
 
 import metalm
 from datamodules.errors import log
-from datamodules.files import whole_file
+from datamodules.files import signed_name, whole_file
 from metalm.cli.main import main
 from metalm.studies.tokenizer import train_tokenizer
 from tests import tiny
@@ -90,7 +90,8 @@ def test_a_full_disk_under_a_new_tokenizer_is_named(tmp_path):
 def test_an_output_is_replaced_whole_or_not_at_all_and_old_partials_go():
     Path("kept.csv").write_text("old")
     Path("out.csv").symlink_to("kept.csv")
-    Path(".kept.csv.0123abcd.partial").touch()
+    machine, _, number = signed_name().split("-")
+    Path(f".kept.csv.{machine}-{2**30}-{number}.partial").touch()  # No process has that id.
     with pytest.raises(KeyboardInterrupt), whole_file("out.csv") as file:
         file.write(b"half")
         raise KeyboardInterrupt
