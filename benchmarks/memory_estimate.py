@@ -52,7 +52,7 @@ def measure(path: str) -> None:
     from lightning_modules.devices import peak_memory
     from metalm.doctor.memory import Estimator
     from metalm.doctor.workload import from_config
-    from metalm.run_config.parser import RunConfig, load_config
+    from metalm.run_config import RunConfig, load_config
 
     run = RunConfig("fit", ["--config", path])
     trainer = run.build("trainer")

@@ -12,7 +12,7 @@ from typing import Any
 
 import lightning as L
 
-from metalm.run_config.parser import RunConfig
+from metalm.run_config import RunConfig
 
 
 class Stopwatch(L.Callback):

@@ -5,7 +5,7 @@ from typing import Any
 import lightning as L
 
 from callbacks.generation import Writer
-from callbacks.tensorboard_text import log_text
+from callbacks.progress import log_text
 from datamodules.errors import MetalmError, require_at_least
 from datamodules.metadata.config import trained_format
 from lightning_modules.causal_lm import CausalLM

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
+from datamodules import lightning_internals as internals
 from datamodules.batches import IGNORE, ClassificationBatch
 from datamodules.description import DataDescription, DescribedData, ModelDefaults, TakesDefaults
 from datamodules.errors import MetalmError
 from datamodules.redaction import without_secrets
 from lightning_modules import devices, optimizers, subclassing
-from lightning_modules import lightning_internals as internals
 from lightning_modules.attention.packed import require_positions
 from lightning_modules.metrics import Scoreboard, logs_now
 from lightning_modules.models import cpu_kernels, loading, lora, vocabulary

@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from datamodules.description import DescribedData
 from datamodules.errors import MetalmError
-from lightning_modules.lightning_internals import is_finding_learning_rate, refresh_learning_rates
+from datamodules.lightning_internals import is_finding_learning_rate, refresh_learning_rates
 from lightning_modules.models.loading import blocks
 from lightning_modules.settings import ScheduleName, Settings, find_factory
 

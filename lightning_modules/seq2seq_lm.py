@@ -14,11 +14,11 @@ from torchmetrics import Metric
 from datamodules.batches import IGNORE, Kind, Seq2SeqBatch
 from datamodules.description import DataDescription
 from datamodules.errors import MetalmError, require_at_least
+from datamodules.lightning_internals import attached_trainer
 from lightning_modules import devices
 from lightning_modules.attention.packed import additive_mask
 from lightning_modules.base import TaskModule
 from lightning_modules.devices import cut_graph, readable
-from lightning_modules.lightning_internals import attached_trainer
 from lightning_modules.loss import VocabularyLoss
 from lightning_modules.metrics import TargetMetrics
 from lightning_modules.models.generation import stop_tokens, target_settings

@@ -13,10 +13,10 @@ from torchmetrics import Metric
 from datamodules.batches import ClassificationBatch
 from datamodules.description import DataDescription, match_label
 from datamodules.errors import MetalmError
+from datamodules.lightning_internals import attached_trainer
 from lightning_modules.attention.packed import PackedRunner
 from lightning_modules.base import TaskModule
 from lightning_modules.devices import readable
-from lightning_modules.lightning_internals import attached_trainer
 from lightning_modules.metrics import STAGES, ClassMetrics, LabelSetMetrics, RegressionMetrics
 from lightning_modules.models.probes import gather, head_reads, run_head
 from lightning_modules.saving.checkpoint import starts_from

@@ -14,8 +14,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from datamodules.errors import MetalmError, require_at_least, require_choice
+from datamodules.lightning_internals import average_only_what_changes
 from lightning_modules.devices import needs_fixed_shapes, strategy_traits
-from lightning_modules.lightning_internals import average_only_what_changes
 
 OptimizerName = Literal["adamw", "adafactor", "muon"]
 ScheduleName = Literal["linear", "cosine", "constant", "wsd", "inverse_sqrt"]

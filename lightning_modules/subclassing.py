@@ -16,8 +16,8 @@ from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import nn
 
 from datamodules.errors import MetalmError
+from datamodules.lightning_internals import show_hparams_to_loggers
 from datamodules.redaction import without_secrets
-from lightning_modules.lightning_internals import show_hparams_to_loggers
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 Module = TypeVar("Module", bound=L.LightningModule)

@@ -1,7 +1,9 @@
 """Lightning's Trainer, with our device selection and defaults."""
 
+import logging
 import signal
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
@@ -9,26 +11,32 @@ from typing import Any, Literal
 import fsspec
 import lightning as L
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from callbacks.checkpointing.stopping import leave
+from callbacks.checkpointing.checkpoints import Checkpoints
+from callbacks.checkpointing.stopping import StopPredicting, leave
 from callbacks.checkpointing.writers import use_atomic_io
+from callbacks.progress import Progress, ProgressLines, RunRecord, can_redraw
+from callbacks.schedule import FinalValidation, TokenBudget
+from callbacks.throughput import Throughput
+from callbacks.xla_report import XLAReport
 from datamodules.base import DataModule
-from datamodules.errors import MetalmError, require_at_least
+from datamodules.errors import MetalmError, made_safe, require_at_least
 from datamodules.files import explaining_disks, resolve_url
+from datamodules.lightning_internals import HookedTrainer, attached_trainer, start_method
 from lightning_modules.base import TaskModule
 from lightning_modules.devices import strategy_traits, uses_whole_mesh
-from lightning_modules.lightning_internals import HookedTrainer, attached_trainer, start_method
 from metalm.accelerators.launchers import launched_nodes
 from metalm.accelerators.selection import device_arguments
 from metalm.endings import ending_with_the_first_rank, explaining_deaths, interruptible
-from metalm.quiet import quieten
-from metalm.run_keeper import RunKeeper, saves_checkpoints
-from metalm.trainer_defaults import with_our_defaults
+from metalm.runs.logs import BucketLogger, RunLogger, Uploading
+from metalm.runs.resuming import RunKeeper, saves_checkpoints
 
 _PLACEMENT = ("accelerator", "devices", "strategy", "precision", "num_nodes")
 
@@ -230,3 +238,77 @@ def scoring_trainer(module: TaskModule, **options: Any) -> Trainer:
     else:
         placement = {"devices": 1}
     return Trainer(**placement, logger=False, enable_checkpointing=False, **options)
+
+
+# What we add to Lightning's arguments: a logger, callbacks and a length.
+
+# These are on by default here, and Lightning refuses `barebones` beside them.
+_BAREBONES = {"enable_checkpointing": False, "enable_progress_bar": False, "log_every_n_steps": 0}
+
+
+def with_our_defaults(given: Mapping[str, Any], run_name: str | None) -> dict[str, Any]:
+    """The arguments for `lightning.Trainer`."""
+    options = dict(given)
+    if options["barebones"]:
+        options |= _BAREBONES
+    elif options["logger"] is None or options["logger"] is True:
+        root = options["default_root_dir"]
+        kind = BucketLogger if _is_bucket(root) else RunLogger
+        options["logger"] = kind(root, name="", version=run_name, default_hp_metric=False)
+    elif type(options["logger"]) is TensorBoardLogger and _is_bucket(options["logger"].save_dir):
+        raise MetalmError("A TensorBoardLogger loses points in a bucket. Leave trainer.logger out, and ours is used.")
+    if options["check_val_every_n_epoch"] is None and not isinstance(options["val_check_interval"], int):
+        options["check_val_every_n_epoch"] = 1
+    has_token_budget = options.pop("max_tokens") is not None
+    if options["max_epochs"] is None and options["max_steps"] < 0:
+        options["max_epochs"] = -1 if has_token_budget else max(options["min_epochs"] or 1, 1)
+    options["callbacks"] = _callbacks(options)
+    return options
+
+
+def _is_bucket(root: Any) -> bool:
+    return not isinstance(resolve_url(str(root))[0], LocalFileSystem)
+
+
+def _callbacks(options: Mapping[str, Any]) -> list[L.Callback]:
+    """The user's, and those of ours that they do not replace."""
+    given = options["callbacks"]
+    given = [given] if isinstance(given, L.Callback) else list(given or ())
+    ours: list[L.Callback] = [Throughput(), RunRecord(), FinalValidation(), StopPredicting()]
+    if getattr(options["accelerator"], "device_type", None) == "xla":
+        ours.append(XLAReport())
+    if isinstance(options["logger"], BucketLogger):
+        ours.append(Uploading())
+    if options["enable_checkpointing"]:
+        ours.append(Checkpoints())
+    if options["enable_progress_bar"] and not any(isinstance(callback, ProgressBar) for callback in given):
+        ours.append(Progress() if can_redraw() else ProgressLines())
+    kept = [own for own in ours if not any(isinstance(callback, type(own)) for callback in given)]
+    # TokenBudget comes first, since the others must know a run's last step when the run begins.
+    return [TokenBudget(), *given, *kept]
+
+
+# Silence what our dependencies say about a healthy run. Each entry says why it does not apply.
+
+_HARMLESS = (
+    # The last step of a run is always logged.
+    r"The number of training batches \(\d+\) is smaller than the logging interval",
+    # A run without validation data.
+    r"Total length of `list` across ranks is zero",
+    # Lightning's own use of torch's pytree.
+    r".*isinstance\(treespec, LeafSpec\)",
+)
+# Advertisements, devices that were not asked for, and a line that lands in the middle of the progress bar.
+_NOISE = ("Tip:", "available: False", "`Trainer.fit` stopped: `max_")
+
+
+def _is_not_noise(record: logging.LogRecord) -> bool:
+    return not any(text in record.getMessage() for text in _NOISE)
+
+
+def quieten() -> None:
+    for message in _HARMLESS:
+        warnings.filterwarnings("ignore", message)
+    notices = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    notices.addFilter(_is_not_noise)
+    notices.addFilter(made_safe)  # Lightning names a checkpoint by its whole URL.

@@ -12,7 +12,7 @@ import metalm
 from datamodules.metadata import formats
 from metalm import MetalmError
 from metalm.cli.main import main
-from metalm.run_config.parser import load_config
+from metalm.run_config import load_config
 from tests import tiny, tiny_chat, tiny_tasks
 
 ROOT = Path(__file__).parents[1]

@@ -15,9 +15,9 @@ from callbacks.checkpointing.run_state import RunState, stopped_for_good
 from callbacks.checkpointing.stopping import Agreement, StopSignals, leave
 from callbacks.checkpointing.writers import AtomicCheckpointIO, ShardWriter, use_atomic_io
 from datamodules.errors import MetalmError, require_at_least, require_choice, suggestion
+from datamodules.lightning_internals import may_stop_early, share_sigterm, validates_after_this_batch
 from datamodules.redaction import without_secrets
 from lightning_modules.devices import strategy_traits
-from lightning_modules.lightning_internals import may_stop_early, share_sigterm, validates_after_this_batch
 from lightning_modules.metrics import ends_step
 
 _DEFAULT_MONITOR = "val/loss"

@@ -9,12 +9,12 @@ import lightning as L
 from lightning.pytorch.callbacks import EarlyStopping, Timer
 from lightning.pytorch.utilities import rank_zero_info
 
-from callbacks.token_budget import given_max_steps
+from callbacks.schedule import given_max_steps
 from datamodules.errors import MetalmError
 from datamodules.identity import RunIdentity
+from datamodules.lightning_internals import timer_seconds
 from datamodules.trainer_view import token_budget
 from datamodules.upgrading import FORMAT_VERSION, upgraded_run_state
-from lightning_modules.lightning_internals import timer_seconds
 from lightning_modules.saving.checkpoint import own_part
 
 _KEY = "metalm_run"

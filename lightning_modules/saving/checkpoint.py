@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from datamodules.description import DataDescription, DescribedData, ModelDefaults
 from datamodules.errors import MetalmError
+from datamodules.lightning_internals import attached_trainer
 from datamodules.upgrading import upgrade_checkpoint
-from lightning_modules.lightning_internals import attached_trainer
 from lightning_modules.models.lora import Adapters, adapters_of_version_1
 from lightning_modules.models.vocabulary import plain_name, tied_names
 from lightning_modules.saving.archive import INDEX, SHARDS_KEY, is_sharded, with_shards

@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from datamodules.errors import MetalmError
-from lightning_modules.lightning_internals import attached_trainer
+from datamodules.lightning_internals import attached_trainer
 from lightning_modules.models.loading import quiet_transformers
 from lightning_modules.models.lora import Adapters, inject
 from lightning_modules.models.opening import DESCRIPTION_FILE, EXPORT_VERSION

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from datamodules.errors import MetalmError
 from datamodules.identity import MODEL_DIGEST, RunIdentity
+from datamodules.lightning_internals import attached_trainer
 from datamodules.redaction import without_secrets
 from datamodules.upgrading import FORMAT_VERSION
-from lightning_modules.lightning_internals import attached_trainer
 from lightning_modules.models.loading import files_digest, find_file
 from lightning_modules.models.lora import Adapters
 from lightning_modules.models.opening import Opened, open_model

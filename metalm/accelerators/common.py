@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from datamodules.errors import MetalmError
-from lightning_modules.lightning_internals import run_pre_step_hooks
+from datamodules.lightning_internals import run_pre_step_hooks
 from lightning_modules.saving.archive import tensor_identity
 
 Devices = int | str | Sequence[int]

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from callbacks.checkpointing.writers import AtomicCheckpointIO
 from datamodules.errors import MetalmError
-from lightning_modules.lightning_internals import HookedDDPStrategy
+from datamodules.lightning_internals import HookedDDPStrategy
 from metalm.accelerators.common import AutocastPrecision, MixedName, device_indices, keeping_ties, map_tensors
 from metalm.accelerators.runtimes import mlu_backend, torch_mlu_is_installed
 

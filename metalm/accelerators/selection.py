@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import ClusterEnvironment, Precision
 from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
 
 from datamodules.errors import MetalmError
-from lightning_modules.lightning_internals import unified_precision
+from datamodules.lightning_internals import unified_precision
 from metalm.accelerators.common import AutocastPrecision, Devices, MixedName, device_indices
 from metalm.accelerators.launchers import check_process_count, launched_per_node
 from metalm.accelerators.mlu import MLUAccelerator, MLUDDPStrategy, MLUPrecision, SingleMLUStrategy, require_mlu_bf16

@@ -18,8 +18,8 @@ from torch.utils.hooks import RemovableHandle
 
 from callbacks.checkpointing.writers import AtomicCheckpointIO
 from datamodules.errors import MetalmError
+from datamodules.lightning_internals import given_checkpoint_io, set_root_device
 from lightning_modules.devices import StrategyTraits, cut_graph, xla_memory
-from lightning_modules.lightning_internals import given_checkpoint_io, set_root_device
 from lightning_modules.models.loading import blocks
 from metalm.accelerators import runtimes
 from metalm.accelerators.common import keeping_ties

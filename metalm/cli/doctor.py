@@ -67,7 +67,7 @@ def doctor(
     from metalm.doctor.memory import Estimator
     from metalm.doctor.verdict import needs, verdict
     from metalm.doctor.workload import from_config
-    from metalm.run_config.parser import load_config
+    from metalm.run_config import load_config
 
     visible = Counter(device.device_type for device in devices)
     settings = load_config(config, overrides).as_dict()

@@ -17,10 +17,10 @@ from datamodules.files import whole_file
 from datamodules.read.options import ReadOptions
 from datamodules.redaction import shareable, without_secrets
 from metalm.accelerators.launchers import launched_nodes
-from metalm.cli.outputs import is_an_input, new_folder
 from metalm.evaluation import accuracy, attribution, losses
 from metalm.evaluation.harness import harness_model
 from metalm.reports.exhibits import csv_text
+from metalm.runs.folder import is_an_input, new_folder
 from metalm.trainer import Trainer
 
 _NAMED_SOURCE = re.compile(r"([\w.-]+)=(.+)")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from datamodules.errors import MetalmError, suggestion
 from metalm import __version__
 from metalm.endings import as_a_command
-from metalm.run_config.recipes import recipe_names
+from metalm.recipes import recipe_names
 
 
 class _Command(NamedTuple):

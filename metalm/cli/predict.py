@@ -12,10 +12,9 @@ from datamodules.files import whole_file
 from datamodules.redaction import without_secrets
 from lightning_modules.settings import QUANTIZATIONS
 from metalm import predictions
-from metalm.cli import stored
-from metalm.cli.outputs import is_an_input
 from metalm.models import load_checkpoint
-from metalm.run_config.parser import RunConfig, add_checkpoint_option
+from metalm.run_config import RunConfig, add_checkpoint_option, build_data, task_flags
+from metalm.runs.folder import is_an_input
 
 # They say how to predict and not what was learnt, so the command's values replace a checkpoint's.
 _FROM_THE_COMMAND = ("trust_remote_code", "beams", "generation")
@@ -28,13 +27,13 @@ def predict(arguments: Sequence[str]) -> None:
             "--output", type=str, default="predictions.jsonl", help="Where to write a JSON line for each input."
         )
 
-    config = RunConfig("predict", [*stored.task_flags(arguments), *arguments], options)
+    config = RunConfig("predict", [*task_flags(arguments), *arguments], options)
     settings = config.config
     if settings.model.class_path.endswith(".CausalLM"):
         raise MetalmError(f"{predictions.NO_PREDICTIONS} For another task, give its --config.")
     settings.trainer.logger = settings.trainer.logger or False  # Nothing is logged, so no run folder is made.
     trainer = config.build("trainer")
-    data = stored.build_data(config, arguments)
+    data = build_data(config, arguments)
     if data.sources["test"] is None:
         raise MetalmError("There are no inputs. Set data.test to them.")
     if is_an_input(settings.output, data.sources["test"], data.spec.read):

@@ -9,14 +9,13 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from rich.console import Console
 
-from callbacks.run_record import RunRecord
+from callbacks.progress import RunRecord
 from datamodules.batching.run import RunSettings
 from datamodules.errors import MetalmError, printable
 from datamodules.pipeline import preview
 from lightning_modules.devices import strategy_traits
-from metalm.cli import stored
 from metalm.models import load_checkpoint
-from metalm.run_config.parser import RunConfig, add_checkpoint_option
+from metalm.run_config import RunConfig, add_checkpoint_option, build_data, task_flags
 
 
 def fit(arguments: Sequence[str]) -> None:
@@ -36,8 +35,8 @@ def test(arguments: Sequence[str]) -> None:
 
 
 def _score(method: str, arguments: Sequence[str]) -> None:
-    config = RunConfig(method, [*stored.task_flags(arguments), *arguments], add_checkpoint_option)
-    _run(config, config.build("trainer"), method, stored.build_data(config, arguments))
+    config = RunConfig(method, [*task_flags(arguments), *arguments], add_checkpoint_option)
+    _run(config, config.build("trainer"), method, build_data(config, arguments))
 
 
 def inspect(arguments: Sequence[str]) -> None:

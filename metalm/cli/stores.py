@@ -21,7 +21,7 @@ def prepare(arguments: Sequence[str]) -> None:
     from datamodules.spec import SPLITS
     from datamodules.split import prepare_part
     from datamodules.store.executors import dask_executor
-    from metalm.run_config.parser import RunConfig, add_checkpoint_option
+    from metalm.run_config import RunConfig, add_checkpoint_option
 
     def options(parser: Any) -> None:
         add_checkpoint_option(parser)

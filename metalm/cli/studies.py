@@ -7,12 +7,11 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities import rank_zero_only
 from rich.console import Console
 
-from metalm.cli import stored
-from metalm.cli.outputs import new_folder
 from metalm.evaluation import comparison
 from metalm.models import open_model, stored_description
 from metalm.reports.report import model_text
-from metalm.run_config.parser import RunConfig, add_checkpoint_option
+from metalm.run_config import RunConfig, add_checkpoint_option, build_data, class_flags, task_flags
+from metalm.runs.folder import new_folder
 from metalm.studies.experiment import run_experiment
 
 
@@ -23,9 +22,9 @@ def compare(arguments: Sequence[str]) -> None:
     if arguments and not arguments[0].startswith("-"):
         source, *arguments = arguments
         module = open_model(source)
-        classes = stored.class_flags(stored_description(module))
+        classes = class_flags(stored_description(module))
     else:
-        classes = stored.task_flags(arguments)
+        classes = task_flags(arguments)
     config = RunConfig("compare [MODEL]", [*classes, *arguments], _compare_options)
     options = config.config
     if module is None:
@@ -33,7 +32,7 @@ def compare(arguments: Sequence[str]) -> None:
         module = open_model(source) if source else config.build("model")
     for name, value in {"run_name": None, "callbacks": None, "enable_checkpointing": False, "logger": False}.items():
         options.trainer[name] = value
-    data = stored.build_data(config, arguments)
+    data = build_data(config, arguments)
     trainer = config.build("trainer")
     result = comparison.compare(
         module,

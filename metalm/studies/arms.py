@@ -13,8 +13,8 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules.errors import MetalmError, require_at_least, require_choice
 from datamodules.metadata.config import CONDITIONS, Condition
-from metalm.run_config.parser import RunConfig
-from metalm.run_names import require_folder_name
+from metalm.run_config import RunConfig
+from metalm.runs.folder import require_folder_name
 
 # A mapping under one of these keys is not flattened, so it replaces the file's mapping and does not merge with it.
 # The first are matched at any depth, and the second only at the top.

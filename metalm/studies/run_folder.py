@@ -19,7 +19,7 @@ from datamodules.files import PARTIAL, atomic_write
 from datamodules.redaction import without_secrets
 from lightning_modules.saving.checkpoint import own_part, read_index
 from metalm.accelerators.launchers import launched_nodes
-from metalm.run_names import claiming
+from metalm.runs.folder import claiming
 
 FORMAT_VERSION = 3
 BEGUN = "run.json"

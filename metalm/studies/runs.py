@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from datamodules.identity import RunIdentity
-from metalm.run_config.parser import RunConfig
+from metalm.run_config import RunConfig
 from metalm.runs.identity import config_identity
 from metalm.studies.run_folder import RunFolder
 from metalm.trainer import Trainer

@@ -12,8 +12,8 @@ import numpy as np
 from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules.errors import MetalmError
+from datamodules.lightning_internals import start_method
 from datamodules.redaction import without_secrets
-from lightning_modules.lightning_internals import start_method
 from metalm.evaluation.losses import Scores, score_split
 from metalm.evaluation.scorer import Scorer
 from metalm.evaluation.tasks import Answers, answer_with, few_shot_contexts, read_task

@@ -1,6 +1,6 @@
 import pytest
 
-from callbacks import progress_lines
+from callbacks import progress
 from callbacks.progress import Progress
 from metalm import CausalLM
 from tests import tiny
@@ -26,7 +26,7 @@ def test_a_run_that_ends_between_validations_still_has_final_figures(gpt2, limit
     assert final == pytest.approx(trainer().validate(module, data, verbose=False)[0]["val/loss"])
 
 
-@pytest.mark.parametrize("kind", [Progress, progress_lines.ProgressLines])
+@pytest.mark.parametrize("kind", [Progress, progress.ProgressLines])
 def test_the_bar_of_a_resumed_run_ends_at_its_last_batch(gpt2, capsys, kind):
     for steps in (2, 3):
         run = trainer(
@@ -49,7 +49,7 @@ def test_the_bar_of_a_last_short_epoch_is_as_long_as_that_epoch(gpt2, capsys):
 
 @pytest.mark.parametrize(("seconds", "lines"), [(60, 1), (0, 6)])
 def test_a_log_gets_a_line_now_and_then_and_no_bars(gpt2, capsys, monkeypatch, seconds, lines):
-    monkeypatch.setattr(progress_lines, "SECONDS_BETWEEN_LINES", seconds)
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", seconds)
     data = data_module(tiny.records(40), validation_fraction=0.2)
     trainer(max_steps=5, enable_progress_bar=True).fit(CausalLM(gpt2), data)
     printed = capsys.readouterr().out

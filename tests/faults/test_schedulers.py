@@ -16,7 +16,7 @@ import metalm
 from datamodules import files as locks
 from metalm.annotate.documents import Annotator
 from metalm.cli.main import main
-from metalm.run_names import claiming
+from metalm.runs.folder import claiming
 from tests import tiny
 from tests.faults import runs
 from tests.faults.processes import Child, run, run_ranks

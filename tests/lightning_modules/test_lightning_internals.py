@@ -18,7 +18,7 @@ from packaging.requirements import Requirement
 from tests.training import trainer
 
 ROOT = Path(__file__).parents[2]
-INTERNALS = ROOT / "lightning_modules/lightning_internals.py"
+INTERNALS = ROOT / "datamodules/lightning_internals.py"
 PACKAGES = ("metalm", "callbacks", "lightning_modules", "datamodules")
 
 

@@ -10,7 +10,7 @@ from torch.optim import SGD, Adam, lr_scheduler
 
 from metalm import CausalLM, Checkpoints, MetalmError
 from metalm.cli.main import main
-from metalm.run_config.parser import RunConfig
+from metalm.run_config import RunConfig
 from tests import tiny
 from tests.lightning_modules.runs import Seen, changed, small_data, weights_of
 from tests.training import trainer

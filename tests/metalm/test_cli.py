@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 
 import metalm
 from metalm.cli.main import main
-from metalm.run_config.parser import load_config
-from metalm.run_config.recipes import recipe_names
+from metalm.recipes import recipe_names
+from metalm.run_config import load_config
 from metalm.studies.arms import Arms
 from tests import tiny
 from tests.batches import tagged_records

@@ -19,7 +19,7 @@ from metalm.doctor.advice import Machine, flags, is_out_of_memory, out_of_memory
 from metalm.doctor.environment import Device, find_problems, xla_mismatch
 from metalm.doctor.memory import Estimator
 from metalm.doctor.workload import Workload, from_config
-from metalm.run_config.parser import load_config
+from metalm.run_config import load_config
 from tests import tiny
 
 GIB = 2**30

@@ -9,7 +9,7 @@ import yaml
 
 import metalm
 from metalm.cli.main import main
-from metalm.run_config.recipes import find_config
+from metalm.recipes import find_config
 from tests.release import cases
 
 RELEASES = {version: cases.read(Path(__file__).parent / version / "interface.json") for version in ("v1", "v2")}

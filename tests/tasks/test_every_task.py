@@ -9,7 +9,7 @@ import transformers
 import metalm
 from metalm.cli.main import main
 from metalm.predictions import predict
-from metalm.run_config.parser import load_config
+from metalm.run_config import load_config
 from tests import tiny, tiny_tasks
 from tests.training import Gradients, trainer
 

@@ -6,8 +6,9 @@ import lightning as L
 
 from datamodules.base import DataModule
 from datamodules.errors import MetalmError
+from datamodules.lightning_internals import swap_validation_seconds
 from datamodules.trainer_view import token_budget
-from lightning_modules.metrics import log_scalars, logs_now
+from lightning_modules.metrics import ends_step, log_scalars, logs_now
 
 
 class TokenBudget(L.Callback):
@@ -59,3 +60,26 @@ def given_max_steps(trainer: Any) -> int:
     """`max_steps` as the user set it."""
     budgets = (callback for callback in trainer.callbacks if isinstance(callback, TokenBudget))
     return next((budget.given_max_steps(trainer) for budget in budgets), trainer.max_steps)
+
+
+class FinalValidation(L.Callback):
+    """Lightning validates after epochs or at intervals, so a run that ends between them would have no final figures."""
+
+    _usual: tuple[Any, Any] | None = None
+
+    def on_train_batch_start(self, trainer: Any, pl_module: L.LightningModule, batch: Any, batch_idx: int) -> None:
+        last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+        last_step = trainer.global_step + 1 == trainer.max_steps or (last_epoch and trainer.is_last_batch)
+        if last_step and ends_step(trainer, batch_idx):
+            self._usual = (trainer.check_val_every_n_epoch, swap_validation_seconds(trainer, None))
+            trainer.check_val_every_n_epoch = 1
+            trainer.val_check_batch = 1  # Lightning sets this one afresh for the next fit.
+
+    def on_train_end(self, trainer: Any, pl_module: L.LightningModule) -> None:
+        if self._usual:
+            trainer.check_val_every_n_epoch, seconds = self._usual
+            swap_validation_seconds(trainer, seconds)
+            self._usual = None
+
+    def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
+        self.on_train_end(trainer, pl_module)

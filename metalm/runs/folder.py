@@ -1,4 +1,4 @@
-"""A run's name is a folder, which one process at a time may use."""
+"""Where a run or a command writes. A run's name is a folder, which one process at a time may use."""
 
 import contextlib
 import os
@@ -6,8 +6,12 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import fsspec
+
 from datamodules.errors import MetalmError, printable
 from datamodules.files import locked
+from datamodules.read.options import ReadOptions, Source
+from datamodules.read.reader import source_files
 
 _LONGEST_NAME = 249  # In bytes. The usual file systems allow 255, and the lock's name is longer by six.
 
@@ -32,3 +36,20 @@ def claiming(folder: str) -> Iterator[None]:
             for scratch in Path(folder).glob(".export-*"):  # Left by an export that was killed.
                 shutil.rmtree(scratch, ignore_errors=True)
         yield
+
+
+def is_an_input(output: str, source: Source, options: ReadOptions) -> bool:
+    """Whether writing `output` would replace one of the source's files, which a glob or a folder may include."""
+    if "://" not in output and not os.path.exists(output):
+        return False
+    files = source_files(source, options, "test")
+    return any(file.name == output or os.path.realpath(file.path) == os.path.realpath(output) for file in files)
+
+
+def new_folder(stem: str) -> str:
+    """The first of `stem_0`, `stem_1` and so on that does not exist yet. It is not created."""
+    filesystem, path = fsspec.core.url_to_fs(stem)
+    number = 0
+    while filesystem.exists(f"{path}_{number}"):
+        number += 1
+    return f"{stem}_{number}"

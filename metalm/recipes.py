@@ -8,7 +8,7 @@ from pathlib import Path
 from datamodules.errors import MetalmError, suggestion
 from datamodules.files import reaching, resolve_url
 
-_PACKAGE = Path(__file__).resolve().parent.parent
+_PACKAGE = Path(__file__).resolve().parent
 # Inside the package in a wheel, and beside it in a checkout.
 _FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import lightning as L
@@ -9,12 +10,40 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from callbacks.checkpointing.checkpoints import Checkpoints
 from callbacks.checkpointing.folder import CheckpointFolder
+from callbacks.checkpointing.run_state import RunState
 from callbacks.export import Export
 from datamodules.errors import MetalmError
 from datamodules.files import InUse
-from metalm.resuming import Start, find_start
-from metalm.run_logs import carry_on_logs, keep_csv_rows
-from metalm.run_names import claiming, require_folder_name
+from datamodules.redaction import without_secrets
+from lightning_modules.saving.checkpoint import read_index
+from metalm.runs.folder import claiming, require_folder_name
+from metalm.runs.logs import carry_on_logs, keep_csv_rows
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a run starts from."""
+
+    path: str | None = None  # The checkpoint to load, if any.
+    step: int | None = None  # 0 for a new named run. None if the checkpoint is not from the run's own folder.
+    finished: bool = False
+    damaged: dict[int, str] = field(default_factory=dict)  # By step, what is wrong with each unusable checkpoint.
+
+
+def find_start(trainer: L.Trainer, folder: CheckpointFolder, given: str | None) -> Start:
+    """`given` is the caller's `ckpt_path`. Every rank finds the same, because nothing is changed here."""
+    step, damaged = folder.newest_whole()
+    if step is None:
+        return Start(path=given, step=None if given else 0, damaged=damaged)
+    path = folder.at(step)
+    state = RunState.read(read_index(path)) or RunState()
+    # A run that began from another run's checkpoint is resumed by the same command, with the same `ckpt_path`.
+    if given and without_secrets(given) != without_secrets(state.started_from) and not folder.holds(given, step):
+        raise MetalmError(
+            f"ckpt_path is {given}, but this run has checkpoints of its own, up to {path}.\n"
+            "Leave ckpt_path out to carry on, or choose a new trainer.run_name to branch off."
+        )
+    return Start(path, step, state.is_finished_for(trainer), damaged)
 
 
 class RunKeeper:

@@ -1,1 +1,0 @@
-"""Parse a run's YAML and flags, for the command line and for studies."""

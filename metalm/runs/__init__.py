@@ -1,0 +1,1 @@
+"""What surrounds a run: its identity, its folder, its logs and where it resumes."""
