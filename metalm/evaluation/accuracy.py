@@ -106,9 +106,6 @@ class Evaluation(Report):
         super().__init__(settings | {"tasks": tasks, "answer": answer, "conclusions": conclusions})
         self.items = joined_by_id([_frame(name, results) for name, results in answers.items()])
 
-    def _setup(self) -> list[tuple[str, str]]:
-        return [(label.capitalize(), text) for label, text in self.data["setup"].items()]
-
     def _tables(self) -> list[Table]:
         tasks = self.data["tasks"]
         tables = [Table("Tasks", ["task", *_COLUMNS], [_row(name, figures) for name, figures in tasks.items()])]
@@ -120,9 +117,6 @@ class Evaluation(Report):
 
     def _details(self) -> dict[str, pd.DataFrame]:
         return {"items": self.items}
-
-    def _figures(self) -> dict[str, Any]:
-        return {}
 
     def _scalars(self) -> Iterator[tuple[str, float, int]]:
         for name, figures in self.data["tasks"].items():

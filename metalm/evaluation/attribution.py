@@ -18,7 +18,7 @@ from metalm.evaluation.accuracy import share_interval
 from metalm.evaluation.losses import record_id, records_with_texts
 from metalm.evaluation.scorer import Scorer, kept_on_device
 from metalm.evaluation.trees import Request
-from metalm.reports.exhibits import Cell, Number, Table
+from metalm.reports.exhibits import Cell, Number, Plot, Table
 from metalm.reports.report import Report, model_text, versions
 
 # Each candidate costs a pass over all the text, and a key such as `url` has a value for each record.
@@ -187,9 +187,6 @@ class Attribution(Report):
         data = {"kind": "attribution", "key": key, "candidates": names, **figures, "by_true_value": by_truth}
         super().__init__(data | _sentences(data) | {"setup": setup})
 
-    def _setup(self) -> list[tuple[str, str]]:
-        return [(label.capitalize(), text) for label, text in self.data["setup"].items()]
-
     def _tables(self) -> list[Table]:
         names = self.data["candidates"]
         by_truth = self.data["by_true_value"]
@@ -216,14 +213,13 @@ class Attribution(Report):
     def _details(self) -> dict[str, pd.DataFrame]:
         return {"items": self.items, "losses": self.losses.reset_index(allow_duplicates=True)}
 
-    def _figures(self) -> dict[str, Any]:
+    def _figures(self) -> list[Plot]:
         names = self.data["candidates"]
         by_truth = self.data["by_true_value"]
         if not by_truth:
-            return {}
+            return []
         excess = np.array([[row["loss_minus_true"][name] for name in names] for row in by_truth.values()])
         figure = Figure(figsize=(8.5, min(2.5 + 0.35 * len(by_truth), 12)), layout="constrained")
-        figure.set_label("loss_minus_true")
         axes = figure.add_subplot(xlabel="value given", ylabel="true value")
         extent = max(np.abs(excess).max(), 1e-9)
         image = axes.pcolormesh(excess, cmap="RdBu_r", vmin=-extent, vmax=extent, edgecolors="white", linewidth=0.5)
@@ -233,7 +229,8 @@ class Attribution(Report):
         axes.set_yticks(np.arange(len(by_truth)) + 0.5, list(map(printable, by_truth)), parse_math=False)
         axes.invert_yaxis()
         figure.colorbar(image, label="loss minus true (nats per token)")
-        return {"The loss with each value given, minus that with the true one": figure}
+        frame = pd.DataFrame(excess, pd.Index(by_truth, name="true value"), names).reset_index(allow_duplicates=True)
+        return [Plot("loss_minus_true", "The loss with each value given, minus that with the true one", figure, frame)]
 
     def _scalars(self) -> Iterator[tuple[str, float, int]]:
         if self.data["judged"]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -14,125 +15,26 @@ from datamodules.errors import MetalmError, printable, require_choice
 from datamodules.metadata.config import CONDITIONS, format_settings, with_keys
 from datamodules.tasks.causal import MetadataDataModule
 from lightning_modules.base import TaskModule
-from metalm.evaluation.breakdowns import always_shown, document_frame, groups_of, passages
+from metalm.evaluation.breakdowns import (
+    GIVEAWAY,
+    always_shown,
+    bands_of,
+    document_frame,
+    groups_of,
+    passages,
+    summed_by_document,
+    why_some_have_no_interval,
+)
 from metalm.evaluation.losses import POSITION_BANDS, Scores, score_split
+from metalm.evaluation.scorer import kept_on_device
 from metalm.models import open_model, stored_description
-from metalm.reports import exhibits as plots
-from metalm.reports.exhibits import Cell, Number, Table
+from metalm.reports.exhibits import Cell, Number, Plot, Point, Table, intervals, lines
 from metalm.reports.report import Report, data_text, model_text, versions
 from metalm.reports.statistics import Interval, over_documents, why_no_interval
 from metalm.trainer import scoring_trainer
 
 # Half a percent of perplexity. With enough documents any difference is significant, but a smaller one is negligible.
 _SLIGHT = 0.005
-
-
-def answer(shuffled: Interval, no_interval: str | None) -> str:
-    """Whether the model uses its metadata. `shuffled` is the rise in loss with another document's metadata."""
-    if shuffled.bound is None:
-        return f"Nothing can be concluded from so little text: {no_interval}."
-    size = f"{abs(shuffled.mean):.4f} nats per token, or {abs(math.expm1(shuffled.mean)):.2%} in perplexity"
-    if shuffled.sign == 0:
-        return (
-            "No use of what the metadata says is shown: another document's changes the loss by at most "
-            f"{rounded_up(shuffled.bound)} nats per token."
-        )
-    if shuffled.sign < 0:
-        return f"The model does better with another document's metadata than with the real one, by {size}."
-    verb = "makes almost no use of" if shuffled.mean < _SLIGHT else "uses"
-    return f"The model {verb} what its metadata says: given another document's, its loss rises by {size}."
-
-
-class Comparison(Report):
-    """The result of `compare`."""
-
-    _title: ClassVar[str] = "What does this model use?"
-    _format_version: ClassVar[int] = 2
-
-    def __init__(self, data: dict[str, Any], documents: pd.DataFrame) -> None:
-        super().__init__(data)
-        self._documents = documents
-
-    def _setup(self) -> list[tuple[str, str]]:
-        data = self.data
-        scored = f"{data['conditions']['real']['tokens']:,} text tokens of {data['documents']:,} documents"
-        return [
-            ("Model", data["setup"]["model"]),
-            ("Data", data["setup"]["data"]),
-            ("Scored on", scored),
-            ("Versions", data["setup"]["versions"]),
-        ]
-
-    def _details(self) -> dict[str, pd.DataFrame]:
-        return {"documents": self._documents}
-
-    def _tables(self) -> list[Table]:
-        data = self.data
-        rows: list[list[Cell]] = [
-            [
-                name,
-                Number(row["perplexity"], ".3f"),
-                Number(row["bits_per_byte"]),
-                Interval(**row["difference"]) if "difference" in row else Number(None),
-            ]
-            for name, row in data["conditions"].items()
-        ]
-        note = ""
-        if data["no_interval"]:
-            note = f"There are no intervals, since {data['no_interval']}."
-        elif len(rows) > len(CONDITIONS):
-            note = "Leaving a key out also changes the format. Shuffling it alone changes only what it says."
-        title = f"{data['conditions']['real']['tokens']:,} text tokens of {data['documents']:,} documents"
-        columns = ["condition", "perplexity", "bits per byte", "loss minus real [95%]"]
-        tables = [Table(title, columns, rows, "conditions", note), _group_table("position", data["by_position"])]
-        return tables + [_group_table(field, groups) for field, groups in data["by_field"].items()]
-
-    def _figures(self) -> dict[str, Any]:
-        label = "loss minus real (nats per token)"
-        conditions = self.data["conditions"]
-        overall = {name: Interval(**row["difference"]) for name, row in conditions.items() if name != "real"}
-        bands = self.data["by_position"]
-        series = {}
-        for name in CONDITIONS[1:]:
-            series[str(name)] = [(band, Interval(**found["differences"][name])) for band, found in bands.items()]
-        position = "position among the chunk's text tokens"
-        differences = plots.intervals("differences", overall, label)
-        by_position = plots.bands("by_position", series, position, label, zero_line=True)
-        return {
-            "Each condition's difference from real, with its 95% interval.": differences,
-            "The differences by position.": by_position,
-        }
-
-    def _scalars(self) -> Iterator[tuple[str, float, int]]:
-        for name, row in self.data["conditions"].items():
-            figures = {key: row[key] for key in ("perplexity", "bits_per_byte") if row[key] is not None}
-            if "difference" in row:
-                figures["difference"] = row["difference"]["mean"]
-            for figure, value in figures.items():
-                yield f"compare/{figure}/{name}", value, 0
-        for band in self.data["by_position"].values():
-            for name, found in band["differences"].items():
-                yield f"compare/by_position/{name}", found["mean"], band["start"]
-
-
-def _group_table(field: str, groups: Mapping[str, Any]) -> Table:
-    has_bits = any(group["bits_per_byte"] is not None for group in groups.values())
-    rows: list[list[Cell]] = []
-    for name, group in groups.items():
-        row: list[Cell] = [name, Number(group["documents"], ","), Number(group["tokens"], ","), Number(group["loss"])]
-        if has_bits:
-            row.append(Number(group["bits_per_byte"]))
-        row += [Interval(**group["differences"][condition]) for condition in ("absent", "shuffled")]
-        rows.append(row)
-    columns = [field, "documents", "tokens", "loss"]
-    if has_bits:
-        columns.append("bits per byte")
-    columns += ["absent minus real [95%]", "shuffled minus real [95%]"]
-    return Table(f"By {field}", columns, rows, note=missing_intervals(groups))
-
-
-GIVEAWAY = "Tags and titles can give the text away, so a lower perplexity with them is not a better model by itself."
-_ALL_BANDS = slice(None)
 
 
 def compare(
@@ -145,7 +47,7 @@ def compare(
     exclude_markers: bool = False,
     trainer: L.Trainer | None = None,
     id_field: str | None = None,
-) -> Comparison:
+) -> "Comparison":
     """Score a language model with its real metadata, under each control, and with each key left out or shuffled.
 
     Example:
@@ -159,11 +61,12 @@ def compare(
         model: A module, a checkpoint, an export, or a Hub name.
         data: The text. If it has no metadata keys or no tokenizer, the model's own are used.
         split: The split to score.
-        by: Fields to break the result down by, such as `source`, `year` or `date:month`.
+        by: Fields to break the result down by, such as `source`, `year`, `date:month` or `score:0.2,0.5`.
         each_key: Whether to score with each key left out, and with it alone shuffled, when there are several.
         exclude_markers: Take the added marker tokens out of the softmax, so that they cost the text nothing.
         trainer: Chooses the device and the precision, and may limit the batches. By default, as the model last ran.
-        id_field: The field that identifies a document in `tables["documents"]`. By default `id`, if it is there.
+        id_field: The field that identifies a document. Records that share it count as one in an interval. By default
+            `id`, if it is there.
     """
     require_choice("split", split, ("validation", "test"))
     if not isinstance(data, MetadataDataModule):
@@ -185,31 +88,25 @@ def compare(
     variants = _variants(data, each_key)
     scores = {}
     disable = None if trainer.is_global_zero else True  # With None, tqdm shows the bar only on a terminal.
-    with tqdm(desc="Scoring", unit="batch", leave=False, delay=1, disable=disable) as bar:
+    with kept_on_device(module), tqdm(desc="Scoring", unit="batch", leave=False, delay=1, disable=disable) as bar:
         for name, variant in variants.items():
             bar.set_postfix_str(printable(name), refresh=False)
             scores[name] = score_split(trainer, module, variant, split, excluded, [_AdvanceBar(bar, len(variants))])
 
-    frame = frame.loc[scores["real"].documents].reset_index(drop=True)
-    has_bytes = data.spec.task == "causal_lm"
-    result = _analyse(scores, groups_of(frame, by), has_bytes)
-    result["conclusions"] = [
-        result["answer"],
-        "This shows what one model uses. Only matched training runs show what helps: see metalm experiment.",
-    ]
-    if trained and format_settings(trained) != format_settings(config):
-        result["conclusions"].append("The model was trained with another metadata format than the one scored here.")
-    setup = {
-        "model": model_text(module, model),
-        "data": data_text({split: data}),
-        "versions": versions(),
-    }
-    settings = {"kind": "comparison", "split": split, "exclude_markers": exclude_markers, "metadata": config.to_dict()}
-    coloured = passages(data, split, [scores["real"]], [scores["absent"]])
     notes = [*data.pipeline.scored(split).notes, GIVEAWAY]
-    title = "Each token's loss with real metadata, against none"
-    rest = {"setup": setup, "passages": {title: coloured}, "notes": notes}
-    return Comparison(settings | result | rest, _document_table(frame, scores, has_bytes))
+    if trained and format_settings(trained) != format_settings(config):
+        notes.append("The model was trained with another metadata format than the one scored here.")
+    coloured = passages(data, split, [scores["real"]], [scores["absent"]])
+    context = {
+        "split": split,
+        "exclude_markers": exclude_markers,
+        "metadata": config.to_dict(),
+        "setup": {"model": model_text(module, model), "data": data_text({split: data}), "versions": versions()},
+        "passages": {"Each token's loss with real metadata, against none": coloured},
+        "notes": notes,
+    }
+    frame = frame.loc[scores["real"].documents].reset_index(drop=True)
+    return Comparison(scores, frame, by, has_bytes=data.spec.task == "causal_lm", context=context)
 
 
 def _variants(data: MetadataDataModule, each_key: bool) -> dict[str, MetadataDataModule]:
@@ -222,67 +119,6 @@ def _variants(data: MetadataDataModule, each_key: bool) -> dict[str, MetadataDat
             variants[f"without {key}"] = data.replace(metadata=always_shown(config, "real", leave_out=[key]))
             variants[f"shuffled {key}"] = variants["shuffled"].replace(controlled_keys=(key,))
     return variants
-
-
-def _analyse(scores: Mapping[str, Scores], groups: Mapping[str, Any], has_bytes: bool) -> dict[str, Any]:
-    real = scores["real"]
-    everything = np.arange(len(real.documents))
-    whole = _differences(scores, everything, _ALL_BANDS, has_bytes)
-    rows = {name: found.figures(has_bytes) for name, found in scores.items()}
-    for name, interval in whole["differences"].items():
-        rows[name]["difference"] = interval
-    by_position = {}
-    for band, start in enumerate(POSITION_BANDS):
-        if real.tokens[:, band].any():
-            in_band = _differences(scores, everything, slice(band, band + 1), has_bytes=False)
-            by_position[_band_name(band)] = {"start": start} | in_band
-    by_field = {}
-    for field, values in groups.items():
-        by_field[field] = {name: _differences(scores, group, _ALL_BANDS, has_bytes) for name, group in values.items()}
-    return {
-        "answer": answer(Interval(**rows["shuffled"]["difference"]), whole["no_interval"]),
-        "documents": whole["documents"],
-        "no_interval": whole["no_interval"],
-        "conditions": rows,
-        "by_position": by_position,
-        "by_field": by_field,
-    }
-
-
-def _differences(scores: Mapping[str, Scores], documents: np.ndarray, bands: slice, has_bytes: bool) -> dict[str, Any]:
-    real = scores["real"]
-    tokens = real.tokens[documents, bands].sum(axis=1)
-    losses = real.losses[documents, bands].sum(axis=1)
-    return {
-        "documents": int(np.count_nonzero(tokens)),
-        "tokens": int(tokens.sum()),
-        "loss": losses.sum() / tokens.sum(),
-        "bits_per_byte": real.only(documents).figures(has_bytes)["bits_per_byte"],
-        "no_interval": why_no_interval(tokens),
-        "differences": {
-            name: over_documents(found.losses[documents, bands].sum(axis=1) - losses, tokens)._asdict()
-            for name, found in scores.items()
-            if name != "real"
-        },
-    }
-
-
-def _band_name(band: int) -> str:
-    start = POSITION_BANDS[band]
-    return f"{start}+" if start == POSITION_BANDS[-1] else f"{start}-{POSITION_BANDS[band + 1] - 1}"
-
-
-def _document_table(frame: pd.DataFrame, scores: Mapping[str, Scores], has_bytes: bool) -> pd.DataFrame:
-    frames = [
-        frame.assign(
-            condition=name,
-            nll=found.losses.sum(axis=1),
-            tokens=found.tokens.sum(axis=1),
-            bytes=found.text_bytes if has_bytes else None,
-        )
-        for name, found in scores.items()
-    ]
-    return pd.concat(frames, ignore_index=True)
 
 
 class _AdvanceBar(L.Callback):
@@ -300,19 +136,169 @@ class _AdvanceBar(L.Callback):
     on_test_batch_end = on_validation_batch_end
 
 
-def missing_intervals(groups: Mapping[str, Any]) -> str:
-    """Why some groups have no interval."""
-    lacking = [(name, group["no_interval"]) for name, group in groups.items() if group["no_interval"]]
-    if not lacking:
-        return ""
-    name, reason = lacking[0]
-    return f"A group with too few documents has no interval. For {name}, {reason}."
+@dataclass(frozen=True)
+class Part:
+    """Some of the scored text. `loss` is with the real metadata, and `differences` are each condition's from that."""
+
+    documents: int
+    tokens: int
+    loss: float
+    bits_per_byte: float | None
+    no_interval: str | None
+    differences: dict[str, Interval]
 
 
-def rounded_up(bound: float, digits: int = 4) -> str:
-    """A bound that is rounded down would claim too much.
+def answer(shuffled: Interval, no_interval: str | None) -> str:
+    """Whether the model uses its metadata. `shuffled` is the rise in loss with another document's metadata."""
+    if shuffled.bound is None:
+        return f"Nothing can be concluded from so little text: {no_interval}."
+    size = f"{abs(shuffled.mean):.4f} nats per token, or {abs(math.expm1(shuffled.mean)):.2%} in perplexity"
+    if shuffled.sign == 0:
+        bound = math.ceil(round(shuffled.bound * 1e4, 6)) / 1e4  # Rounded down, it would claim too much.
+        return (
+            "No use of what the metadata says is shown: another document's changes the loss by at most "
+            f"{bound:.4f} nats per token."
+        )
+    if shuffled.sign < 0:
+        return f"The model does better with another document's metadata than with the real one, by {size}."
+    verb = "makes almost no use of" if shuffled.mean < _SLIGHT else "uses"
+    return f"The model {verb} what its metadata says: given another document's, its loss rises by {size}."
 
-    >>> rounded_up(0.01231)
-    '0.0124'
-    """
-    return f"{math.ceil(round(bound * 10**digits, 6)) / 10**digits:.{digits}f}"
+
+class Comparison(Report):
+    """The result of `compare`."""
+
+    _title: ClassVar[str] = "What does this model use?"
+    _format_version: ClassVar[int] = 2
+
+    def __init__(
+        self,
+        scores: Mapping[str, Scores],
+        frame: pd.DataFrame,
+        by: Sequence[str],
+        has_bytes: bool,
+        context: Mapping[str, Any],
+    ) -> None:
+        """`scores` are by condition, and `frame` has a row for each of their records."""
+        self._scores = scores
+        self._frame = frame
+        self._has_bytes = has_bytes
+        everything = np.arange(len(frame))
+        bands = bands_of(scores["real"].tokens)
+        self._whole = self._part(everything)
+        self._by_position = {name: self._part(everything, band) for name, band in bands.items()}
+        self._by_field = {
+            field: {value: self._part(rows) for value, rows in groups.items()}
+            for field, groups in groups_of(frame, by).items()
+        }
+        conditions = {name: condition.figures(has_bytes) for name, condition in scores.items()}
+        for name, difference in self._whole.differences.items():
+            conditions[name]["difference"] = difference
+        sentence = answer(self._whole.differences["shuffled"], self._whole.no_interval)
+        limit = "This shows what one model uses. Only matched training runs show what helps: see metalm experiment."
+        results = {
+            "kind": "comparison",
+            "answer": sentence,
+            "conclusions": [sentence, limit],
+            "documents": self._whole.documents,
+            "no_interval": self._whole.no_interval,
+            "conditions": conditions,
+            "by_position": {
+                name: {"start": POSITION_BANDS[band], **vars(self._by_position[name])} for name, band in bands.items()
+            },
+            "by_field": self._by_field,
+        }
+        super().__init__({**results, **context})
+
+    def _part(self, rows: np.ndarray, band: int | None = None) -> Part:
+        def summed(values: np.ndarray) -> np.ndarray:
+            in_band = values[rows].sum(axis=1) if band is None else values[rows, band]
+            return summed_by_document(in_band, self._frame.iloc[rows])
+
+        real = self._scores["real"]
+        tokens = summed(real.tokens)
+        return Part(
+            documents=int(np.count_nonzero(tokens)),
+            tokens=int(tokens.sum()),
+            loss=summed(real.losses).sum() / tokens.sum(),
+            bits_per_byte=real.only(rows).figures(self._has_bytes and band is None)["bits_per_byte"],
+            no_interval=why_no_interval(tokens),
+            differences={
+                name: over_documents(summed(scores.losses - real.losses), tokens)
+                for name, scores in self._scores.items()
+                if name != "real"
+            },
+        )
+
+    def _details(self) -> dict[str, pd.DataFrame]:
+        frames = [
+            self._frame.assign(
+                condition=name,
+                nll=scores.losses.sum(axis=1),
+                tokens=scores.tokens.sum(axis=1),
+                bytes=scores.text_bytes if self._has_bytes else None,
+            )
+            for name, scores in self._scores.items()
+        ]
+        return {"documents": pd.concat(frames, ignore_index=True)}
+
+    def _tables(self) -> list[Table]:
+        whole = self._whole
+        rows: list[list[Cell]] = []
+        for name, row in self.data["conditions"].items():
+            difference = whole.differences.get(name, Number(None))
+            rows.append([name, Number(row["perplexity"], ".3f"), Number(row["bits_per_byte"]), difference])
+        note = ""
+        if whole.no_interval:
+            note = f"There are no intervals, since {whole.no_interval}."
+        elif len(rows) > len(CONDITIONS):
+            note = "Leaving a key out also changes the format. Shuffling it alone changes only what it says."
+        title = f"{whole.tokens:,} text tokens of {whole.documents:,} documents"
+        columns = ["condition", "perplexity", "bits per byte", "loss minus real [95%]"]
+        tables = [Table(title, columns, rows, "conditions", note), _parts_table("position", self._by_position)]
+        return tables + [_parts_table(field, groups) for field, groups in self._by_field.items()]
+
+    def _figures(self) -> list[Plot]:
+        label = "loss minus real (nats per token)"
+        overall = [Point(label, "", "", name, interval) for name, interval in self._whole.differences.items()]
+        by_position = [
+            Point(label, "", condition, band, part.differences[condition])
+            for band, part in self._by_position.items()
+            for condition in CONDITIONS[1:]
+        ]
+        plots = [
+            intervals("differences", "Each condition's difference from real, with its 95% interval.", overall),
+            lines("by_position", "The differences by position.", by_position, "position in the chunk's text"),
+        ]
+        for field, groups in self._by_field.items():
+            points = [
+                Point(label, condition, "", value, part.differences[condition])
+                for value, part in groups.items()
+                for condition in ("absent", "shuffled")
+            ]
+            plots.append(intervals(f"by_{field}", f"The differences by {field}.", points))
+        return plots
+
+    def _scalars(self) -> Iterator[tuple[str, float, int]]:
+        for name, row in self.data["conditions"].items():
+            figures = {key: row[key] for key in ("perplexity", "bits_per_byte") if row[key] is not None}
+            if "difference" in row:
+                figures["difference"] = row["difference"]["mean"]
+            for figure, value in figures.items():
+                yield f"compare/{figure}/{name}", value, 0
+        for band in self.data["by_position"].values():
+            for name, difference in band["differences"].items():
+                yield f"compare/by_position/{name}", difference["mean"], band["start"]
+
+
+def _parts_table(field: str, parts: Mapping[str, Part]) -> Table:
+    has_bits = any(part.bits_per_byte is not None for part in parts.values())
+    rows: list[list[Cell]] = []
+    for name, part in parts.items():
+        sizes = [Number(part.documents, ","), Number(part.tokens, ",")]
+        losses = [Number(part.loss), Number(part.bits_per_byte)] if has_bits else [Number(part.loss)]
+        rows.append([name, *sizes, *losses, part.differences["absent"], part.differences["shuffled"]])
+    columns = [field, "documents", "tokens", *(["loss", "bits per byte"] if has_bits else ["loss"])]
+    columns += ["absent minus real [95%]", "shuffled minus real [95%]"]
+    note = why_some_have_no_interval({name: part.no_interval for name, part in parts.items()})
+    return Table(f"By {field}", columns, rows, note=note)

@@ -1,13 +1,14 @@
-"""Intervals for paired differences: over documents, over seeds, and over both."""
+"""Intervals for paired differences (over documents, over seeds, and over both), their levels, and their power."""
 
+import bisect
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import optimize, stats
 
-# With fewer, skewed differences make any interval too short. tests/metalm/studies/test_statistics.py simulates that.
+# With fewer, skewed differences make any interval too short. tests/metalm/reports/test_statistics.py simulates that.
 LEAST_DOCUMENTS = 20
 LEAST_EFFECTIVE_DOCUMENTS = 5
 # A small sample often misses a long tail altogether, and no resampling can see that. So an interval over n documents
@@ -17,6 +18,8 @@ _UNSEEN_TAIL = 4
 _RESAMPLES = 2000
 # With more documents than this, Student's interval needs no help from the bootstrap.
 _MOST_RESAMPLED = 2000
+POWER = 0.8
+MOST_SEEDS = 1000
 
 
 class Interval(NamedTuple):
@@ -44,18 +47,27 @@ class Interval(NamedTuple):
 
     def __format__(self, style: str) -> str:
         style = style or "+.4f"
-        if self.low is None or self.high is None:
-            return f"{self.mean:{style}} [no interval]"
-        between = " to " if "," in style else ", "
-        return f"{self.mean:{style}} [{self.low:{style}}{between}{self.high:{style}}]"
+        if math.isnan(self.mean):
+            return ""
+        if self.low is None and self.high is None:
+            return format(self.mean, style)
+        low, high = ("…" if end is None else format(end, style) for end in (self.low, self.high))
+        return f"{self.mean:{style}} [{low}, {high}]"
 
     def __str__(self) -> str:
         return format(self)
 
 
-def level_for(comparisons: int) -> float:
-    """Bonferroni's level for each of several intervals, so that all of them hold together 95% of the time."""
-    return 1 - 0.05 / max(comparisons, 1)
+def level_for(comparisons: int, look: int = 1) -> float:
+    """The level of each of a look's intervals, which share its chance of a false finding equally (Bonferroni).
+
+    The first look at a study has a chance of 5%. Later ones have 1%, 1/3%, 1/6% and so on, which add up to 2%.
+
+    >>> level_for(2), level_for(1, look=2)
+    (0.975, 0.99)
+    """
+    chance = 0.05 if look == 1 else 0.02 / (look * (look - 1))
+    return 1 - chance / max(comparisons, 1)
 
 
 def effective_documents(tokens: np.ndarray) -> float:
@@ -138,7 +150,7 @@ def allowing_for_rare_items(interval: Interval, items: int, level: float = 0.95)
     unseen = -math.log((1 - level) / 2) / items  # The largest share that a sample of this size may miss altogether.
     low = min(interval.low, interval.mean - unseen)
     high = max(interval.high, interval.mean + unseen)
-    return Interval(interval.mean, low, high)
+    return Interval(interval.mean, max(low, -1.0), min(high, 1.0))
 
 
 def lasting_error(differences: np.ndarray, tokens: np.ndarray) -> float:
@@ -172,3 +184,69 @@ def over_both(differences: np.ndarray, tokens: np.ndarray, level: float = 0.95) 
     below = math.hypot(margin, share * (documents.mean - documents.low))
     above = math.hypot(margin, share * (documents.high - documents.mean))
     return Interval(seeds.mean, seeds.mean - below, seeds.mean + above)
+
+
+class Noise(NamedTuple):
+    """The noise in one arm's difference from the baseline, for a power analysis."""
+
+    seed_deviation: float  # The standard deviation of the difference over seeds.
+    document_error: float  # The standard error over documents, which more seeds do not reduce.
+    documents: float  # Their effective number.
+    level: float
+
+    @classmethod
+    def measure(cls, differences: np.ndarray, tokens: np.ndarray, level: float) -> "Noise":
+        """From summed differences of shape [seeds, documents]."""
+        deviation = float(np.std(differences.sum(axis=1) / tokens.sum(), ddof=1))
+        return cls(deviation, lasting_error(differences, tokens), effective_documents(tokens), level)
+
+    def smallest_effect(self, seeds: int) -> float:
+        """The true effect for which the interval of `over_both` excludes zero four times in five."""
+        errors = np.array([self.seed_deviation / math.sqrt(seeds), self.document_error])
+        error = math.hypot(*errors)
+        if not error:
+            return 0.0
+        shares = errors / error
+        freedom = np.array([seeds - 1, self.documents - 1])
+        widening = np.array([1, 1 + _UNSEEN_TAIL / self.documents])
+        critical = math.hypot(*(shares * widening * stats.t.ppf((1 + self.level) / 2, freedom)))
+        joint_freedom = 1 / (shares**4 / freedom).sum()  # Welch and Satterthwaite's.
+
+        def excess_power(effect: float) -> float:
+            return stats.nct.sf(critical, joint_freedom, effect) - POWER
+
+        return error * optimize.brentq(excess_power, 0, 2 * critical + 2)
+
+    def seeds_needed(self, effect: float, least: int = 2) -> int | None:
+        """None if no likely number of seeds will do."""
+        counts = range(least, MOST_SEEDS + 1)
+        index = bisect.bisect_left(counts, True, key=lambda seeds: self.smallest_effect(seeds) <= effect)
+        return counts[index] if index < len(counts) else None
+
+
+def outlying_runs(losses: np.ndarray, baseline: int = 0) -> np.ndarray:
+    """Which runs of [arms, seeds] lie further from the rest than chance allows, in 95% of experiments.
+
+    Each arm's losses are tested, and so are its differences from the baseline, each against its own spread. An odd
+    difference is put down to the run that is further from its arm's median.
+    """
+    tests = 2 * len(losses) - 1
+    flags = np.array([_stands_apart(arm, tests) for arm in losses])
+    distances = np.abs(losses - np.median(losses, axis=1, keepdims=True))
+    for arm, of_arm in enumerate(losses):
+        for seed in np.flatnonzero(_stands_apart(of_arm - losses[baseline], tests)):
+            further_out = arm if distances[arm, seed] >= distances[baseline, seed] else baseline
+            flags[further_out, seed] = True
+    return flags
+
+
+def _stands_apart(values: np.ndarray, tests: int) -> np.ndarray:
+    """Grubbs's test for outliers, at the 5% level divided among `tests` tests."""
+    count = len(values)
+    squares = (values - values.mean()) ** 2
+    if count < 3 or squares.sum() < 1e-18:
+        return np.zeros(count, bool)
+    left_out_squares = squares * count / (count - 1)
+    variance_of_rest = np.maximum(squares.sum() - left_out_squares, 0) / (count - 2)
+    limit = stats.t.ppf(1 - 0.05 / 2 / tests / count, count - 2)
+    return left_out_squares > limit**2 * variance_of_rest

@@ -1,22 +1,19 @@
 """An experiment's report: its tables and figures."""
 
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
-from metalm.evaluation.comparison import missing_intervals
-from metalm.reports import exhibits as plots
-from metalm.reports.exhibits import Cell, Number, Table
+from metalm.reports.exhibits import Cell, Number, Plot, Point, Table, intervals, lines
 from metalm.reports.report import Report
 from metalm.reports.statistics import Interval, over_seeds
 from metalm.studies.analysis import analyse, document_table, item_table
-from metalm.studies.curves import mean_curve, relative_to
+from metalm.studies.curves import mean_curve
 from metalm.studies.outcomes import Outcomes
 from metalm.studies.power import POWER
-from metalm.studies.verdicts import in_brief
+from metalm.studies.verdicts import in_brief, missing_intervals
 
 _VIEWS = {"with_metadata": "each arm with the metadata it was trained on", "without_metadata": "without metadata"}
 _TASK_FIGURES = {"accuracy": "accuracy", "bits_per_byte": "bits per byte of the right answer"}
@@ -149,41 +146,20 @@ class Findings(Report):
         note = f"An effect of that size gets a verdict {POWER:.0%} of the time. From few seeds these are rough."
         return Table("What these seeds can show", columns, rows, "pilot", note)
 
-    def _figures(self) -> dict[str, Any]:
+    def _figures(self) -> list[Plot]:
+        overall = [
+            Point("difference", "", "", name, Interval(**arm["difference_overall"]))
+            for name, arm in self._others.items()
+        ]
+        plots = [intervals("differences", "Each arm's difference.", overall)]
         arms = self.data["arms"]
-        baseline = arms[self._baseline]
-        label = f"loss minus that of {self._baseline}"
-        overall = {name: Interval(**arm["difference_overall"]) for name, arm in self._others.items()}
-        by_seed = {name: np.subtract(arm["loss"], baseline["loss"]).tolist() for name, arm in self._others.items()}
-        unit = f"nats per {self.data['unit']}"
-        caption = f"Each arm's difference in {unit}, with its overall interval. A tick is one seed."
-        figures = {caption: plots.intervals("differences", overall, label, by_seed)}
-        figures |= self._task_figures()
-        if not baseline["curves"]:
-            return figures
-        # The baseline has an empty series, so that each arm has the same colour in both figures.
-        relative: dict[str, list[tuple[float, Interval]]] = {name: [] for name in arms}
-        for name, arm in self._others.items():
-            differences = list(map(relative_to, arm["curves"], baseline["curves"]))
-            relative[name] = mean_curve(differences)
-        if any(relative.values()):
-            caption = "The difference during training: the mean over seeds, in its 95% interval."
-            figures[caption] = plots.bands("difference_curves", relative, _TOKENS, label, zero_line=True)
-        absolute = {name: mean_curve(arm["curves"]) for name, arm in arms.items()}
-        caption = "Validation loss during training: the mean over seeds, in its 95% interval."
-        return figures | {caption: plots.bands("curves", absolute, _TOKENS, unit)}
-
-    def _task_figures(self) -> dict[str, Any]:
-        figures = {}
-        for (name, task), figure in itertools.product(self.data["tasks"].items(), _TASK_FIGURES):
-            results = {arm: task["arms"][arm][figure] for arm in self._others}
-            baseline = task["arms"][self._baseline][figure]["values"]
-            overall = {arm: Interval(**result["difference_overall"]) for arm, result in results.items()}
-            by_seed = {arm: np.subtract(result["values"], baseline).tolist() for arm, result in results.items()}
-            label = f"{name}: {figure.replace('_', ' ')} minus that of {self._baseline}"
-            caption = f"The same for {name}, in {_TASK_FIGURES[figure]}."
-            figures[caption] = plots.intervals(f"task_{name}_{figure}", overall, label, by_seed)
-        return figures
+        curves = [
+            Point("loss", "", name, *point)
+            for name, arm in arms.items()
+            if arm["curves"]
+            for point in mean_curve(arm["curves"])
+        ]
+        return plots + ([lines("curves", "Validation loss.", curves, _TOKENS)] if curves else [])
 
     def _scalars(self) -> Iterator[tuple[str, float, int]]:
         for name, arm in self.data["arms"].items():

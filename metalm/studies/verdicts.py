@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from metalm.evaluation.comparison import GIVEAWAY, rounded_up
+from metalm.evaluation.breakdowns import GIVEAWAY
 from metalm.reports.statistics import Interval
 
 _MOST_ARMS_IN_THE_ANSWER = 4
@@ -72,6 +72,24 @@ def in_brief(result: Mapping[str, Any]) -> str:
     if result["verdict"] != "inconclusive":
         return result["verdict"]
     return "none" if result["bound"] is None else f"within ±{rounded_up(result['bound'])}"
+
+
+def missing_intervals(groups: Mapping[str, Any]) -> str:
+    """Why some groups have no interval."""
+    lacking = [(name, group["no_interval"]) for name, group in groups.items() if group["no_interval"]]
+    if not lacking:
+        return ""
+    name, reason = lacking[0]
+    return f"A group with too few documents has no interval. For {name}, {reason}."
+
+
+def rounded_up(bound: float, digits: int = 4) -> str:
+    """A bound that is rounded down would claim too much.
+
+    >>> rounded_up(0.01231)
+    '0.0124'
+    """
+    return f"{math.ceil(round(bound * 10**digits, 6)) / 10**digits:.{digits}f}"
 
 
 def _named(arm: str, data: Mapping[str, Any]) -> str:

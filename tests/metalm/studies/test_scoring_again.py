@@ -11,8 +11,6 @@ import pytest
 
 import metalm
 from metalm import MetalmError, experiment
-from metalm.reports import exhibits as plots
-from metalm.reports.statistics import Interval
 from tests import tiny
 from tests.metalm.studies.corpora import documents_file
 from tests.metalm.studies.watching import final_checkpoint
@@ -58,7 +56,7 @@ def test_the_report_says_what_was_run_and_leaves_files_for_a_paper(finished):
     assert page.index(report.data["answer"][:30]) < page.index("What was run")
     for fact in ("gpt2, 4", "documents.jsonl", "in 8 steps", "data.metadata.cooldown = 0.5", "transformers"):
         assert fact in page
-    assert page.count("data:image/svg+xml") == 3
+    assert page.count("data:image/svg+xml") == 2
     assert json.loads((root / "report.json").read_text()) == report.data
     table = pd.read_csv(root / "report_tables/validation_with_metadata.csv")
     assert table["loss"][1] == pytest.approx(np.mean(report.data["arms"]["report_events"]["loss"]))
@@ -67,8 +65,6 @@ def test_the_report_says_what_was_run_and_leaves_files_for_a_paper(finished):
     assert (root / "report_events/seed-0/result.json").exists()
     reached = report.tables["tokens_to_reach"].iloc[0]
     assert reached["text tokens low"] <= reached["text tokens"] <= reached["text tokens high"]
-    legend = plots.bands("curves", {"_cooled": [(1, Interval(2.0))]}, "tokens", "loss").axes[0].get_legend()
-    assert [text.get_text() for text in legend.get_texts()] == ["_cooled"]
 
 
 def test_nothing_is_scored_twice_and_a_moved_model_is_the_same_model(finished, again, monkeypatch):

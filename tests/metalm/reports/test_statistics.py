@@ -4,11 +4,19 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from metalm.experiments.analysis import Sums, paired
+from metalm.experiments.findings import mean_curve, relative_to
 from metalm.reports import statistics
-from metalm.reports.statistics import Interval, level_for, over_both, over_documents, over_seeds, why_no_interval
-from metalm.studies.analysis import paired
-from metalm.studies.curves import mean_curve, relative_to, tokens_to_reach
-from metalm.studies.power import Noise, outlying_runs
+from metalm.reports.statistics import (
+    Interval,
+    Noise,
+    level_for,
+    outlying_runs,
+    over_both,
+    over_documents,
+    over_seeds,
+    why_no_interval,
+)
 
 # Each has a mean of zero.
 NOISES = {
@@ -134,14 +142,10 @@ def test_outlying_runs_and_seeds_are_flagged_and_ordinary_ones_seldom():
 @pytest.mark.parametrize(("items", "effect"), [(20, 0.05), (100, 0.01), (100, 0.02)])
 def test_a_bound_on_accuracy_allows_for_items_that_seldom_differ(items, effect):
     gains = np.random.default_rng(0).random((40, 1, items)) < effect
-    nothing = np.zeros((3, items))
-    bounds = [paired(nothing + gain, nothing, np.ones(items), 0.95, is_accuracy=True)["bound"] for gain in gains]
+    nothing = Sums(np.zeros((3, items)), np.ones(items))
+    arms = [Sums(nothing.values + gain, nothing.weights) for gain in gains]
+    bounds = [paired(arm, nothing, 0.95, 0.01, is_accuracy=True).bound for arm in arms]
     assert np.mean(np.array(bounds) < effect) <= 0.05
-
-
-def test_tokens_to_reach_interpolates():
-    curve = [(100, 5.0), (200, 3.0), (300, 2.5)]
-    assert [tokens_to_reach(curve, loss) for loss in (6, 4.5, 2.5, 2)] == [100, 125, 300, None]
 
 
 def test_curves_are_compared_at_the_same_tokens_and_averaged_by_step():

@@ -1,0 +1,464 @@
+"""From an experiment's results to each arm's effect: differences, intervals, verdicts, multipliers and power.
+
+The records' fields are the keys of report.json. A run that diverged counts as NaN, and so does all that rests on it.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from scipy.interpolate import PchipInterpolator
+
+from metalm.evaluation.breakdowns import SET, bands_of, groups_of, summed_by_document
+from metalm.experiments.results import Curve, Results, RunResult, SettingResult
+from metalm.reports.statistics import (
+    MOST_SEEDS,
+    Interval,
+    Noise,
+    allowing_for_rare_items,
+    level_for,
+    outlying_runs,
+    over_both,
+    over_documents,
+    over_seeds,
+    why_no_interval,
+)
+
+Verdict = Literal["baseline", "better", "worse", "equivalent", "inconclusive", "diverged"]
+_NATS_PER_BIT = math.log(2)
+_TASK_COLUMNS = {"accuracy": "correct", "accuracy_norm": "correct_norm", "bits_per_byte": "nats"}
+
+
+class Sums(NamedTuple):
+    """A seed's score is the sum of its `values` over that of the `weights`, such as nats over tokens."""
+
+    values: np.ndarray  # [seeds, documents]
+    weights: np.ndarray  # [documents]
+
+    @property
+    def scores(self) -> np.ndarray:
+        return self.values.sum(axis=1) / self.weights.sum()
+
+
+@dataclass(frozen=True)
+class Look:
+    """A report with comparisons that no earlier one had, because seeds, arms or settings were added."""
+
+    seeds: list[int]
+    arms: dict[str, list[str]]  # By setting.
+    comparisons: int  # How many were new.
+
+
+@dataclass(frozen=True)
+class Effect:
+    """An arm's score for each seed, and its difference from the baseline."""
+
+    values: np.ndarray
+    difference: Interval  # 95%, over seeds.
+    difference_over_documents: Interval  # 95%.
+    difference_overall: Interval  # Over both, at `level`.
+    level: float
+    verdict: Verdict
+    bound: float | None
+
+
+@dataclass(frozen=True)
+class TaskEffect(Effect):
+    difference_over_items: Interval
+
+
+@dataclass(frozen=True)
+class LossEffect(Effect):
+    scored_under: str
+    loss: np.ndarray
+    perplexity: np.ndarray
+    bits_per_byte: np.ndarray
+
+
+@dataclass(frozen=True)
+class Pilot:
+    seed_deviation: float
+    smallest_effect: float
+    smallest_effect_with_any_seeds: float
+    seeds_needed: int | None
+
+
+@dataclass(frozen=True)
+class ArmEffect(LossEffect):
+    """Its `values`, differences and verdict are on the experiment's `measure`, which need not be the loss."""
+
+    multiplier: Interval
+    pilot: Pilot | None
+    outlying_seeds: list[int]
+    diverged_seeds: list[int]
+    trained_tokens: float
+    weights: float
+    flops: float
+    curves: list[Curve]
+    tokens_to_baseline: list[float | None]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Some of a split's text."""
+
+    documents: int
+    tokens: int
+    no_interval: str | None
+    arms: dict[str, LossEffect]
+
+
+@dataclass(frozen=True)
+class SplitEffects(Group):
+    is_training_text: bool
+    views: dict[str, dict[str, LossEffect]]
+    by_position: dict[str, Group]
+    by_field: dict[str, dict[str, Group]]
+
+
+@dataclass(frozen=True)
+class TaskEffects:
+    items: int
+    chance: float
+    cut: int
+    no_interval: str | None
+    arms: dict[str, dict[str, TaskEffect]]  # By arm and metric.
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The baseline's runs at one multiple of its length."""
+
+    multiple: float
+    trained_tokens: float
+    values: np.ndarray
+
+
+@dataclass(frozen=True)
+class SettingEffects:
+    arms: dict[str, ArmEffect]
+    no_interval: str | None  # For the measure.
+    splits: dict[str, SplitEffects]
+    tasks: dict[str, TaskEffects]
+    task_mean: dict[str, Effect]
+    budgets: list[Budget]
+
+
+@dataclass(frozen=True)
+class Trend:
+    change: Interval  # The arm's difference in the last setting, minus that in the first.
+    sign_holds: bool | None  # None if no setting shows an effect.
+
+
+@dataclass(frozen=True)
+class Analysis:
+    settings: dict[str, SettingEffects]
+    trends: dict[str, Trend]  # By arm.
+    looks: list[Look]
+
+
+def analyse(results: Results, earlier_looks: Sequence[Look] = ()) -> Analysis:
+    looks = with_this_look(earlier_looks, results)
+    settings = {name: _Setting(results, name, looks) for name in results.settings}
+    effects = {name: setting.effects() for name, setting in settings.items()}
+    first, *later = settings.values()
+    arms = [arm for arm in first.levels if later and arm in later[-1].levels and arm != results.baseline]
+    trends = {arm: Trend(_change(arm, first, later[-1]), _sign_holds(arm, effects)) for arm in arms}
+    return Analysis(effects, trends, looks)
+
+
+def with_this_look(earlier: Sequence[Look], results: Results) -> list[Look]:
+    """G13: a comparison that was made before keeps its level, and the new ones share the next look's."""
+    arms = {name: list(setting.arms) for name, setting in results.settings.items()}
+    pairs = [(setting, arm) for setting in arms for arm in arms[setting] if arm != results.baseline]
+    new = [pair for pair in pairs if level_of(*pair, earlier, results) is None]
+    if len(results.seeds) < 2 or not new:  # One seed gives no verdict, so it cannot give a false one.
+        return list(earlier)
+    return [*earlier, Look(sorted(results.seeds), arms, len(new))]
+
+
+def level_of(setting: str, arm: str, looks: Sequence[Look], results: Results) -> float | None:
+    """The level of the first look that had this arm and the baseline, with these seeds."""
+    for number, look in enumerate(looks, 1):
+        if look.seeds == sorted(results.seeds) and {arm, results.baseline} <= set(look.arms.get(setting, ())):
+            return level_for(look.comparisons, number)
+    return None
+
+
+def paired(arm: Sums, baseline: Sums, level: float, effect: float, is_accuracy: bool = False) -> Effect:
+    """`effect` is the smallest difference that matters."""
+    differences = arm.values - baseline.values
+    verdict: Verdict = "inconclusive"
+    if not np.isfinite(differences).all():
+        unknown = Interval(math.nan)
+        verdict = verdict if np.isfinite(arm.values).all() else "diverged"
+        return Effect(arm.scores, unknown, unknown, unknown, level, verdict, None)
+    overall = over_both(differences, arm.weights, level)
+    documents = over_documents(differences.mean(axis=0), arm.weights)
+    if is_accuracy and arm is not baseline:
+        overall = allowing_for_rare_items(overall, len(arm.weights), level)
+        documents = allowing_for_rare_items(documents, len(arm.weights))
+    if arm is baseline:
+        verdict = "baseline"
+    elif overall.sign:
+        verdict = "better" if (overall.sign > 0) == is_accuracy else "worse"
+    elif overall.bound is not None and overall.bound <= effect:
+        verdict = "equivalent"
+    seeds = over_seeds(arm.scores - baseline.scores)
+    return Effect(arm.scores, seeds, documents, overall, level, verdict, overall.bound)
+
+
+def multiplier(arm: Sums, tokens: float, budgets: Sequence[tuple[float, Sums]], level: float) -> Interval:
+    """The tokens that the baseline needs to score as well as the arm, over the arm's `tokens`.
+
+    `budgets` are the baseline's finished runs, each with its tokens. Nothing is extrapolated: outside their scores the
+    estimate is NaN, and an end of the interval is None.
+    """
+    improving: list[tuple[float, Sums]] = []
+    for count, sums in sorted(budgets, key=lambda budget: budget[0]):
+        # A run that is no better than a shorter one says nothing of the tokens that a score needs.
+        if not improving or (count > improving[-1][0] and sums.scores.mean() < improving[-1][1].scores.mean()):
+            improving.append((count, sums))
+    improving.reverse()
+    scores = np.array([sums.scores.mean() for _, sums in improving])
+    score = arm.scores.mean()
+    if len(scores) < 2 or not scores[0] - 1e-6 <= score <= scores[-1] + 1e-6:  # The margin is for rounding.
+        return Interval(math.nan)
+    # A monotone cubic follows the bend of a scaling law, where straight lines would overstate the tokens.
+    log_tokens = PchipInterpolator(scores, np.log([count for count, _ in improving]), extrapolate=False)
+    # The mix of the two nearest budgets that scores as the arm does. Its noise is paired with the arm's.
+    shares = [np.interp(score, scores, row) for row in np.eye(len(scores))]
+    mix = sum(share * sums.values for share, (_, sums) in zip(shares, improving, strict=True))
+    noise = over_both(arm.values - mix, arm.weights, level)
+    ends = score + np.array([noise.high, noise.low], float)
+    estimate, low, high = np.exp(log_tokens([np.clip(score, scores[0], scores[-1]), *ends])) / tokens
+    return Interval(float(estimate), *(None if math.isnan(end) else float(end) for end in (low, high)))
+
+
+class _Setting:
+    """Compares the arms of one setting."""
+
+    def __init__(self, results: Results, name: str, looks: Sequence[Look]) -> None:
+        self._results = results
+        self._setting: SettingResult = results.settings[name]
+        self._arms = self._setting.arms
+        self._intended = {name: arm.intended for name, arm in self._arms.items()}
+        self._finished = [run for arm in self._arms.values() for run in arm.runs if not run.diverged]
+        self._next_look = len(looks) + 1
+        self.levels = {arm: level_of(name, arm, looks, results) or 0.95 for arm in self._arms}
+        self.measured = {name: self._measure(arm.runs, arm.intended) for name, arm in self._arms.items()}
+
+    def effects(self) -> SettingEffects:
+        baseline = self._results.baseline
+        splits = {split: self._split(split) for split in self._setting.splits}
+        lengths = {1.0: self._arms[baseline].runs, **self._setting.budgets} if self._setting.budgets else {}
+        measured = {multiple: self._measure(runs, self._intended[baseline]) for multiple, runs in lengths.items()}
+        budgets = [Budget(each, _mean(lengths[each], "tokens"), measured[each].scores) for each in sorted(lengths)]
+        usable = [budget for budget in budgets if math.isfinite(budget.trained_tokens + budget.values.sum())]
+        frontier = [(budget.trained_tokens, measured[budget.multiple]) for budget in usable]
+        outliers = outlying_runs(
+            np.array([sums.scores for sums in self.measured.values()]), [*self._arms].index(baseline)
+        )
+        arms = {}
+        for (name, effect), flags in zip(self._compare(self.measured).items(), outliers, strict=True):
+            runs = self._arms[name].runs
+            tokens = _mean(runs, "tokens")
+            worth = multiplier(self.measured[name], tokens, frontier, effect.level)
+            arms[name] = ArmEffect(
+                **vars(splits["validation"].arms[name]) | vars(effect),
+                multiplier=Interval(1.0) if effect.verdict == "baseline" and len(frontier) > 1 else worth,
+                pilot=self._pilot(name, effect),
+                outlying_seeds=[run.seed for run, flag in zip(runs, flags, strict=True) if flag],
+                diverged_seeds=[run.seed for run in runs if run.diverged],
+                trained_tokens=tokens,
+                weights=_mean(runs, "weights"),
+                flops=_mean(runs, "flops"),
+                curves=[run.curve for run in runs] if any(run.curve for run in runs) else [],
+                tokens_to_baseline=list(map(_tokens_to_reach, runs, self._arms[baseline].runs)),
+            )
+        tasks = {task: self._task(task) for task in self._tasks}
+        means = {name: self._task_mean(arm.runs) for name, arm in self._arms.items()} if tasks else {}
+        unit = "items" if self._results.measure in ("tasks", *tasks) else "documents"
+        no_interval = why_no_interval(self.measured[baseline].weights, unit)
+        return SettingEffects(arms, no_interval, splits, tasks, self._compare(means), budgets)
+
+    @property
+    def _tasks(self) -> list[str]:
+        return list(self._finished[0].answers) if self._finished else []
+
+    def _compare(self, sums: Mapping[str, Sums], is_accuracy: bool = False) -> dict[str, Effect]:
+        baseline, effect = self._results.baseline, self._results.effect
+        return {arm: paired(sums[arm], sums[baseline], self.levels[arm], effect, is_accuracy) for arm in sums}
+
+    def _measure(self, runs: Sequence[RunResult], condition: str) -> Sums:
+        measure = self._results.measure
+        documents = self._setting.splits["validation"].documents
+        if measure == "loss" or not self._finished:
+            return self._nats(runs, "validation", condition)
+        if measure == "tasks":
+            return self._task_mean(runs)
+        if measure in self._tasks:
+            return self._answers(runs, measure, "bits_per_byte")
+        return self._nats(runs, "validation", condition, np.flatnonzero(documents[SET] == measure))
+
+    def _counts(self, split: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each record's tokens by band, and its bytes. All runs have the same."""
+        for run in self._finished:
+            for (scored_split, _), scores in run.scores.items():
+                if scored_split == split:
+                    return scores.tokens, scores.text_bytes
+        records = len(self._setting.splits[split].documents)
+        return np.ones((records, 1)), np.ones(records)  # Every run diverged, so nothing is divided by these.
+
+    def _nats(
+        self,
+        runs: Sequence[RunResult],
+        split: str,
+        condition: str,
+        rows: np.ndarray | slice = slice(None),
+        bands: slice = slice(None),
+    ) -> Sums:
+        documents = self._setting.splits[split].documents.iloc[rows]
+        tokens = self._counts(split)[0][rows, bands].sum(axis=1)
+        nats = np.full((len(runs), len(tokens)), np.nan)
+        for index, run in enumerate(runs):
+            if (split, condition) in run.scores:
+                nats[index] = run.scores[split, condition].losses[rows, bands].sum(axis=1)
+        return Sums(summed_by_document(nats, documents), summed_by_document(tokens, documents))
+
+    def _group(
+        self,
+        split: str,
+        conditions: Mapping[str, str],
+        rows: np.ndarray | slice = slice(None),
+        bands: slice = slice(None),
+    ) -> Group:
+        sums = {arm: self._nats(self._arms[arm].runs, split, each, rows, bands) for arm, each in conditions.items()}
+        tokens = sums[self._results.baseline].weights
+        has_bytes = self._setting.splits[split].has_bytes and bands == slice(None)
+        text_bytes = self._counts(split)[1][rows].sum() if has_bytes else math.nan
+        arms = {}
+        for arm, effect in self._compare(sums).items():
+            with np.errstate(over="ignore"):
+                perplexity = np.exp(effect.values)
+            bits = effect.values * tokens.sum() / text_bytes / _NATS_PER_BIT
+            arms[arm] = LossEffect(
+                **vars(effect),
+                scored_under=conditions[arm],
+                loss=effect.values,
+                perplexity=perplexity,
+                bits_per_byte=bits,
+            )
+        return Group(int(np.count_nonzero(tokens)), int(tokens.sum()), why_no_interval(tokens), arms)
+
+    def _split(self, split: str) -> SplitEffects:
+        scored = self._setting.splits[split]
+        views = {}
+        for view in self._arms[self._results.baseline].views:
+            # An arm lacks a condition if its checkpoint was removed before that condition was asked for.
+            conditions = {
+                name: arm.views[view]
+                for name, arm in self._arms.items()
+                if all(run.diverged or (split, arm.views[view]) in run.scores for run in arm.runs)
+            }
+            if self._results.baseline in conditions and len(conditions) > 1:
+                views[view] = self._group(split, conditions).arms
+        return SplitEffects(
+            **vars(self._group(split, self._intended)),
+            is_training_text=scored.is_training_text,
+            views=views,
+            by_position={
+                name: self._group(split, self._intended, bands=slice(band, band + 1))
+                for name, band in bands_of(self._counts(split)[0]).items()
+            },
+            by_field={
+                field: {value: self._group(split, self._intended, rows) for value, rows in groups.items()}
+                for field, groups in groups_of(scored.documents, self._results.by).items()
+            },
+        )
+
+    def _answers(self, runs: Sequence[RunResult], task: str, metric: str) -> Sums:
+        sizes = self._finished[0].answers[task].bytes
+        values = np.full((len(runs), len(sizes)), np.nan)
+        for index, run in enumerate(runs):
+            if task in run.answers:
+                values[index] = getattr(run.answers[task], _TASK_COLUMNS[metric])
+        return Sums(values / _NATS_PER_BIT, sizes) if metric == "bits_per_byte" else Sums(values, np.ones(len(sizes)))
+
+    def _task_mean(self, runs: Sequence[RunResult]) -> Sums:
+        """All items, scaled so that each task weighs the same."""
+        tasks = [self._answers(runs, task, "bits_per_byte") for task in self._tasks]
+        largest = max(task.weights.sum() for task in tasks)
+        values = [task.values * largest / task.weights.sum() for task in tasks]
+        weights = [task.weights * largest / task.weights.sum() for task in tasks]
+        return Sums(np.hstack(values), np.hstack(weights))
+
+    def _task(self, task: str) -> TaskEffects:
+        arms: dict[str, dict[str, TaskEffect]] = {name: {} for name in self._arms}
+        for metric in _TASK_COLUMNS:
+            sums = {name: self._answers(arm.runs, task, metric) for name, arm in self._arms.items()}
+            for name, effect in self._compare(sums, is_accuracy=metric != "bits_per_byte").items():
+                arms[name][metric] = TaskEffect(**vars(effect), difference_over_items=effect.difference_over_documents)
+        answers = [run.answers[task] for run in self._finished]
+        items = len(answers[0].ids)
+        cut = max(int(each.cut.sum()) for each in answers)
+        return TaskEffects(items, answers[0].figures()["chance"], cut, why_no_interval(np.ones(items), "items"), arms)
+
+    def _pilot(self, arm: str, effect: Effect) -> Pilot | None:
+        if effect.bound is None or effect.verdict == "baseline":
+            return None
+        seeds = len(self._results.seeds)
+        noise = Noise.measure(*self.differences(arm), effect.level)
+        smallest = noise.smallest_effect(seeds)
+        if effect.verdict == "inconclusive" or smallest > self._results.effect:
+            # More seeds are another look at every arm, whose level is stricter.
+            comparisons = sum(len(setting.arms) - 1 for setting in self._results.settings.values())
+            noise = noise._replace(level=level_for(comparisons, self._next_look))
+            needed = noise.seeds_needed(self._results.effect, least=seeds + 1)
+        else:
+            needed = noise.seeds_needed(self._results.effect)
+        return Pilot(noise.seed_deviation, smallest, noise.smallest_effect(MOST_SEEDS), needed)
+
+    def differences(self, arm: str) -> Sums:
+        sums = self.measured[arm]
+        return Sums(sums.values - self.measured[self._results.baseline].values, sums.weights)
+
+
+def _mean(runs: Sequence[RunResult], count: str) -> float:
+    """NaN if a run lacks the count."""
+    return float(np.array([getattr(run, count) for run in runs], float).mean())
+
+
+def _tokens_to_reach(run: RunResult, baseline: RunResult) -> float | None:
+    """Where the run's curve first gets down to the baseline's last loss, along a straight line between its points."""
+    for index, (tokens, loss) in enumerate(run.curve if baseline.curve else ()):
+        if loss <= baseline.curve[-1][1]:
+            earlier_tokens, earlier_loss = run.curve[max(index - 1, 0)]
+            return float(np.interp(baseline.curve[-1][1], [loss, earlier_loss], [tokens, earlier_tokens]))
+    return None
+
+
+def _change(arm: str, first: _Setting, last: _Setting) -> Interval:
+    before, after = first.differences(arm), last.differences(arm)
+    level = max(first.levels[arm], last.levels[arm])
+    change = after.scores.mean() - before.scores.mean()
+    if math.isnan(change):
+        return Interval(change)
+    if np.array_equal(before.weights, after.weights):
+        return over_both(after.values - before.values, after.weights, level)
+    # The settings score other tokens, so documents cannot be paired, and the two margins add in quadrature.
+    start, end = over_both(*before, level), over_both(*after, level)
+    if start.low is None or start.high is None or end.low is None or end.high is None:
+        return Interval(change)
+    below = math.hypot(end.mean - end.low, start.high - start.mean)
+    above = math.hypot(end.high - end.mean, start.mean - start.low)
+    return Interval(change, change - below, change + above)
+
+
+def _sign_holds(arm: str, settings: Mapping[str, SettingEffects]) -> bool | None:
+    """False if one setting shows an effect, and the estimate in another is on the other side of zero."""
+    differences = [setting.arms[arm].difference_overall for setting in settings.values() if arm in setting.arms]
+    signs = {difference.sign for difference in differences} - {0}
+    return not any(sign * difference.mean < 0 for sign in signs for difference in differences) if signs else None
