@@ -24,12 +24,12 @@ class Writer:
     vocabulary: Vocabulary
     config: MetadataConfig
     seq_len: int
-    template: ChatTemplate | None = None  # With one, the prompt is the user's turn, or a list of messages.
+    template: ChatTemplate | None = None  # With one, the prompt is the user's turn, or a conversation's record.
 
     def write(
         self,
         metadata: Mapping[str, Any],
-        prompt: str | list[Any] = "",
+        prompt: str | Mapping[str, Any] = "",
         *,
         announce: Sequence[str] = (),
         max_new_tokens: int = 64,
@@ -54,8 +54,8 @@ class Writer:
                 "Lower max_new_tokens, or shorten the prompt."
             )
         stops = stop_tokens(model, vocabulary.eos_id)
-        if self.template is not None and self.template.end_of_turn_id is not None:
-            stops.append(self.template.end_of_turn_id)
+        if self.template is not None:
+            stops += [end for end in (self.template.end_of_turn_id, self.template.end_of_call_id) if end is not None]
         ids = torch.tensor([given], device=device)
         options: dict[str, Any] = {"do_sample": temperature > 0}
         if temperature:
@@ -85,7 +85,7 @@ class Writer:
         return _continuation(vocabulary, text, [token for token in written if token not in stops])
 
     def tokens(
-        self, metadata: Mapping[str, Any], prompt: str | list[Any], announce: Sequence[str] = ()
+        self, metadata: Mapping[str, Any], prompt: str | Mapping[str, Any], announce: Sequence[str] = ()
     ) -> tuple[list[int], list[int]]:
         """All that the model is given, and the text within it that the model continues."""
         if self.template is None:
@@ -94,8 +94,9 @@ class Writer:
             return opening_tokens(metadata, announce, self.vocabulary, self.config, self.seq_len) + text, text
         if announce:
             raise MetalmError("A conversation has no local metadata. Leave `announce` out.")
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return chat_tokens(metadata, messages, self.template, self.config, self.seq_len), []
+        if isinstance(prompt, str):
+            prompt = {"messages": [{"role": "user", "content": prompt}]}
+        return chat_tokens(metadata, prompt, self.template, self.config, self.seq_len), []
 
 
 def _seed_only(device: torch.device, seed: int) -> None:

@@ -35,6 +35,7 @@ class DataDescription:
     input_template: str | None = None
     objective: str | None = None  # Where a task has several kinds of data: `chat` or `span_corruption`.
     end_of_turn_id: int | None = None
+    end_of_call_id: int | None = None
     allowed_special: list[str] = field(default_factory=list)  # The special tokens that inputs and outputs may have.
     adds_characters: bool = False  # The tokenizer's model may then have more pieces than the network has rows.
     new_characters: list[int] = field(default_factory=list)  # The first and the stop id of those that this data added.

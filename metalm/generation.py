@@ -21,6 +21,9 @@ def generate(
     prompt: str = "",
     *,
     messages: list[dict[str, Any]] | None = None,
+    tools: list[dict[str, Any]] | None = None,
+    documents: list[dict[str, Any]] | None = None,
+    chat_template_kwargs: dict[str, Any] | None = None,
     announce: Sequence[str] = (),
     max_new_tokens: int = 64,
     temperature: float = 1.0,
@@ -41,6 +44,9 @@ def generate(
         metadata: Global values by key, as a record would hold them.
         prompt: The start of the text or, for a model that was trained on conversations, the user's turn.
         messages: A conversation to answer, in the model's chat template. The prompt, if any, is its last turn.
+        tools: The JSON schemas of the tools that the model may call.
+        documents: Sources for the chat template, each with a `title` and a `text`.
+        chat_template_kwargs: The chat template's other variables, such as `{"enable_thinking": False}`.
         announce: Local keys to announce in the prefix, which asks the model for their tags.
         max_new_tokens: The longest text.
         temperature: 0 takes the likeliest token each time.
@@ -58,7 +64,8 @@ def generate(
     stored = stored_description(module) or {"metadata": {"keys": list(metadata or ())}, "seq_len": 512}
     config = trained_format(stored)
     vocabulary = Vocabulary(module.default_tokenizer(), config.special_tokens)
-    is_chat = bool(messages) or stored.get("objective") == "chat"
+    context = {"tools": tools, "documents": documents, "chat_template_kwargs": chat_template_kwargs}
+    is_chat = bool(messages) or any(context.values()) or stored.get("objective") == "chat"
     if is_chat and not vocabulary.tokenizer.chat_template:
         raise MetalmError("The model has no chat template. Give a prompt in place of the messages.")
     if is_chat and not messages and not prompt:
@@ -70,7 +77,7 @@ def generate(
     writer = Writer(module.model, vocabulary, config, stored["seq_len"], template)
     return writer.write(
         metadata or {},
-        turns if is_chat else prompt,
+        {"messages": turns, **context} if is_chat else prompt,
         announce=announce,
         max_new_tokens=max_new_tokens,
         temperature=temperature,

@@ -192,11 +192,6 @@ def has_constant_prefix(config: MetadataConfig) -> bool:
     return bool(config.prefix_start) and all(key in config.suffix_keys for key in config.keys)
 
 
-def closing(config: MetadataConfig) -> str:
-    """What ends a prefix."""
-    return config.prefix_end + ("" if config.prefix_end[-1:].isspace() else " ")
-
-
 def trained_format(description: Mapping[str, Any]) -> MetadataConfig:
     """The settings to prompt a model with, from the `metadata` and the `stage_metadata` of its data's description.
 

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import itertools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote_plus
 
@@ -186,6 +186,59 @@ def custom_formats(config: MetadataConfig) -> dict[str, str]:
     return hashes
 
 
+class Entry(NamedTuple):
+    """One key's place in the prefix or the suffix: an opener, and then its label and value or its announcement."""
+
+    key: str
+    in_suffix: bool
+    openers: tuple[str, str]  # As a later entry, and as the first.
+    label: str
+    announcement: str  # For a key that marks spans. It is empty unless those are announced.
+
+    @property
+    def spaces(self) -> str:
+        """Those that end the label. They are tokenised with the value, as in running text."""
+        return self.label[len(self.label.rstrip(" ")) :]
+
+
+class Prefix:
+    """How the prefix and the suffix are spelt. Training, prompts, the card and the exported template follow it."""
+
+    def __init__(self, config: MetadataConfig) -> None:
+        self.separator = config.separator
+        self.start = config.prefix_start
+        self.is_constant = has_constant_prefix(config)
+        # A constant prefix has no entry to open it, so its start is a part of its end.
+        self.constant = self.start if self.is_constant else ""
+        self.end = config.prefix_end + ("" if config.prefix_end[-1:].isspace() else " ")
+        self.entries = [
+            Entry(
+                key,
+                in_suffix=key in config.suffix_keys,
+                openers=(self.separator, config.suffix_start if key in config.suffix_keys else self.start),
+                label=format_of(key).label(key, config),
+                announcement=config.announce_markers.get(key, key) if config.announce else "",
+            )
+            for key in config.keys
+        ]
+
+    def written(
+        self, texts: Mapping[str, str], announced: Container[str] = (), in_suffix: bool = False
+    ) -> list[tuple[int, str, str]]:
+        """For each entry that is written: its key's index, all before its value, and its value."""
+        parts: list[tuple[int, str, str]] = []
+        for index, entry in enumerate(self.entries):
+            if entry.in_suffix == in_suffix and (entry.key in texts or entry.key in announced):
+                name = entry.label if entry.key in texts else entry.announcement
+                parts.append((index, entry.openers[not parts] + name, texts.get(entry.key, "")))
+        return parts
+
+    def text(self, texts: Mapping[str, str], announced: Container[str] = (), in_suffix: bool = False) -> str:
+        """The entries alone, without the end of the prefix."""
+        entries = "".join(head + value for _, head, value in self.written(texts, announced, in_suffix))
+        return entries if in_suffix else self.constant + entries
+
+
 class Rendered(NamedTuple):
     prefix: str
     text: str
@@ -212,14 +265,8 @@ def render(record: Mapping[str, Any], config: MetadataConfig, text_field: str = 
     """
     document = read_document(record, read_text(record, text_field), config)
     values = value_texts(document.values, config)
-    before: list[str] = []
-    after: list[str] = []
-    for key in config.keys:
-        entries = after if key in config.suffix_keys else before
-        if key in values:
-            entries.append(format_of(key).label(key, config) + values[key])
-        elif key in document.spans and config.announce:
-            entries.append(config.announce_markers.get(key, key))
+    announced = document.spans if config.announce else ()
+    prefix = Prefix(config)
     pieces = []
     done = 0
     tags = ordered_tags(document, config)
@@ -227,11 +274,11 @@ def render(record: Mapping[str, Any], config: MetadataConfig, text_field: str = 
         for offset, text in zip(tags.offsets, tags.texts, strict=True):
             pieces += [document.text[done:offset], text]
             done = offset
-    has_prefix = before or has_constant_prefix(config)
+    has_prefix = prefix.is_constant or prefix.written(values, announced)
     return Rendered(
-        prefix=config.prefix_start + config.separator.join(before) + config.prefix_end if has_prefix else "",
+        prefix=prefix.text(values, announced) + config.prefix_end if has_prefix else "",
         text="".join(pieces) + document.text[done:],
-        suffix=config.suffix_start + config.separator.join(after) if after else "",
+        suffix=prefix.text(values, announced, in_suffix=True),
     )
 
 

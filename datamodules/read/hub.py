@@ -36,6 +36,10 @@ _HUB_NAME = re.compile(r"([A-Za-z0-9][\w\-.]*)/[\w\-.]+")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
+class NoSuchSplit(MetalmError):
+    """A Hub data set lacks the split that was asked for."""
+
+
 def checked_rows(source: Any) -> Iterable[Any]:
     """The rows of a Python object, or the reason why it has none to give."""
     kind = type(source).__name__
@@ -56,7 +60,7 @@ def checked_rows(source: Any) -> Iterable[Any]:
 
 def read_rows(rows: Iterable[Any], name: str) -> Iterator[Record | BadRecord]:
     features = getattr(rows, "features", None) if _is_dataset(rows) else None
-    restore = restorer(features.arrow_schema) if features else None
+    restore = restorer(features.arrow_schema, decodes_json=True) if features else None
     for number, row in enumerate(map(restore, rows) if restore else rows, 1):
         place = f"{name}, row {number}"
         if not isinstance(row, Mapping):
@@ -165,7 +169,7 @@ def _stream(source: HubDataset, role: str) -> Any:
         trust_remote_code=False,
     )
     if split not in splits:
-        raise MetalmError(
+        raise NoSuchSplit(
             f"{source.name}: the data set has no split {split!r}. Set its split to one of {', '.join(splits)}."
         )
     # Decoding would load images and audio that nothing here uses, from wherever the rows point.

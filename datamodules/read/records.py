@@ -82,7 +82,7 @@ def mend(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {mend(key): mend(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [mend(item) for item in value]
+        return (Structs if isinstance(value, Structs) else list)(map(mend, value))
     if isinstance(value, float) and math.isnan(value):
         return None
     return value
@@ -136,36 +136,60 @@ class Float32(float):
     """The shortest decimal that gives a float32 value: 0.1, and not 0.10000000149011612."""
 
 
-def restorer(schema: Any) -> Restore:
-    """A function that gives a row of this `pyarrow.Schema` its `ClassNumber`s and `Float32`s."""
+class Structs(list[Any]):
+    """A list of Arrow's structs. Each has a None, at any depth, for every field that only other rows have."""
+
+    __slots__ = ()
+
+
+def restorer(schema: Any, decodes_json: bool = False) -> Restore:
+    """A function that gives a row of this `pyarrow.Schema` its `ClassNumber`s, `Float32`s, `Structs` and JSON values.
+
+    `decodes_json` says that datasets has read the rows, and so has decoded each Json feature that asks for it.
+    """
     import pyarrow
 
     described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     features = described.get("info", {}).get("features")
-    return _restorer(pyarrow.struct(schema), features) or (lambda row: row)
+    return _restorer(pyarrow.struct(schema), features, decodes_json) or (lambda row: row)
 
 
-def _restorer(arrow_type: Any, feature: Any) -> Restore | None:
+def _restorer(arrow_type: Any, feature: Any, decodes_json: bool) -> Restore | None:
     """`feature` is the JSON that datasets writes for the type. None means that the values can stay as they are."""
     from pyarrow import types
 
     if isinstance(feature, list) and feature:  # Older releases of datasets wrote a list's feature so.
         feature = {"feature": feature[0]}
     feature = feature if isinstance(feature, dict) else {}
+    if getattr(arrow_type, "extension_name", None) == "arrow.json":
+        return None if decodes_json and feature.get("decode", True) else _decoded
     if types.is_float32(arrow_type):
         return _shortened
     if types.is_integer(arrow_type) and feature.get("_type") == "ClassLabel" and feature.get("names"):
         return functools.partial(_named, tuple(map(str, feature["names"])))
     if types.is_struct(arrow_type):
-        found = {field.name: _restorer(field.type, feature.get(field.name)) for field in arrow_type}
+        found = {field.name: _restorer(field.type, feature.get(field.name), decodes_json) for field in arrow_type}
         by_name = {name: restore for name, restore in found.items() if restore}
         return functools.partial(_in_dict, by_name) if by_name else None
     is_list = types.is_list(arrow_type) or types.is_large_list(arrow_type) or types.is_fixed_size_list(arrow_type)
     # A list of floats is an embedding or a signal. It is long, and is never written as text.
     if is_list and not types.is_floating(arrow_type.value_type):
-        restore = _restorer(arrow_type.value_type, feature.get("feature"))
+        restore = _restorer(arrow_type.value_type, feature.get("feature"), decodes_json)
+        if types.is_struct(arrow_type.value_type):
+            return functools.partial(_structs, restore)
         return restore and functools.partial(_in_list, restore)
     return None
+
+
+def _decoded(value: Any) -> Any:
+    try:
+        return mend(json.loads(value)) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value  # Arrow does not check the column, so text that is no JSON stays text.
+
+
+def _structs(restore: Restore | None, value: Any) -> Any:
+    return Structs(map(restore, value) if restore else value) if isinstance(value, list) else value
 
 
 def _shortened(value: Any) -> Any:

@@ -15,10 +15,11 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from datamodules.metadata.config import MetadataConfig, closing, has_constant_prefix
+from datamodules.metadata.config import MetadataConfig
+from datamodules.metadata.formats import Entry, Prefix
 from datamodules.store.arrays import Checksum, Store, StoreWriter, stored_text
 from datamodules.store.examples import ExamplesManifest, HashRange, stored_columns
-from datamodules.store.metadata import GLOBAL, LOCAL, split_label
+from datamodules.store.metadata import GLOBAL, LOCAL
 from datamodules.store.tokenising import Encoder
 
 LongExamples = Literal["cut", "skip"]
@@ -55,25 +56,26 @@ class AffixLengths(NamedTuple):
 
 
 class Affixes:
-    """An entry is a head (separator and label, or an announcement) and a stored value.
+    """A `Prefix` in tokens. An entry is a head (separator and label, or an announcement) and a stored value.
 
     Heads are tokenised both as the first entry and as a later one, so any subset of keys reads naturally.
     The methods take rows of the table of examples, and read their `presence` and `value_lengths`.
     """
 
     def __init__(self, encoder: Encoder, config: MetadataConfig, cap: int) -> None:
+        self.prefix = prefix = Prefix(config)
         self.cap = cap
         self.width = len(config.keys)
-        self.in_suffix = np.array([key in config.suffix_keys for key in config.keys], bool)
+        self.in_suffix = np.array([entry.in_suffix for entry in prefix.entries], bool)
         self._order = np.argsort(self.in_suffix, kind="stable")
         self._announce = config.announce
         # Indexed by the key, then by its presence (MISSING, GLOBAL or LOCAL), then by whether it is the first entry.
-        self.heads = [self._heads(key, encoder, config) for key in config.keys]
+        self.heads = [self._heads(entry, encoder) for entry in prefix.entries]
         lengths = [len(head) for key in self.heads for presence in key for head in presence]
         self._head_lengths = np.array(lengths, np.int64).reshape(self.width, 3, 2)
-        self._is_constant = has_constant_prefix(config)
-        start = config.prefix_start if self._is_constant else ""
-        self.end = np.concatenate(encoder.encode_markup([start, closing(config)]), dtype=np.int64, casting="unsafe")
+        self.end = np.concatenate(
+            encoder.encode_markup([prefix.constant, prefix.end]), dtype=np.int64, casting="unsafe"
+        )
         self.slack = self._slack()
 
     def lengths(self, examples: np.ndarray, shown: Shown = EVERYTHING) -> AffixLengths:
@@ -86,7 +88,7 @@ class Affixes:
         first = opens_prefix | opens_suffix
         heads = self._head_lengths[np.arange(self.width), presence, first.astype(np.int8)]
         entries = written * (heads + examples["value_lengths"])
-        has_prefix = before.any(axis=1) | (self._is_constant & shown.any)
+        has_prefix = before.any(axis=1) | (self.prefix.is_constant & shown.any)
         end = has_prefix * min(len(self.end), self.cap)
         capped = entries.sum(axis=1) + has_prefix * len(self.end) > self.cap
         if capped.any():
@@ -101,12 +103,9 @@ class Affixes:
         return np.minimum(total + self.slack * (total > 0), self.cap)
 
     @staticmethod
-    def _heads(key: str, encoder: Encoder, config: MetadataConfig) -> list[list[np.ndarray]]:
-        start = config.suffix_start if key in config.suffix_keys else config.prefix_start
-        label, _ = split_label(key, config)
-        announcement = config.announce_markers.get(key, key) if config.announce else ""
-        by_presence = ["", label, announcement]
-        texts = [opener + name for name in by_presence for opener in (config.separator, start)]
+    def _heads(entry: Entry, encoder: Encoder) -> list[list[np.ndarray]]:
+        by_presence = ["", entry.label.removesuffix(entry.spaces), entry.announcement]
+        texts = [opener + name for name in by_presence for opener in entry.openers]
         heads = [np.array(head, np.int64) for head in encoder.encode_markup(texts)]
         return [[as_later, as_first] for as_later, as_first in zip(heads[::2], heads[1::2], strict=True)]
 

@@ -26,7 +26,7 @@ from datamodules.errors import RecordError
 from datamodules.metadata.config import MetadataConfig
 from datamodules.metadata.dates import AmbiguousDate, NoDate, date_order
 from datamodules.metadata.document import available_keys, find_value, read_document
-from datamodules.metadata.formats import Tags, format_of, ordered_tags
+from datamodules.metadata.formats import Prefix, Tags, format_of, ordered_tags
 from datamodules.metadata.transforms import Where, is_date, matches
 from datamodules.read.records import Record
 from datamodules.read.shards import Shard
@@ -151,13 +151,6 @@ class TokenisedBlock:
         return self._groups[question]
 
 
-def split_label(key: str, config: MetadataConfig) -> tuple[str, str]:
-    """A key's label, and the spaces after it. They are tokenised with the value, as in running text."""
-    label = format_of(key).label(key, config)
-    bare = label.rstrip(" ")
-    return bare, label[len(bare) :]
-
-
 class MetadataWriter:
     """`date_orders` says how to read the dates of a field, where the rest of the source has settled that."""
 
@@ -182,7 +175,7 @@ class MetadataWriter:
         self._date_configs = {key: dataclasses.replace(config, date_order=order) for key, order in date_orders.items()}
         self._date_keys = {key for key in config.keys if is_date(key, config)}
         self._tag_encoder = TagEncoder(tokenizer)
-        self._spaces = {key: split_label(key, config)[1] for key in config.keys}
+        self._spaces = {entry.key: entry.spaces for entry in Prefix(config).entries}
 
         self._counts: Counter[str] = Counter()
         self._coverage: Counter[str] = Counter()

@@ -171,7 +171,8 @@ def document_blocks(
 
 
 def _holds_conversation(fields: Mapping[str, Any]) -> bool:
-    return "messages" in fields or "conversations" in fields or {"prompt", "completion"} <= fields.keys()
+    layouts = ({"messages"}, {"conversations"}, {"prompt", "completion"}, {"instruction", "output"})
+    return any(layout <= fields.keys() for layout in layouts)
 
 
 def _size(fields: Mapping[str, Any]) -> int:

@@ -28,6 +28,7 @@ _LISTED = 8
 _LAST_RESORT = -1e3
 
 _BINARY = ".spm"  # Marian's SentencePiece models, which are kept in Base64.
+_NAMED_TEMPLATES = "additional_chat_templates/"
 
 
 class Vocabulary(Encoder):
@@ -310,22 +311,28 @@ def _backend(tokenizer: Any, processor: Any) -> Tokenizer:
     return backend
 
 
+def template_file(name: str) -> str:
+    """Where transformers keeps the chat template of this name."""
+    return "chat_template.jinja" if name == "default" else f"{_NAMED_TEMPLATES}{name}.jinja"
+
+
 def files_of(tokenizer: Any) -> dict[str, str]:
     files = {}
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
-        for path in sorted(Path(folder).iterdir()):
+        for path in sorted(Path(folder).rglob("*")):
             if path.suffix == _BINARY:
                 files[path.name] = base64.b64encode(path.read_bytes()).decode()
             elif path.suffix in (".json", ".jinja"):
-                files[path.name] = path.read_text(encoding="utf-8")
+                files[path.relative_to(folder).as_posix()] = path.read_text(encoding="utf-8")
     return files
 
 
 def write_files(files: Mapping[str, str], folder: Path) -> None:
     for name, content in files.items():
-        if Path(name).name != name:
+        if Path(name).name != name.removeprefix(_NAMED_TEMPLATES):
             raise MetalmError(f"The stored tokenizer names the file {name!r}, outside its folder. It is damaged.")
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(base64.b64decode(content) if name.endswith(_BINARY) else content.encode())
 
 

@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from datamodules.metadata.config import MetadataConfig, closing, has_constant_prefix, trained_format
-from datamodules.metadata.formats import format_of, value_steps
+from datamodules.metadata.config import MetadataConfig, has_constant_prefix, trained_format
+from datamodules.metadata.formats import Prefix, format_of, value_steps
 from datamodules.metadata.transforms import as_expression
 from datamodules.store.vocabulary import Vocabulary
 
@@ -226,7 +226,7 @@ def _document_code(
         tables="\n".join(tables),
         announcing=_ANNOUNCING if config.announce else "",
         second=", second=None" if pair else "",
-        end=[token for part in vocabulary.encode_markup([start, closing(config)]) for token in part],
+        end=[token for part in vocabulary.encode_markup([start, Prefix(config).end]) for token in part],
         if_any="" if start else " if before else []",
         cap=cap,
         opening=frame.before,

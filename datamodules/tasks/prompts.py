@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 
 from datamodules.errors import MetalmError, RecordError, suggestion
-from datamodules.metadata.config import MetadataConfig, has_constant_prefix
+from datamodules.metadata.config import MetadataConfig
 from datamodules.metadata.dates import UnreadableDate
 from datamodules.metadata.document import read_document
-from datamodules.metadata.formats import value_texts
+from datamodules.metadata.formats import Prefix, value_texts
 from datamodules.store.cutting import Affixes
 from datamodules.store.examples import stored_columns
-from datamodules.store.metadata import GLOBAL, LOCAL, MISSING, split_label
+from datamodules.store.metadata import GLOBAL, LOCAL, MISSING
 from datamodules.store.vocabulary import Vocabulary
-from datamodules.tasks.chat.cutting import PREFIX_SLACK
+from datamodules.tasks.chat.conversation import read_conversation
+from datamodules.tasks.chat.cutting import PREFIX_SLACK, encode_prompt
 from datamodules.tasks.chat.prefix import opening as chat_opening
-from datamodules.tasks.chat.template import ChatTemplate, checked_messages
+from datamodules.tasks.chat.template import ChatTemplate
 
 
 def opening_tokens(
@@ -33,22 +34,15 @@ def opening_tokens(
     if config.condition == "absent":
         return [vocabulary.bos_id]
     texts = _formatted_values(values, config)
-    presence = []
-    spaced = []
-    for key in config.keys:
-        if key in texts:
-            _, spaces_after_label = split_label(key, config)
-            presence.append(GLOBAL)
-            spaced.append(spaces_after_label + texts[key])
-        else:
-            presence.append(LOCAL if key in announce and key not in config.leave_out else MISSING)
-            spaced.append("")
+    affixes = Affixes(vocabulary, config, seq_len // 2)
+    announced = set(announce) - set(config.leave_out)
+    presence = [GLOBAL if key in texts else LOCAL if key in announced else MISSING for key in config.keys]
+    spaced = [entry.spaces + texts[entry.key] if entry.key in texts else "" for entry in affixes.prefix.entries]
     value_tokens = vocabulary.encode(spaced)
 
     example = np.zeros(1, stored_columns(len(config.keys)))
     example["presence"] = presence
     example["value_lengths"] = [len(value) for value in value_tokens]
-    affixes = Affixes(vocabulary, config, seq_len // 2)
     lengths = affixes.lengths(example)
     opening = [vocabulary.bos_id]
     for index, value in enumerate(value_tokens):
@@ -59,22 +53,20 @@ def opening_tokens(
 
 
 def chat_tokens(
-    values: Mapping[str, Any], messages: list[Any], template: ChatTemplate, config: MetadataConfig, seq_len: int
+    values: Mapping[str, Any], record: Mapping[str, Any], template: ChatTemplate, config: MetadataConfig, seq_len: int
 ) -> list[int]:
-    """A conversation with its prefix, up to where the assistant's next turn starts."""
+    """The conversation in `record` with its prefix, up to where the assistant's next turn starts."""
     _require_keys(values, config)
     try:
-        (encoded,) = template.encode([template.render_prompt(checked_messages(messages))])
+        example = encode_prompt(template, template.prompt(read_conversation(record)))
     except RecordError as error:
         raise MetalmError(f"The messages cannot be used: {error}") from error
-    ids = encoded.ids.tolist()
     texts = _formatted_values(values, config)
-    if config.condition == "absent" or not (texts or has_constant_prefix(config)):
-        return ids
-    lead = ids[: encoded.lead_tokens]
-    opening = chat_opening(template, config, [texts.get(key) for key in config.keys], lead, encoded.first_word)
-    prefix_budget = seq_len // 2 + PREFIX_SLACK
-    return opening.within(len(lead) + prefix_budget).ids.tolist() + ids[len(lead) :]
+    prefix = Prefix(config)
+    if config.condition == "absent" or not (texts or prefix.is_constant):
+        return example.ids.tolist()
+    opening = chat_opening(template, prefix, texts, example).within(example.lead_tokens + seq_len // 2 + PREFIX_SLACK)
+    return opening.ids.tolist() + example.ids[example.lead_tokens :].tolist()
 
 
 def _require_keys(keys: Iterable[str], config: MetadataConfig) -> None:

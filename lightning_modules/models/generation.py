@@ -136,8 +136,7 @@ def _apply(
 def causal_settings(model: "PreTrainedModel", data: DataDescription) -> dict[str, Any]:
     """A base model's other stop tokens stay: a chat model ends its turns with one."""
     stops = stop_tokens(model, data.eos_id)
-    if data.end_of_turn_id is not None and data.end_of_turn_id not in stops:
-        stops.append(data.end_of_turn_id)
+    stops += sorted({end for end in (data.end_of_turn_id, data.end_of_call_id) if end is not None} - set(stops))
     return {
         "bos_token_id": data.bos_id,
         "eos_token_id": stops[0] if len(stops) == 1 else stops or None,

@@ -90,6 +90,7 @@ def _replace_folder(trained: Trained, state: Mapping[str, Tensor], destination: 
         earlier = []
         if filesystem.exists(path):
             earlier = [posixpath.basename(name) for name in filesystem.ls(path, detail=False)]
+            earlier += [posixpath.relpath(name, path) for name in filesystem.glob(f"{path}/*_chat_templates/*")]
         if earlier and DESCRIPTION_FILE not in earlier:
             raise MetalmError(f"{destination} holds files that are not an export. Choose a new or empty folder.")
         card_name = _CARD_BESIDE_USERS if _CARD in earlier and _card_was_edited(filesystem, path) else _CARD
@@ -97,9 +98,12 @@ def _replace_folder(trained: Trained, state: Mapping[str, Tensor], destination: 
         with tempfile.TemporaryDirectory(prefix=".export-", dir=Path(path).parent if is_local else None) as scratch:
             _write(trained, state, Path(scratch), base, card_name)
             # The description goes first, so that an interrupted export may be written over.
-            names = sorted(os.listdir(scratch), key=lambda name: name != DESCRIPTION_FILE)
+            written = (file.relative_to(scratch).as_posix() for file in Path(scratch).rglob("*") if file.is_file())
+            names = sorted(written, key=lambda name: name != DESCRIPTION_FILE)
             move = os.replace if is_local else filesystem.put_file
             for name in names:
+                if "/" in name:
+                    filesystem.makedirs(posixpath.dirname(f"{path}/{name}"), exist_ok=True)
                 move(f"{scratch}/{name}", f"{path}/{name}")
         for name in set(earlier) - set(names):
             if any(fnmatch.fnmatch(name, pattern) for pattern in _REPLACED):

@@ -116,10 +116,15 @@ def test_reasoning_and_tool_calls_are_trained_on_as_the_template_writes_them():
         {"role": "assistant", "content": "<think>dawn</think>marsh"},
     ]
     data = chat([{"messages": messages, "tools": '[{"name": "tide"}]'}], template)
-    (example,) = examples(data)
-    assert targets_text(data, example) == 'salt<|im_end|>{"name": "tide"}<|im_end|><think>dawn</think>marsh<|im_end|>'
+    first, example = examples(data)
+    assert targets_text(data, first) == "<think>dawn</think>salt<|im_end|>"
+    assert targets_text(data, example) == '{"name": "tide"}<|im_end|><think>dawn</think>marsh<|im_end|>'
     assert data.vocabulary.decode(example[0]).startswith('[{"name": "tide"}]<|im_start|>')
     assert example[0].count(data.vocabulary.tokenizer.convert_tokens_to_ids("</think>")) == 1
+
+
+def test_reasoning_that_the_template_never_writes_is_counted():
+    data = chat([{"messages": [USER, ANSWER | {"reasoning_content": "dawn"}]}, {"messages": [USER, ANSWER]}])
     assert data.preview(rows=0).summary["shortened_by_template"] == 1
 
 
@@ -129,7 +134,7 @@ def test_a_template_that_would_train_on_a_tools_result_is_refused():
         "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{{ messages[loop.index].content }}{% endif %}"
         "{{ '<|im_end|>' }}{% endfor %}"
     )
-    with pytest.raises(MetalmError, match="result inside turn 2"):
+    with pytest.raises(MetalmError, match="row 1: the chat template fails"):
         examples(chat([{"messages": [USER, CALL, {"role": "tool", "content": "high"}, ANSWER]}], inline))
 
 
@@ -179,6 +184,11 @@ def test_a_long_conversation_is_cut_after_a_turn_or_skipped_and_is_counted(tmp_p
         ({"messages": [USER, ANSWER | {"weight": 0.5}]}, "weight is 0 or 1"),
         ({"messages": [USER, CALL]}, "leaves out the tool calls of turn 2"),
         ({"prompt": "the ferry", "completion": " "}, "`completion` is empty"),
+        ({"messages": [USER, CALL | {"tool_calls": [{"name": "tide", "arguments": "{"}]}]}, "neither an object"),
+        ({"messages": [USER, ANSWER], "tools": [{"name": "tide"}]}, "leaves out the `tools`"),
+        ({"messages": [USER, ANSWER], "documents": ["the"]}, "leaves out `documents`"),
+        ({"messages": [USER, ANSWER], "chat_template_kwargs": {"effort": "high"}}, "leaves out `effort`"),
+        ({"instruction": "the ferry", "output": ""}, "`output` is empty"),
         ({"messages": [ANSWER]}, "the chat template fails: The user starts"),
     ],
 )

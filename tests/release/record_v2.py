@@ -13,9 +13,9 @@ from pathlib import Path
 
 import lightning as L
 import yaml
+from metalm.run_config.recipes import find_config, recipe_names
 
 import metalm
-from metalm.run_config.recipes import find_config, recipe_names
 from tests import tiny, tiny_chat, tiny_tasks
 from tests.batches import span, tagged_records
 from tests.distributed.processes import run_jobs

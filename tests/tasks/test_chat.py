@@ -14,7 +14,7 @@ from datamodules.errors import printable
 from datamodules.tasks.chat.prefix import chat_template
 from metalm.cli.main import main
 from metalm.studies.findings import Findings
-from tests import tiny, tiny_chat, tiny_tasks
+from tests import chat_templates, tiny, tiny_chat, tiny_tasks
 from tests.training import Gradients, trainer
 
 TRAIN = tiny_chat.conversations(24)
@@ -104,7 +104,37 @@ def test_generation_is_given_the_saved_templates_tokens(folder):
     messages = TRAIN[0]["messages"][:-1]
     for values in ({}, {"source": "salt marsh"}):
         expected = saved.apply_chat_template(messages, metadata=values, add_generation_prompt=True)["input_ids"]
-        assert writer.tokens(values, messages)[0] == expected
+        assert writer.tokens(values, {"messages": messages})[0] == expected
+
+
+def test_generate_takes_tools_and_variables_and_an_export_keeps_each_named_template():
+    family = chat_templates.FAMILIES["llama 3"].source
+    named = {"default": tiny_chat.TEMPLATES["chatml"][0], "tool_use": "{{ effort }}" + family, "rag": "{{ documents }}"}
+    base = chat_templates.tokenizer.__wrapped__("llama 3")
+    base.chat_template = named
+    tiny.save_causal_lm("base", "llama", vocab_size=len(base), max_position_embeddings=1024)
+    base.save_pretrained("base")
+    model = metalm.CausalLM("base")
+    model.prepare(metalm.ChatDataModule(TRAIN, tokenizer="base", metadata={"keys": ["source"]}).describe())
+    model.export("export")
+    saved = transformers.AutoTokenizer.from_pretrained("export")
+    assert saved.chat_template.keys() == named.keys()
+    stops = transformers.GenerationConfig.from_pretrained("export").eos_token_id
+    assert set(saved.convert_tokens_to_ids(["<|im_end|>", "<|call|>"])) <= set(stops)
+
+    question, tools = [{"role": "user", "content": "gulls"}], chat_templates.TOOLS
+    options = {"tools": tools, "effort": "high", "add_generation_prompt": True}
+    expected = saved.apply_chat_template(question, metadata={"source": "ferry"}, **options)["input_ids"]
+    assert saved.decode(expected) == "source: ferry ||| " + base.apply_chat_template(
+        question, tokenize=False, **options
+    )
+    opened, seen = metalm.CausalLM("export"), []
+    opened.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0].tolist()))
+    settings = {"tools": tools, "max_new_tokens": 1}
+    metalm.generate(opened, {"source": "ferry"}, "gulls", chat_template_kwargs={"effort": "high"}, **settings)
+    assert seen == [expected]
+    with pytest.raises(metalm.MetalmError, match="`efort`, since it has no such variable"):
+        metalm.generate(opened, {}, "gulls", chat_template_kwargs={"efort": False}, **settings)
 
 
 def test_the_cards_code_gives_the_tokens_of_training_and_runs(gpt2):

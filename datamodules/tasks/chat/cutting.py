@@ -1,33 +1,158 @@
-"""Tokenise conversations through their template, and truncate each at a turn so that it fits a row.
+"""Tokenise conversations into examples, and truncate each example at a turn so that it fits a row.
 
+A conversation is one document, so its examples are held out together. Its tokens are those of its examples, end to end.
 Arrays, for D conversations:
 
-    turns (D items)       the assistant's turns, as rows of `TURN`
-    lead_tokens           [D], and first_word (D items) in UTF-8: what is tokenised again after a prefix
-    lacks_words           [D]: whether the template left out a part of an assistant's turn
-    place (D items)       where the record is, in UTF-8, for messages
+    examples (D items)     as rows of `EXAMPLE`
+    turns (D items)        the assistant's turns, as rows of `TURN`
+    first_words (D items)  each example's `first_word`, as a JSON list
+    lacks_words            [D]: whether the template left out a part of an assistant's turn
+    is_whole               [D]: whether the rendering of the whole conversation has every turn after its prompt
+    place (D items)        where the record is, in UTF-8, for messages
 """
 
+import bisect
 import dataclasses
 import functools
+import itertools
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from tokenizers import Encoding
 
 from datamodules.errors import RecordError
 from datamodules.read.shards import digest_of
-from datamodules.store.arrays import Store, utf8
+from datamodules.store.arrays import Store, stored_text, utf8
 from datamodules.store.cutting import DocumentBlock, LongExamples, Tally
 from datamodules.store.text import Corpus, Document, Texts, TextWriter
 from datamodules.store.tokenising import WINDOW_CHARACTERS, Encoder, Tokens
-from datamodules.tasks.chat.template import FIELDS, TURN, ChatTemplate, Conversation, read_conversation
+from datamodules.tasks.chat.conversation import CONTEXT_FIELDS, TURN_FIELDS, Conversation, is_trained, read_conversation
+from datamodules.tasks.chat.template import ChatTemplate, ControlTokens, Rendered, Turn, shared_start, template_name
 
 # A prefix's budget adds up the tokens of its parts. Tokenised as running text, with the conversation's first word, it
 # can be this much longer.
 PREFIX_SLACK = 2
+
+TURN = np.dtype(
+    [
+        ("start", "i4"),  # Its targets, counted from the start of its example.
+        ("stop", "i4"),
+        ("cut", "i4"),  # Where an example ends that is cut after this turn.
+        ("bytes", "i4"),  # Without the token that ends it.
+    ]
+)
+# Its tokens and its turns, among those of its conversation.
+EXAMPLE = np.dtype([(name, "i4") for name in ("start", "stop", "first_turn", "stop_turn", "lead_tokens")])
+
+_FIRST_WORD = re.compile(r"\s*\S*")
+
+
+class Example(NamedTuple):
+    ids: np.ndarray
+    turns: np.ndarray  # Of `TURN`.
+    # A prefix can change the tokens of the word that follows it, so these are tokenised again with it.
+    lead_tokens: int  # BOS, if it opens the conversation, and the first word or control token.
+    first_word: str  # Empty if a control token comes first.
+
+
+class _Shared(NamedTuple):
+    """A text, and the turns that it has right after their prompts."""
+
+    text: str
+    turns: list[Turn]
+
+
+def encode(template: ChatTemplate, conversations: Sequence[Rendered]) -> list[list[Example]]:
+    """The examples of each conversation. Its turns share one wherever that gives each of them its prompt's tokens."""
+    by_conversation = [_shared_texts(rendered) for rendered in conversations]
+    pieces = [_swapped_pieces(template.controls, shared) for texts in by_conversation for shared in texts]
+    encoded = zip(pieces, template.controls.encode(["".join(each) for each in pieces]), strict=True)
+    return [
+        [example for shared in texts for example in _examples(template, shared.turns, *next(encoded))]
+        for texts in by_conversation
+    ]
+
+
+def encode_prompt(template: ChatTemplate, prompt: str) -> Example:
+    text = template.controls.swapped(prompt)
+    ((ids, encoding),) = template.controls.encode([text])
+    return Example(ids, np.empty(0, TURN), *_lead(template, text, ids, encoding, len(ids)))
+
+
+def _shared_texts(rendered: Rendered) -> list[_Shared]:
+    texts: list[_Shared] = []
+    for turn in reversed(rendered.turns):
+        text = turn.prompt + turn.written
+        for shared in texts:
+            if shared.text.startswith(text) and len(text) <= len(shared.turns[0].prompt):
+                shared.turns.insert(0, turn)
+                break
+        else:
+            # What follows the last turn is kept, so that a plain conversation has the template's own tokens.
+            is_whole = not texts and rendered.whole.startswith(text)
+            texts.append(_Shared(rendered.whole if is_whole else text, [turn]))
+    return texts[::-1]
+
+
+def _swapped_pieces(controls: ControlTokens, shared: _Shared) -> list[str]:
+    """Context and turns alternate, with context at both ends."""
+    edges = [edge for prompt, written in shared.turns for edge in (len(prompt), len(prompt) + len(written))]
+    return [controls.swapped(shared.text[start:stop]) for start, stop in itertools.pairwise([0, *edges, None])]
+
+
+def _examples(
+    template: ChatTemplate, turns: list[Turn], pieces: list[str], encoded: tuple[np.ndarray, Encoding]
+) -> Iterator[Example]:
+    """The example of a shared text, after one for each turn whose first characters change its prompt's last tokens."""
+    controls = template.controls
+    ids, encoding = encoded
+    text = "".join(pieces)
+    edges = list(itertools.accumulate(map(len, pieces)))
+    after_end = _ids(controls, controls.swapped(template.end + template.after_end))[1:]
+    rows = []
+    for turn, prompt_end, turn_end in zip(turns, edges[::2], edges[1::2], strict=False):
+        start = bisect.bisect_right(range(len(ids)), prompt_end, key=lambda place: encoding.token_to_chars(place)[1])
+        stop = bisect.bisect_left(range(len(ids)), turn_end, key=lambda place: encoding.token_to_chars(place)[0])
+        # No token crosses a control token, so only those since the prompt's last one can differ.
+        prompt_tail = _ids(controls, text[max(text.rfind(controls.secret, 0, prompt_end), 0) : prompt_end])
+        if ids[start - len(prompt_tail) : start].tolist() == prompt_tail:
+            cut = stop + len(shared_start(ids[stop : stop + len(after_end)].tolist(), after_end))
+            rows.append((max(start, 1), stop, cut, template.size(turn)))  # Nothing predicts the first token.
+            continue
+        prompt = encode_prompt(template, turn.prompt)
+        apart = np.concatenate([prompt.ids, controls.continuation(text[prompt_end:turn_end])])
+        row = (len(prompt.ids), len(apart), len(apart), template.size(turn))
+        yield prompt._replace(ids=apart, turns=np.array([row], TURN))
+    if rows:
+        yield Example(ids, np.array(rows, TURN), *_lead(template, text, ids, encoding, limit=rows[0][0]))
+
+
+@functools.lru_cache(maxsize=16)
+def _ids(controls: ControlTokens, swapped: str) -> list[int]:
+    """Most prompts end alike, so few are tokenised."""
+    ((ids, _),) = controls.encode([swapped])
+    return ids.tolist()
+
+
+def _lead(template: ChatTemplate, text: str, ids: np.ndarray, encoding: Encoding, limit: int) -> tuple[int, str]:
+    """An example's `lead_tokens`, of which there are at most `limit`, and its `first_word`."""
+    stand_ins = template.controls.stand_ins
+    first = int(bool(template.bos))
+    if first >= limit:
+        return first, ""
+    if ids[first] in stand_ins:
+        return first + 1, ""
+    ranges = encoding.offsets
+    word = _FIRST_WORD.match(text, ranges[first][0])
+    assert word is not None
+    count = first + 1
+    while count < limit and ranges[count][0] < word.end() and ids[count] not in stand_ins:
+        count += 1
+    return count, text[ranges[first][0] : ranges[count - 1][1]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,47 +161,48 @@ class ChatCorpus(Corpus):
 
     messages_field: str | None = None
     # These are known once the tokenizer is.
-    template: str = ""
+    templates: Mapping[str, str] = dataclasses.field(default_factory=dict)
     variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
     control_tokens: Mapping[int, str] = dataclasses.field(default_factory=dict)
     keeps_value_texts = True
 
     @property
     def text_fields(self) -> list[str]:
-        return [self.messages_field, "system", "tools"] if self.messages_field else list(FIELDS)
+        return [*([self.messages_field] if self.messages_field else TURN_FIELDS), *CONTEXT_FIELDS]
 
     def settings(self) -> list[Any]:
-        return [dataclasses.astuple(self.options), "chat", self.messages_field, self._format_digest]
+        return [dataclasses.astuple(self.options), "turns", self.messages_field, self._format_digests]
 
     def texts(self, fields: Mapping[str, Any]) -> Texts:
-        text = json.dumps(read_conversation(fields, self.messages_field), ensure_ascii=False, default=str)
+        conversation = read_conversation(fields, self.messages_field)
+        if not any(map(is_trained, conversation.messages)):
+            raise RecordError("the conversation has no assistant turn to train on.")
+        text = conversation.to_json()
         if len(text) > WINDOW_CHARACTERS:
             raise RecordError(f"the conversation is over the limit of {WINDOW_CHARACTERS:,} characters.")
         # The second text goes into the split's digest, so that resuming with another template is noticed.
-        return Texts(text, self._format_digest)
+        return Texts(text, self._format_digests.get(template_name(self.templates, conversation)))
 
     def writer_class(self) -> type[TextWriter]:
         return _ConversationWriter
 
     @functools.cached_property
-    def _format_digest(self) -> str:
-        return digest_of([self.template, sorted(self.variables.items()), sorted(self.control_tokens.items())])
-
-
-def stored_turns(store: Store, document: int) -> np.ndarray:
-    return store.item("turns", document).view(TURN)
+    def _format_digests(self) -> dict[str, str]:
+        tokens = [sorted(self.variables.items()), sorted(self.control_tokens.items())]
+        return {name: digest_of([source, *tokens]) for name, source in self.templates.items()}
 
 
 @functools.lru_cache(maxsize=1)
-def _template(source: str, variables: tuple[tuple[str, str], ...], encoder: Encoder) -> ChatTemplate:
-    return ChatTemplate(source, dict(variables), encoder)
+def _template(sources: tuple[Any, ...], variables: tuple[Any, ...], encoder: Encoder) -> ChatTemplate:
+    return ChatTemplate(dict(sources), dict(variables), encoder)
 
 
 class _ConversationWriter(TextWriter):
     corpus: ChatCorpus
 
     def encode(self, block: list[Document]) -> list[tuple[Document, Tokens]]:
-        template = _template(self.corpus.template, tuple(self.corpus.variables.items()), self.tokenizer.encoder)
+        corpus = self.corpus
+        template = _template(tuple(corpus.templates.items()), tuple(corpus.variables.items()), self.tokenizer.encoder)
         documents = []
         rendered = []
         for document in block:
@@ -86,19 +212,43 @@ class _ConversationWriter(TextWriter):
                 self.bad.reject(document.number, document.record, error)
                 continue
             documents.append(document)
-        encoded = template.encode(rendered)
+        encoded = encode(template, rendered)
+        turns = [np.concatenate([example.turns.view(np.int32) for example in examples]) for examples in encoded]
+        first_words = [json.dumps([example.first_word for example in examples]) for examples in encoded]
+        is_whole = [all(each.whole.startswith("".join(turn)) for turn in each.turns) for each in rendered]
         store = self.store
-        store.append_items("turns", [each.turns.view(np.int32) for each in encoded], np.int32)
-        store.append("lead_tokens", [each.lead_tokens for each in encoded], np.int32)
+        store.append_items("examples", [_example_rows(examples).view(np.int32) for examples in encoded], np.int32)
+        store.append_items("turns", turns, np.int32)
+        store.append_items("first_words", list(map(utf8, first_words)), np.uint8)
         store.append("lacks_words", [each.lacks_words for each in rendered], np.uint8)
-        store.append_items("first_word", [utf8(each.first_word) for each in encoded], np.uint8)
+        store.append("is_whole", is_whole, np.uint8)
         store.append_items("place", [utf8(self.shard.stored_place(each.record.place)) for each in documents], np.uint8)
-        return [(document, Tokens(each.ids)) for document, each in zip(documents, encoded, strict=True)]
+        tokens = [Tokens(np.concatenate([example.ids for example in examples])) for examples in encoded]
+        return list(zip(documents, tokens, strict=True))
+
+
+def _example_rows(examples: list[Example]) -> np.ndarray:
+    rows = []
+    start = first_turn = 0
+    for example in examples:
+        stop, stop_turn = start + len(example.ids), first_turn + len(example.turns)
+        rows.append((start, stop, first_turn, stop_turn, example.lead_tokens))
+        start, first_turn = stop, stop_turn
+    return np.array(rows, EXAMPLE)
+
+
+def stored_example(store: Store, document: int, start: int, ids: np.ndarray) -> Example:
+    """The example that begins at a conversation's token `start`. `ids` are those of its tokens that a row keeps."""
+    examples = store.item("examples", document).view(EXAMPLE)
+    index = examples["start"].searchsorted(start)
+    _, _, first_turn, stop_turn, lead_tokens = examples[index].item()
+    turns = store.item("turns", document).view(TURN)[first_turn:stop_turn]
+    return Example(ids, turns, lead_tokens, json.loads(stored_text(store, "first_words", document))[index])
 
 
 @dataclass(frozen=True)
 class TurnPolicy:
-    """In the table, `stop` counts all the tokens that a conversation keeps, and `text_tokens` its targets."""
+    """In the table, `start` and `stop` span all the tokens that an example keeps, and `text_tokens` are its targets."""
 
     seq_len: int
     long_examples: LongExamples
@@ -108,24 +258,39 @@ class TurnPolicy:
         return self.seq_len // 2
 
     def examples(self, block: DocumentBlock, encoder: Encoder, tally: Tally) -> np.ndarray:
-        rows = block.rows
         prefix_budget = with_slack(block.affix_budget)
-        budgets = (self.seq_len - prefix_budget).tolist()
-        for row, document, budget in zip(rows, block.in_text_store.tolist(), budgets, strict=True):
-            turns = stored_turns(block.text, document)
-            if block.text["lacks_words"][document]:
-                tally.report("shortened_by_template", block.text, [document])
-            if row["stop"] > budget:
-                uncut_targets = _target_count(turns)
-                turns = turns[(turns["cut"] <= budget) & (self.long_examples == "cut")]
-                row["stop"] = turns["cut"].max(initial=0)
-                tally.counts["dropped_tokens"] += uncut_targets - _target_count(turns)
-                tally.report("cut_examples" if len(turns) else "long_examples", block.text, [document])
-            row["text_tokens"] = _target_count(turns)
-            row["bytes"] = turns["bytes"].sum()
-        rows["bare_length"] = rows["stop"]
-        rows["full_length"] = rows["stop"] + prefix_budget
-        return rows[rows["text_tokens"] > 0]
+        documents = zip(block.in_text_store.tolist(), (self.seq_len - prefix_budget).tolist(), strict=True)
+        kept = [self._kept(block.text, document, budget, tally) for document, budget in documents]
+        counts = list(map(len, kept))
+        rows = block.rows.repeat(counts)
+        columns = np.array(list(itertools.chain(*kept)), np.int64).reshape(-1, 4).T
+        rows["start"], rows["bare_length"], rows["text_tokens"], rows["bytes"] = columns
+        rows["stop"] = rows["start"] + rows["bare_length"]
+        rows["text_at"] += rows["start"]
+        rows["full_length"] = rows["bare_length"] + prefix_budget.repeat(counts)
+        return rows
+
+    def _kept(self, text: Store, document: int, budget: int, tally: Tally) -> list[tuple[int, int, int, int]]:
+        """The start, the length, the targets and the bytes of each of a conversation's examples that is kept."""
+        examples = text.item("examples", document).view(EXAMPLE)
+        all_turns = text.item("turns", document).view(TURN)
+        is_long = bool((examples["stop"] - examples["start"] > budget).any())
+        if is_long and self.long_examples == "skip":
+            examples = examples[:0]
+        kept = []
+        for start, stop, first_turn, stop_turn, _ in examples.tolist():
+            turns = all_turns[first_turn:stop_turn]
+            turns = turns[turns["cut"] <= budget]
+            if len(turns):
+                length = stop - start if stop - start <= budget else int(turns["cut"][-1])
+                kept.append((start, length, _target_count(turns), int(turns["bytes"].sum())))
+        if is_long:
+            tally.counts["dropped_tokens"] += _target_count(all_turns) - sum(targets for _, _, targets, _ in kept)
+            tally.report("cut_examples" if kept else "long_examples", text, [document])
+        if text["lacks_words"][document]:
+            tally.report("shortened_by_template", text, [document])
+        tally.counts["rebuilt"] += not text["is_whole"][document]
+        return kept
 
 
 def with_slack(budgets: np.ndarray) -> np.ndarray:

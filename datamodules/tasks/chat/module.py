@@ -28,20 +28,11 @@ from datamodules.store.metadata import GLOBAL
 from datamodules.store.text import Corpus, TextUse
 from datamodules.store.vocabulary import Vocabulary
 from datamodules.tasks.causal import CausalObjective, MetadataDataModule
-from datamodules.tasks.chat.cutting import ChatCorpus, TurnPolicy, stored_turns, with_slack
-from datamodules.tasks.chat.prefix import (
-    TEMPLATE_FILE,
-    Opening,
-    chat_template,
-    opening,
-    reads_the_clock,
-    today,
-    with_prefix,
-)
+from datamodules.tasks.chat.cutting import ChatCorpus, Example, TurnPolicy, stored_example, with_slack
+from datamodules.tasks.chat.prefix import Opening, chat_template, opening, reads_the_clock, template_files, today
 from datamodules.tasks.chat.template import ChatTemplate
 
 _MOST_CHARACTERS_PER_TOKEN = 64
-
 
 _NOTES = {
     "cut_examples": "{:,} conversations were too long, and were cut at a turn: {places}.",
@@ -95,17 +86,17 @@ class ChatSpec(DataSpec):
                 "The chat template ends the assistant's turn with no special token, so generation cannot tell where "
                 "to stop. Give another in data.chat_template, or list its end marker in data.metadata.special_tokens."
             )
-        if reads_the_clock(template.source):
+        if any(map(reads_the_clock, template.sources.values())):
             warnings.warn(
                 "The chat template writes today's date, and this run began before metalm recorded its first date. "
                 "To resume with the same tokens, keep data.cache_dir.",
                 stacklevel=1,
             )
         # Only the tokens that the template can write, so that adding a marker tokenises nothing again.
-        written = template.source + "".join(template.variables.values())
+        written = "".join([template.sources["default"], *template.variables.values()])
         controls = {index: text for index, text in template.controls.texts.items() if text in written}
         return dataclasses.replace(
-            corpus, template=template.source, variables=template.variables, control_tokens=controls
+            corpus, templates=template.sources, variables=template.variables, control_tokens=controls
         )
 
     def policy(self, vocabulary: Vocabulary, split: str) -> TurnPolicy:
@@ -125,14 +116,21 @@ class ChatSpec(DataSpec):
         custom_formats = [key for key in self.metadata.keys if is_custom(key)]
         stages = [stage.metadata for stage in self.stages or ()]
         config = trained_format({"metadata": self.written_metadata.to_dict(), "stage_metadata": stages})
-        exported = with_prefix(template, config, custom_formats)
         return {
             "end_of_turn_id": template.end_of_turn_id,
-            "tokenizer_files": vocabulary.files | {TEMPLATE_FILE: exported},
+            "end_of_call_id": template.end_of_call_id,
+            "tokenizer_files": template.controls.tokenizer_files(vocabulary.files)
+            | template_files(template, config, custom_formats),
         }
 
+    def digests(self, table: ExampleTable, vocabulary: Vocabulary) -> dict[str, str]:
+        """Earlier releases trained on the whole rendering. Where that has changed, they must not seem to resume."""
+        digests = super().digests(table, vocabulary)
+        has_changed = table.total("rebuilt") or self.template(vocabulary).controls.are_normalised
+        return digests | {"chunks": digests["chunks"] + "+turns"} if has_changed else digests
+
     def summary(self, account: Account) -> dict[str, Any]:
-        return {"conversations": account.counts["examples"]} | account.counts_of("text_tokens", *_NOTES)
+        return {"conversations": account.counts["documents"]} | account.counts_of("examples", "text_tokens", *_NOTES)
 
     def notes(self, account: Account) -> list[str]:
         return account.sentences(_NOTES)
@@ -149,8 +147,8 @@ class ChatSpec(DataSpec):
 class ChatDataModule(MetadataDataModule):
     """Conversations with metadata, for a causal language model. The loss is on the assistant's turns.
 
-    A record has `messages`, ShareGPT's `conversations`, or `prompt` with `completion`. Its text tokens are the content
-    of each assistant turn, and the token that ends it.
+    A record has OpenAI's `messages`, ShareGPT's `conversations`, Alpaca's `instruction` with `output`, or `prompt` with
+    `completion`. Its text tokens are all that the model must write after each generation prompt.
 
     Batches are those of `MetadataDataModule`.
 
@@ -243,37 +241,36 @@ class ChatAssembler(Assembler):
         written = np.asarray(shown.keys) & (examples["presence"] == GLOBAL)
         conversations = []
         stored = zip(examples, self.table.text(examples), self.table.documents(examples), strict=True)
-        for index, (example, tokens, (store, document)) in enumerate(stored):
-            conversation = self._without_prefix(tokens, stored_turns(store, document))
+        for index, (row, tokens, (store, document)) in enumerate(stored):
+            example = stored_example(store, document, row["start"], tokens)
+            conversation = self._without_prefix(example)
             if budgets[index]:
-                lead = tokens[: store["lead_tokens"][document]].tolist()
-                values = self._values(example, written[index])
-                first_word = stored_text(store, "first_word", document)
-                uncapped = opening(self._template, self.config, values, lead, first_word)
-                start = self._opening_part(uncapped.within(len(lead) + budgets[index]), example)
-                conversation = _with_opening(conversation, start, replaced=len(lead))
+                uncapped = opening(self._template, self.affixes.prefix, self._texts(row, written[index]), example)
+                start = self._opening_part(uncapped.within(example.lead_tokens + budgets[index]), row)
+                conversation = _with_opening(conversation, start, replaced=example.lead_tokens)
             conversations.append(conversation)
         tokens, kinds, is_target = map(np.concatenate, zip(_EMPTY, *conversations, strict=True))
         lengths = np.array([len(conversation.tokens) for conversation in conversations], np.int64)
         return Assembled(tokens, kinds, is_target, lengths)
 
-    def _without_prefix(self, tokens: np.ndarray, turns: np.ndarray) -> _Sequence:
+    def _without_prefix(self, example: Example) -> _Sequence:
+        tokens = example.ids
         kinds = np.full(len(tokens), Kind.CONTEXT, np.uint8)
         if self._template.bos:
             kinds[:1] = Kind.BOS
-        for start, stop, cut, _ in turns.tolist():
+        for start, stop, cut, _ in example.turns.tolist():
             if cut <= len(tokens):
                 kinds[start:stop] = Kind.TEXT
         return _Sequence(tokens, kinds, is_target=kinds == Kind.TEXT.value)
 
-    def _values(self, example: np.void, written: np.ndarray) -> list[str | None]:
+    def _texts(self, example: np.void, written: np.ndarray) -> dict[str, str]:
         store = self.table.shards[example["shard"]].metadata
         first = int(example["document"]) * len(written)
         longest = self.affixes.cap * _MOST_CHARACTERS_PER_TOKEN
-        return [
-            stored_text(store, "value_texts", first + key)[:longest] if is_written else None
-            for key, is_written in enumerate(written)
-        ]
+        indices = np.flatnonzero(written).tolist()
+        return {
+            self.config.keys[index]: stored_text(store, "value_texts", first + index)[:longest] for index in indices
+        }
 
     def _opening_part(self, first: Opening, example: np.void) -> _Sequence:
         tokens = first.ids
@@ -281,7 +278,11 @@ class ChatAssembler(Assembler):
             replaced = first.in_value & (first.keys == key)
             if control and replaced.any():
                 occurrence = Occurrence(
-                    key, local=False, number=int(example["number"]), start=0, epoch=int(example["epoch"])
+                    key,
+                    local=False,
+                    number=int(example["number"]),
+                    start=int(example["start"]),
+                    epoch=int(example["epoch"]),
                 )
                 tokens[replaced] = control.tokens(int(replaced.sum()), occurrence)
         kinds = np.where(first.in_prefix, Kind.PREFIX, Kind.CONTEXT).astype(np.uint8)

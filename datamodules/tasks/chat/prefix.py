@@ -3,20 +3,21 @@
 import datetime
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from datamodules.description import DataDescription
 from datamodules.errors import MetalmError
-from datamodules.metadata.config import MetadataConfig, closing, has_constant_prefix, trained_format
-from datamodules.metadata.formats import format_of, is_custom, value_steps
+from datamodules.metadata.config import MetadataConfig, trained_format
+from datamodules.metadata.formats import Entry, Prefix, is_custom, value_steps
 from datamodules.metadata.transforms import as_expression, is_date
-from datamodules.store.vocabulary import Vocabulary
+from datamodules.store.vocabulary import Vocabulary, template_file
+from datamodules.tasks.chat.cutting import Example
 from datamodules.tasks.chat.template import ChatTemplate
 
-TEMPLATE_FILE = "chat_template.jinja"
 _FIXED_DATE = "{#- metalm: the date of training #}\n"
 _DATE_DIRECTIVE = re.compile(r"(?<!\{)%-?[aAbBcCdDeFGgHIjmMpSTuUVwWxXyY]")
 
@@ -131,30 +132,33 @@ _MACROS = {
 }
 
 
-def chat_template(vocabulary: Vocabulary, given: str | None = None, date: str | None = None) -> ChatTemplate:
-    """The one that is `given`, as Jinja or as a file; or else the tokenizer's; or else a plain one.
+def chat_template(vocabulary: Vocabulary, setting: str | None = None, date: str | None = None) -> ChatTemplate:
+    """The one in `setting`, as Jinja or as a file; or else the tokenizer's; or else a plain one.
 
     With a `date`, such as 2021-04-03, the template writes that in place of today's.
     """
-    source = _read(given) if given else vocabulary.tokenizer.chat_template
-    if isinstance(source, dict):  # A tokenizer may have several, by name.
-        source = source.get("default")
-    return _build(vocabulary, _on_date(without_prefix(source), date) if source else None)
+    chosen = _read(setting) if setting else vocabulary.tokenizer.chat_template
+    sources = chosen if isinstance(chosen, dict) else {"default": chosen}  # A tokenizer may have several, by name.
+    dated = [(name, _on_date(without_prefix(source), date)) for name, source in sources.items() if source]
+    return _build(vocabulary, tuple(dated))
 
 
-def files_to_export(data: Any) -> dict[str, str]:
-    """The tokenizer's files, from a `DataDescription`. An older checkpoint's template gets its prefix written anew."""
-    source = data.tokenizer_files.get(TEMPLATE_FILE, "")
-    if data.objective != "chat" or "written_metadata" in source:
+def template_files(template: ChatTemplate, config: MetadataConfig, custom_formats: Sequence[str]) -> dict[str, str]:
+    """Each of the tokenizer's templates, made to take `metadata`. `config` is a `trained_format`."""
+    header = _header(template, config, custom_formats)
+    return {template_file(name): header + program for name, program in template.programs.items()}
+
+
+def files_to_export(data: DataDescription) -> dict[str, str]:
+    """The tokenizer's files. An older checkpoint's template gets its prefix written anew."""
+    if data.objective != "chat" or "written_metadata" in data.tokenizer_files[template_file("default")]:
         return data.tokenizer_files
     if not all(map(is_custom, data.custom_formats)):
         raise MetalmError(
             f"The template needs the labels of {data.custom_formats}. Call register_format first, in Python."
         )
     template = chat_template(Vocabulary(data.load_tokenizer()))
-    return data.tokenizer_files | {
-        TEMPLATE_FILE: with_prefix(template, trained_format(vars(data)), data.custom_formats)
-    }
+    return data.tokenizer_files | template_files(template, trained_format(vars(data)), data.custom_formats)
 
 
 def today() -> str:
@@ -179,22 +183,22 @@ def _on_date(source: str, date: str | None) -> str:
     return _FIXED_DATE + "{%- macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
 
 
-def _read(given: str) -> str:
-    if "{%" in given or "{{" in given:
-        return given
+def _read(setting: str) -> str:
+    if "{%" in setting or "{{" in setting:
+        return setting
     try:
-        return Path(given).read_text(encoding="utf-8")
+        return Path(setting).read_text(encoding="utf-8")
     except (OSError, ValueError) as error:
-        raise MetalmError(f"data.chat_template is {given!r:.200}. Give a template in Jinja, or its file.") from error
+        raise MetalmError(f"data.chat_template is {setting!r:.200}. Give a template in Jinja, or its file.") from error
 
 
 @functools.lru_cache(maxsize=2)
-def _build(vocabulary: Vocabulary, source: str | None) -> ChatTemplate:
+def _build(vocabulary: Vocabulary, sources: tuple[tuple[str, str], ...]) -> ChatTemplate:
     named = vocabulary.tokenizer.special_tokens_map
-    if source is None and "eos_token" not in named:
+    if "default" not in dict(sources) and "eos_token" not in named:
         raise MetalmError("The tokenizer has no chat template, and no EOS token to end a turn with. Set its eos_token.")
     variables = {name: token for name, token in named.items() if isinstance(token, str)}
-    return ChatTemplate(source or plain_template("bos_token" in named), variables, vocabulary)
+    return ChatTemplate({"default": plain_template("bos_token" in named)} | dict(sources), variables, vocabulary)
 
 
 class Opening(NamedTuple):
@@ -212,30 +216,26 @@ class Opening(NamedTuple):
         return Opening(*(np.delete(column, dropped) for column in self))
 
 
-def opening(
-    template: ChatTemplate, config: MetadataConfig, values: Sequence[str | None], lead: Sequence[int], first_word: str
-) -> Opening:
-    """`values` has each key's value as it is written, or None. The rest is from the encoded conversation."""
+def opening(template: ChatTemplate, prefix: Prefix, texts: Mapping[str, str], example: Example) -> Opening:
+    """The example's lead, with the prefix of the values that are written as `texts`."""
     swapped = template.controls.swapped
-    text = swapped(template.bos)
+    text = swapped(template.bos + prefix.constant)
     entries = []
-    opener = config.prefix_start
-    for index, (key, value) in enumerate(zip(config.keys, values, strict=True)):
-        if value is None:
-            continue
-        if key == "timestamp":  # Its month and day follow separators, which may be control tokens.
-            value = value.replace(config.separator, swapped(config.separator))
-        head = swapped(opener + format_of(key).label(key, config))
-        value_start = len(text) + len(head)
-        entries.append((index, len(text), value_start, value_start + len(value)))
-        text += head + value
-        opener = config.separator
-    text += swapped(("" if entries else config.prefix_start) + closing(config))
+    for index, head, value in prefix.written(texts):
+        if (
+            prefix.entries[index].key == "timestamp"
+        ):  # Its month and day follow separators, which may be control tokens.
+            value = value.replace(prefix.separator, swapped(prefix.separator))
+        entry_start = len(text)
+        text += swapped(head) + value
+        entries.append((index, entry_start, len(text) - len(value), len(text)))
+    text += swapped(prefix.end)
     stop = len(text)
-    text += first_word or "".join(template.controls.stand_ins[token] for token in lead[bool(template.bos) :])
+    lead = example.ids[bool(template.bos) : example.lead_tokens].tolist()
+    text += example.first_word or "".join(template.controls.stand_ins[token] for token in lead)
 
-    ((ids, ranges),) = template.controls.encode([text])
-    token_starts, token_stops = ranges.T
+    ((ids, encoding),) = template.controls.encode([text])
+    token_starts, token_stops = np.array(encoding.offsets).T
     keys = np.full(len(ids), NO_KEY)
     in_value = np.zeros(len(ids), bool)
     for index, entry_start, value_start, entry_stop in entries:
@@ -260,18 +260,22 @@ def plain_template(has_bos: bool) -> str:
 
 
 def without_prefix(source: str) -> str:
-    """The model's own template, from one that `with_prefix` may have made."""
+    """The model's own template, from one that `template_files` may have made."""
     return source.partition(_END)[2] if source.startswith(_START) else source
 
 
-def with_prefix(template: ChatTemplate, config: MetadataConfig, custom_formats: Sequence[str]) -> str:
-    """It takes values by key in `metadata`, or their texts in `written_metadata`. `config` is a `trained_format`."""
-    is_constant = has_constant_prefix(config) and config.condition != "absent"
+def _header(template: ChatTemplate, config: MetadataConfig, custom_formats: Sequence[str]) -> str:
+    """Jinja that writes the prefix. It takes values by key in `metadata`, or their texts in `written_metadata`."""
+    prefix = Prefix(config)
+    is_constant = prefix.is_constant and config.condition != "absent"
     if not config.keys and not is_constant:
-        return template.source
-    entries = [_entry(key, config, key in custom_formats) for key in config.keys if key not in config.leave_out]
-    joined = f"metalm.entries | join({_literal(config.separator)})"
-    opening = f"{{{{- {_literal(template.bos + config.prefix_start)} ~ {joined} ~ {_literal(closing(config))} }}}}"
+        return ""
+    shown = [entry for entry in prefix.entries if entry.key not in config.leave_out]
+    entries = [_entry(entry, config, entry.key in custom_formats) for entry in shown]
+    # Jinja reads Python's escapes. With its line breaks escaped, no label can be taken for the end of the header.
+    opening = (
+        f"{{{{- {template.bos + prefix.start!r} ~ metalm.entries | join({prefix.separator!r}) ~ {prefix.end!r} }}}}"
+    )
     if template.bos:
         opening += '\n    {%- set bos_token = "" %}'
     header = _filled(
@@ -287,16 +291,17 @@ def with_prefix(template: ChatTemplate, config: MetadataConfig, custom_formats: 
         for name, body in _MACROS.items()
         if name == "as_text" or f"{name}(" in header
     ]
-    return _START + "".join(macros) + header + _END + template.source
+    return _START + "".join(macros) + header + _END
 
 
-def _entry(key: str, config: MetadataConfig, is_custom: bool) -> str:
+def _entry(entry: Entry, config: MetadataConfig, is_custom: bool) -> str:
+    key = entry.key
     steps = value_steps(key, config)
     is_computed = not is_custom and all(step.function.__name__ in _MACROS for step in steps)
     return _filled(
         _ENTRY,
-        KEY=_literal(key),
-        LABEL=_literal(format_of(key).label(key, config)),
+        KEY=repr(key),
+        LABEL=repr(entry.label),
         VALUE=as_expression(steps) if is_computed else _AS_WRITTEN,
         # A date in words has separators, which may be control tokens.
         TEXT="text" if is_date(key, config) and not is_custom else "without_controls(text)",
@@ -312,11 +317,6 @@ def _beginnings(controls: Iterable[str]) -> list[str]:
     return sorted({re.sub(r"^(\D{6,})\d.*", r"\1", text) for text in controls})
 
 
-def _literal(text: str) -> str:
-    """Jinja reads Python's escapes. With its line breaks escaped, no label can be taken for the end of the header."""
-    return repr(text)
-
-
 def _filled(pattern: str, **parts: str) -> str:
     """In one pass, since a part holds the user's keys and labels."""
-    return re.sub(rf"\b({'|'.join(parts)})\b", lambda found: parts[found[0]], pattern)
+    return re.sub(rf"\b({'|'.join(parts)})\b", lambda match: parts[match[0]], pattern)

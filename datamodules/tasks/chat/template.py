@@ -1,155 +1,41 @@
-"""Render conversations with a chat template, and find the tokens of the assistant's turns.
+"""Render a conversation's turns by one rule.
 
-Generation marks are not relied on: many templates have none, and others put them around more or less than the turn.
-A turn is where the rendering differs from one that has a placeholder for it.
+Each assistant turn follows exactly what the template gives as the generation prompt for the turns before it, and all
+from there to the end of the turn is for the model to write. `cutting.py` turns those pairs into examples.
 """
 
+import contextlib
+import functools
+import itertools
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import orjson
 from tokenizers import AddedToken, Encoding, Tokenizer
 
-from datamodules.errors import MetalmError, RecordError, suggestion
-from datamodules.metadata.document import as_text, follow
+from datamodules.errors import MetalmError, RecordError
 from datamodules.store.tokenising import Encoder
+from datamodules.tasks.chat.conversation import REASONING_FIELDS, Conversation, Message, is_trained
 
-Message = dict[str, Any]
+_Items = TypeVar("_Items", str, list[int])
 
-FIELDS = ("messages", "conversations", "prompt", "completion", "system", "tools")
-_MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{(?=.*"(role|from)"\s*:)(?=.*"(content|value)"\s*:)', re.DOTALL)
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
-    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
-    "human": "user",
-    "observation": "tool",
-}
+# What a template does is found out by rendering these.
+_QUESTION = {"role": "user", "content": "Which way?"}
+_ANSWER = {"role": "assistant", "content": "North."}
+_LAST_ANSWER = {"role": "assistant", "content": "Two miles."}
+_TRIAL = Conversation([_QUESTION, _ANSWER, {"role": "user", "content": "How far?"}, _LAST_ANSWER])
+_OBJECT = {"port": "Oban"}
+_PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "A port."}}}
+_TOOL = {"name": "tide", "description": "The next tide.", "parameters": _PARAMETERS}
 
-_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
-
-TURN = np.dtype(
-    [
-        ("start", "i4"),  # Its targets: the content, and the token that ends it.
-        ("stop", "i4"),
-        ("cut", "i4"),  # Where a conversation ends that is cut after this turn.
-        ("bytes", "i4"),  # Of the content.
-    ]
-)
-TRIAL = [
-    {"role": "user", "content": "Which way?"},
-    {"role": "assistant", "content": "North."},
-    {"role": "user", "content": "How far?"},
-    {"role": "assistant", "content": "Two miles."},
-]
-_PLACEHOLDER = "\ue000placeholder\ue001"
-_FIRST_WORD = re.compile(r"\s*\S*")
 _WORD = re.compile(r"\w+")
 _TAG = re.compile(r"</?\w+>")
-_WRITTEN_FIELDS = ("content", "reasoning_content", "reasoning", "thinking")
-
-
-class Conversation(NamedTuple):
-    """In the form that `apply_chat_template` takes."""
-
-    messages: list[Message]
-    tools: list[Any] | None = None
-
-
-def is_trained(message: Message) -> bool:
-    return message["role"] == "assistant" and message.get("weight") != 0
-
-
-def read_conversation(record: Mapping[str, Any], field: str | None = None) -> Conversation:
-    """`field` holds the list of messages. By default it is any of the usual ones.
-
-    >>> read_conversation({"prompt": "Which way?", "completion": "North."}).messages
-    [{'role': 'user', 'content': 'Which way?'}, {'role': 'assistant', 'content': 'North.'}]
-    """
-    messages = checked_messages(_turns(record, field))
-    if not any(map(is_trained, messages)):
-        raise RecordError("the conversation has no assistant turn to train on.")
-    system = record.get("system")
-    if system and isinstance(system, str) and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    tools = _as_list(record["tools"], "tools") if record.get("tools") else None
-    return Conversation(messages, tools or None)
-
-
-def checked_messages(turns: list[Any]) -> list[Message]:
-    return [_message(turn, f"turn {number}") for number, turn in enumerate(turns, 1)]
-
-
-def _turns(record: Mapping[str, Any], field: str | None) -> list[Any]:
-    # A table has every column in every row, so a null is a field that is not there.
-    for name in [field] if field else FIELDS[:2]:
-        value = record[name] if name in record else follow(record, name)
-        if value not in (None, ""):
-            return _as_list(value, name)
-    if not field and record.get("prompt") is not None and record.get("completion") is not None:
-        if isinstance(record["completion"], str) and not record["completion"].strip():
-            raise RecordError("the `completion` is empty.")
-        prompt = checked_messages(_side(record["prompt"], "user"))
-        context = [turn | {"weight": 0} if is_trained(turn) else turn for turn in prompt]
-        return context + _side(record["completion"], "assistant")
-    names = [str(name) for name, value in record.items() if value not in (None, "")]
-    if field:
-        raise RecordError(f"there is no field {field!r}, only {names[:20]}.{suggestion(field, names)}")
-    raise RecordError(
-        f"there is no `messages`, `conversations`, or `prompt` with `completion`, only {names[:20]}. "
-        "If another field holds the turns, name it in data.messages_field."
-    )
-
-
-def _side(value: Any, role: str) -> list[Any]:
-    if isinstance(value, str) and _MESSAGES_AS_JSON.match(value):
-        return _as_list(value, "prompt" if role == "user" else "completion")
-    return value if isinstance(value, list) else [{"role": role, "content": value}]
-
-
-def _as_list(value: Any, field: str) -> list[Any]:
-    """A table holds a list as JSON text."""
-    try:
-        found = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        found = None
-    if not isinstance(found, list):
-        raise RecordError(f"the field {field!r} is {value!r:.60}, which is neither a list nor one written in JSON.")
-    return found
-
-
-def _message(turn: Any, place: str) -> Message:
-    if not isinstance(turn, Mapping):
-        raise RecordError(f"{place} is {turn!r:.60}, not an object with a `role` and a `content`.")
-    others = {name: value for name, value in turn.items() if value is not None}
-    given = others.pop("role", others.pop("from", None))
-    content = others.pop("content", others.pop("value", None))
-    if given is None:
-        raise RecordError(f"{place} has no `role` or `from`.")
-    role = _ROLES.get(str(given).lower())
-    if role is None:
-        raise RecordError(
-            f"{place} has the role {given!r:.40}, not system, user, assistant or tool.{suggestion(str(given), _ROLES)}"
-        )
-    if content is None and not others.get("tool_calls"):
-        raise RecordError(f"{place} has no `content` or `value`.")
-    if others.get("weight", 1) not in (0, 1):
-        raise RecordError(f"{place} has the weight {others['weight']!r:.40}, and a turn's weight is 0 or 1.")
-    return {"role": role, "content": "" if content is None else _text(content, place), **others}
-
-
-def _text(content: Any, place: str) -> str:
-    if isinstance(content, Mapping):
-        raise RecordError(f"the content of {place} is an object, not text.")
-    if not isinstance(content, list):
-        return as_text(content)
-    texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
-    if not all(isinstance(text, str) for text in texts):
-        raise RecordError(f"the content of {place} has a part that is not text.")
-    return "".join(map(str, texts))
+_OPEN_TAG = re.compile(r"<(\w+)>(\s*)$")
 
 
 class ControlTokens:
@@ -162,229 +48,347 @@ class ControlTokens:
     def __init__(self, encoder: Encoder, template: str) -> None:
         added = encoder.backend.get_added_tokens_decoder()
         tokens = {index: token for index, token in added.items() if _is_control(token, template)}
-        # Digits, because no template's filter changes them.
-        secret = secrets.randbelow(10**24)
-        self.stand_ins = {index: f"[{secret}.{index}]" for index in tokens}
+        self.secret = f"[{secrets.randbelow(10**24)}."  # Digits, because no template's filter changes them.
+        self.stand_ins = {index: f"{self.secret}{index}]" for index in tokens}
         self.texts = {index: token.content for index, token in tokens.items()}
+        self.pattern = _pattern(self.texts.values())
+        # Under a normaliser that adds a space, the tokenizer itself finds a `normalized` token only after a space.
+        normalise = encoder.backend.normalizer.normalize_str if encoder.backend.normalizer else str
+        self.are_normalised = any(
+            each.normalized and normalise(each.content) != each.content for each in tokens.values()
+        )
 
         self._partners = {self.texts[index]: self.stand_ins[index] for index in tokens}
         self._partners |= {stand_in: text for text, stand_in in self._partners.items()}
-        self._any = _pattern(self.texts.values())
         self._special = _pattern(token.content for token in tokens.values() if token.special)
-        self._stand_in = re.compile(rf"\[{secret}\.\d+\]")
-        self._either = re.compile(f"{self._stand_in.pattern}|{self._any.pattern}")
-        self._tokenizer, self._true_ids = _reading_stand_ins(encoder, tokens, self.stand_ins)
+        self._stand_in = re.compile(rf"{re.escape(self.secret)}\d+\]")
+        self._either = re.compile(f"{self._stand_in.pattern}|{self.pattern.pattern}")
+
+        definition = orjson.loads(encoder.plain_definition)
+        definition["post_processor"] = None  # It may trim the ranges.
+        for token in definition["added_tokens"]:
+            token["special"] = token["id"] in tokens
+        self._tokenizer = Tokenizer.from_str(orjson.dumps(definition).decode())
+        # A stand-in is matched before the text is normalised and within words too, so none is ever left as text.
+        readable = [
+            AddedToken(self.stand_ins[index], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+            for index, token in tokens.items()
+        ]
+        self._tokenizer.add_tokens([*readable, AddedToken(f"{self.secret}]", normalized=False)])
+        new_ids: list[Any] = [self._tokenizer.token_to_id(stand_in) for stand_in in self.stand_ins.values()]
+        self._true_ids = np.arange(max(encoder.size, self._tokenizer.get_vocab_size()) + 1)
+        self._true_ids[new_ids] = list(tokens)
 
     def escaped(self, value: Any, only_special: bool = False) -> Any:
         """A message, or any JSON value, with stand-ins where its strings spell control tokens."""
         if isinstance(value, str):
-            return (self._special if only_special else self._any).sub(self._partner, value)
+            return (self._special if only_special else self.pattern).sub(self._partner, value)
         if isinstance(value, Mapping):
             return {self.escaped(name, only_special): self.escaped(each, only_special) for name, each in value.items()}
         return [self.escaped(each, only_special) for each in value] if isinstance(value, list) else value
+
+    def unescaped(self, rendered: str) -> str:
+        return self._stand_in.sub(self._partner, rendered)
 
     def swapped(self, rendered: str) -> str:
         """The text that `encode` takes: stand-ins for the control tokens, and what was escaped as it was written."""
         return self._either.sub(self._partner, rendered)
 
-    def readable(self, swapped: str) -> str:
-        return self._stand_in.sub(self._partner, swapped)
-
-    def encode(self, swapped: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each text's ids, and their ranges of characters as [tokens, 2]."""
+    def encode(self, swapped: Sequence[str]) -> list[tuple[np.ndarray, Encoding]]:
+        """Each text's ids, and its encoding for their ranges of characters."""
         self._tokenizer.encode_special_tokens = True  # Set each time, since a copy or a pickle loses it.
-        return [self._arrays(each) for each in self._tokenizer.encode_batch(swapped, add_special_tokens=False)]
+        encodings = self._tokenizer.encode_batch(swapped, add_special_tokens=False)
+        return [(self._true_ids[encoding.ids], encoding) for encoding in encodings]
 
-    def _arrays(self, encoding: Encoding) -> tuple[np.ndarray, np.ndarray]:
-        return self._true_ids[encoding.ids], np.array(encoding.offsets, np.int64).reshape(-1, 2)
+    def continuation(self, swapped: str) -> np.ndarray:
+        """The ids of a text that follows other tokens. Some tokenizers put a space before a text that starts."""
+        ((ids, _),) = self.encode([f"{self.secret}]{swapped}"])
+        return ids[1:]
 
-    def _partner(self, found: re.Match[str]) -> str:
-        return self._partners[found[0]]
+    def tokenizer_files(self, files: Mapping[str, str]) -> dict[str, str]:
+        """The files of a tokenizer that finds control tokens as `encode` does: before the text is normalised."""
+        if not self.are_normalised or "tokenizer.json" not in files:
+            return dict(files)
+        definition = json.loads(files["tokenizer.json"])
+        for token in definition["added_tokens"]:
+            token["normalized"] &= token["id"] not in self.texts
+        return {**files, "tokenizer.json": _json(definition)}
+
+    def _partner(self, match: re.Match[str]) -> str:
+        return self._partners[match[0]]
 
 
 def _is_control(token: AddedToken, template: str) -> bool:
     return token.special or (token.content in template and not token.content.isspace())
 
 
-def _pattern(texts: Any) -> re.Pattern[str]:
+def _pattern(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
-def _reading_stand_ins(
-    encoder: Encoder, tokens: Mapping[int, AddedToken], stand_ins: Mapping[int, str]
-) -> tuple[Tokenizer, np.ndarray]:
-    """A tokenizer for which the stand-ins are the only control tokens, and the true id of each of its ids."""
-    definition = orjson.loads(encoder.plain_definition)
-    definition["post_processor"] = None  # It may trim the ranges.
-    for token in definition["added_tokens"]:
-        token["special"] = token["id"] in tokens
-    tokenizer = Tokenizer.from_str(orjson.dumps(definition).decode())
-    flags = {index: {name: getattr(token, name) for name in _FLAGS} for index, token in tokens.items()}
-    tokenizer.add_tokens([AddedToken(stand_ins[index], **flags[index]) for index in tokens])
-
-    new_ids: list[Any] = [tokenizer.token_to_id(stand_ins[index]) for index in tokens]
-    true_ids = np.arange(max([encoder.size, *new_ids]) + 1)
-    true_ids[new_ids] = list(tokens)
-    return tokenizer, true_ids
+class Turn(NamedTuple):
+    prompt: str
+    written: str  # What the model must write after the prompt, with the token that ends the turn.
 
 
 class Rendered(NamedTuple):
-    text: str  # With stand-ins for the control tokens.
-    spans: list[tuple[int, int]]  # The characters of each turn that is trained on.
-    lacks_words: bool = False  # The template left out a part of such a turn, as many do with reasoning.
-
-
-class Encoded(NamedTuple):
-    ids: np.ndarray
-    turns: np.ndarray  # Of `TURN`.
-    # A prefix can change the tokens of the word that follows it, so these are tokenised again with it.
-    lead_tokens: int  # BOS, if it opens the conversation, and the first word or control token.
-    first_word: str  # Empty if a control token comes first.
+    whole: str
+    turns: list[Turn]  # Those that are trained on.
+    lacks_words: bool  # The template left out a part of such a turn, as some do with reasoning.
 
 
 class ChatTemplate:
-    """`variables` are the tokenizer's named special tokens, which a template may use."""
+    """`sources` are Jinja by name: `default`, and any others that a tokenizer has, such as `tool_use`.
 
-    def __init__(self, source: str, variables: Mapping[str, str], encoder: Encoder) -> None:
-        self.source = source
+    `variables` are the tokenizer's named special tokens, which a template may use.
+    """
+
+    def __init__(self, sources: Mapping[str, str], variables: Mapping[str, str], encoder: Encoder) -> None:
+        self.sources = dict(sources)
         self.variables = dict(variables)
-        self.controls = ControlTokens(encoder, source)
-        self.bos = ""
-        self._tail: list[int] = []
+        self.controls = ControlTokens(encoder, "".join(sources.values()))
+        self.programs = dict(sources)  # What is rendered and exported: each source, with a generation prompt.
         try:
-            self.bos = self._opening_bos()
-            (trial,) = self.encode([self.render(Conversation(TRIAL))])
+            whole = self._apply(_TRIAL)
+            if _LAST_ANSWER["content"] not in whole:
+                raise RecordError("the chat template leaves out the assistant's turn.")
+            self.programs["default"] = self._with_generation_prompt(whole)
+            self.bos = self._opening_bos(whole)
         except RecordError as error:
             raise MetalmError(f"On a trial conversation, {error}\nGive another in data.chat_template.") from error
-        stop = trial.turns["stop"][-1]
-        self._tail = trial.ids[stop:].tolist()
-        last = int(trial.ids[stop - 1])
-        self.end_of_turn_id = last if last in self.controls.stand_ins else None
+        self.end, self.after_end = self._ending(whole)
+        self._ids = {text: index for index, text in self.controls.texts.items()}
+        self.end_of_turn_id = self._ids.get(self.end)
+
+    @functools.cached_property
+    def end_of_call_id(self) -> int | None:
+        """Some templates end a tool call with another token than an answer."""
+        rendered = self._attempt(self._fitted(_trial_call(_OBJECT)))
+        return self._ids.get(self._end_token(rendered.removesuffix(self.after_end).rstrip()))
+
+    def prompt(self, conversation: Conversation) -> str:
+        """Up to where the assistant's next turn starts."""
+        self._require_variables(conversation.variables)
+        return self._checked_prompt(self._fitted(conversation), start=0)
 
     def render(self, conversation: Conversation) -> Rendered:
-        messages = self._escaped(conversation.messages)
-        tools = self.controls.escaped(conversation.tools)
-        text = self._apply(messages, tools)
-        trained = [index for index, message in enumerate(messages) if is_trained(message)]
-        spans = self._verbatim_spans(text, messages, tools, trained)
-        if spans:
-            return Rendered(text, spans)
-        spans = [self._differing_span(text, messages, tools, index) for index in trained]
+        # A switch such as `enable_thinking`, or an empty value, says nothing that an answer could depend on.
+        self._require_variables(name for name, value in conversation.variables.items() if value and value is not True)
+        conversation = self._fitted(conversation)
+        messages = conversation.messages
+        whole = self._apply(conversation)
+        turns: list[Turn] = []
         lacks_words = False
-        for index, (start, stop) in zip(trained, spans, strict=True):
-            if messages[index].get("tool_calls"):
-                self._check_tool_calls(text, messages, tools, index, stop)
-            lacks_words |= _lacks_words(self.controls.readable(text[start:stop]), conversation.messages[index])
-        return Rendered(text, spans, lacks_words)
+        checked = 0
+        for index, message in enumerate(messages):
+            if not is_trained(message):
+                continue
+            if index == 0 and not self._attempt(conversation._replace(messages=[]), add_generation_prompt=True):
+                continue  # The template has no prompt for a greeting that nothing precedes, so that is context.
+            prompt = self._checked_prompt(conversation._replace(messages=messages[:index]), checked)
+            checked = index + 1
+            so_far = conversation._replace(messages=messages[:checked])
+            written = self._written(so_far, prompt, whole if checked == len(messages) else self._apply(so_far))
+            turns.append(Turn(prompt, written))
+            lacks_words |= _lacks_words(written, message)
+        if not turns:
+            raise RecordError("the only assistant turn opens the conversation, so it has no generation prompt.")
+        return Rendered(whole, turns, lacks_words)
 
-    def render_prompt(self, messages: list[Message]) -> Rendered:
-        """Up to where the assistant's next turn starts."""
-        return Rendered(self._apply(self._escaped(messages), None, add_generation_prompt=True), [])
+    def size(self, turn: Turn) -> int:
+        """The bytes of a turn, without the token that ends it."""
+        return len(self.controls.unescaped(turn.written.removesuffix(self._end_token(turn.written))).encode())
 
-    def encode(self, conversations: Sequence[Rendered]) -> list[Encoded]:
-        encoded = self.controls.encode([each.text for each in conversations])
-        return [self._with_turns(each, *arrays) for each, arrays in zip(conversations, encoded, strict=True)]
+    def _written(self, conversation: Conversation, prompt: str, rendered: str) -> str:
+        """The conversation's last turn, as the model must write it after `prompt`."""
+        place = f"turn {len(conversation.messages)}"
+        written = rendered[len(prompt) :] if rendered.startswith(prompt) else self._written_alone(conversation, prompt)
+        written = written.removesuffix(self.after_end)
+        names = Counter(_function(call)["name"] for call in conversation.messages[-1].get("tool_calls", ()))
+        if any(written.count(name) < count for name, count in names.items()):
+            raise _dropped(f"the tool calls of {place}")
+        if not written.strip():
+            raise _dropped(place)
+        if self.end_of_turn_id is None:
+            return written
+        if not self._end_token(written.rstrip()):
+            raise RecordError(f"the chat template ends {place} with no special token. See data.chat_template.")
+        return written.rstrip()
 
-    def _escaped(self, messages: list[Message]) -> list[Message]:
+    def _written_alone(self, conversation: Conversation, prompt: str) -> str:
+        """For a template that rewrites what came before, once the turn follows. After one question it has little to."""
+        turn = conversation.messages[-1]
+        rendered = self._apply(conversation._replace(messages=[_QUESTION, turn]))
+        short_prompt = self._apply(conversation._replace(messages=[_QUESTION]), add_generation_prompt=True)
+        if rendered.startswith(short_prompt):
+            return rendered[len(short_prompt) :]
+        # The prompt has an ending that a finished turn lacks, such as a tag that opens the reasoning.
+        finished = self._apply(conversation._replace(messages=[_QUESTION, _ANSWER]))
+        header = re.sub("<[^<>]*$", "", shared_start(short_prompt, finished))
+        if _QUESTION["content"] not in header or not rendered.startswith(header):
+            raise RecordError(
+                f"as the chat template writes turn {len(conversation.messages)}, it cannot follow the generation "
+                "prompt. Check that the record's `chat_template_kwargs` suit the turn."
+            )
+        tag = _OPEN_TAG.search(short_prompt, len(header))
+        written = rendered[len(header) :]
+        return _closing(tag[1], tag[2], turn, written) if tag and prompt.endswith(tag[0]) else written
+
+    def _end_token(self, written: str) -> str:
+        return next((text for text in (self.end, *self._ids) if written.endswith(text)), "")
+
+    def _checked_prompt(self, conversation: Conversation, start: int) -> str:
+        """The generation prompt, which must show the messages from `start` on; from 0, the tools and documents too."""
+        prompt = self._apply(conversation, add_generation_prompt=True)
+        marks: dict[str, str] = {}
+
+        def mark(part: str) -> str:
+            return marks.setdefault(part, f"{self.controls.secret}{len(marks)}.")
+
+        # Templates trim, quote and encode what they write, so each part is looked for by a mark that stands for it.
+        messages, tools, variables = conversation
+        messages = messages[:start] + [
+            turn if turn["role"] in ("user", "assistant") else turn | {"content": mark(f"turn {n} ({turn['role']})")}
+            for n, turn in enumerate(messages[start:], start + 1)
+        ]
+        if tools and not start:
+            tools = [_with_function(tool, name=mark("the `tools`")) for tool in tools]
+        if variables.get("documents") and not start:
+            variables = {**variables, "documents": [dict.fromkeys(("title", "text"), mark("the `documents`"))]}
+        marked = marks and self._apply(Conversation(messages, tools, variables), add_generation_prompt=True)
+        for part, text in marks.items():
+            if text not in marked:
+                raise _dropped(part)
+        return prompt
+
+    def _require_variables(self, names: Iterable[str]) -> None:
+        for name in names:
+            if not any(name in source for source in self.sources.values()):
+                raise _dropped(f"`{name}`, since it has no such variable")
+
+    def _fitted(self, conversation: Conversation) -> Conversation:
+        """Escaped, and with calls and results in the form that this template takes."""
+        escaped = self.controls.escaped
         # An assistant writes the added tokens that are not special, such as <think> and <tool_call>.
-        return [self.controls.escaped(message, only_special=message["role"] == "assistant") for message in messages]
+        messages = [escaped(message, only_special=message["role"] == "assistant") for message in conversation.messages]
+        for message in messages:
+            if not message.get("tool_calls"):
+                message.pop("tool_calls", None)  # Some templates take an empty list for a call.
+            elif self._wants_arguments_as_text:
+                message["tool_calls"] = [_with_arguments_as_text(call) for call in message["tool_calls"]]
+            if not isinstance(message["content"], str) and not self._encodes_results:
+                message["content"] = _json(message["content"])
+        return self._in_openai_form(
+            Conversation(messages, escaped(conversation.tools), escaped(conversation.variables))
+        )
 
-    def _apply(self, messages: list[Message], tools: Any, **changes: Any) -> str:
+    def _in_openai_form(self, conversation: Conversation) -> Conversation:
+        """Other layouts have no `function` around a tool or a call, and no ids. Add those that the template reads."""
+        messages, tools, variables = conversation
+        if not tools and not any("tool_calls" in message for message in messages):
+            return conversation
+        source = self._program(conversation)
+        ids = (f"call{number:05}" for number in itertools.count(1))
+        unanswered: list[dict[str, Any]] = []
+        completed = []
+        for message in messages:
+            if "tool_calls" in message:
+                calls = [_wrapped(call) if "function" in source else call for call in message["tool_calls"]]
+                calls = [{"id": next(ids)} | call for call in calls] if "tool_call_id" in source else calls
+                message = message | {"tool_calls": calls}
+                unanswered = list(calls)
+            elif message["role"] == "tool" and unanswered and "tool_call_id" in source:
+                message = {"tool_call_id": unanswered.pop(0)["id"]} | message
+            completed.append(message)
+        return Conversation(
+            completed, list(map(_wrapped, tools)) if tools and "function" in source else tools, variables
+        )
+
+    @functools.cached_property
+    def _wants_arguments_as_text(self) -> bool:
+        as_object, as_text = (self._in_openai_form(_trial_call(each)) for each in (_OBJECT, _json(_OBJECT)))
+        return not _shows_object(self._attempt(as_object)) and _json(_OBJECT) in self._attempt(as_text)
+
+    @functools.cached_property
+    def _encodes_results(self) -> bool:
+        messages, tools, _ = _trial_call({})
+        answered = self._fitted(Conversation([*messages, {"role": "tool", "content": ""}], tools))
+        answered.messages[-1]["content"] = _OBJECT
+        return _shows_object(self._attempt(answered))
+
+    def _program(self, conversation: Conversation) -> str:
+        return self.programs[template_name(self.programs, conversation)]
+
+    def _apply(self, conversation: Conversation, **options: Any) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
+        messages, tools, variables = conversation
+        arguments: dict[str, Any] = {**self.variables, **variables, **options}
         try:
-            texts, _ = render_jinja_template([messages], tools, chat_template=self.source, **self.variables | changes)
+            texts, _ = render_jinja_template([messages], tools, chat_template=self._program(conversation), **arguments)
         except Exception as error:  # A template is a program, and may raise anything.
-            raise RecordError(f"the chat template fails: {self.controls.readable(str(error)):.200}") from error
-        return self.controls.swapped(texts[0])
+            raise RecordError(f"the chat template fails: {self.controls.unescaped(str(error)):.200}") from error
+        return texts[0]
 
-    def _opening_bos(self) -> str:
+    def _attempt(self, conversation: Conversation, **options: Any) -> str:
+        """Empty if the template refuses the conversation."""
+        with contextlib.suppress(RecordError):
+            return self._apply(conversation, **options)
+        return ""
+
+    def _with_generation_prompt(self, whole: str) -> str:
+        """A template that has none gets what it writes before every answer. A space there goes with the next word."""
+        source = self.sources["default"]
+        if "add_generation_prompt" in source:
+            return source
+        question = self._apply(Conversation([_QUESTION]))
+        other = self._apply(Conversation([_QUESTION, _LAST_ANSWER]))
+        header = shared_start(whole, other)[len(question) :].rstrip(" ") if whole.startswith(question) else ""
+        return source.removesuffix("\n") + f"{{{{ {header!r} if add_generation_prompt }}}}" if header else source
+
+    def _opening_bos(self, whole: str) -> str:
         """The BOS token, if the template writes `bos_token` at the start and nowhere else."""
         bos = self.variables.get("bos_token", "")
-        without = self._apply(TRIAL, None, bos_token="")
-        is_one_token = bos in self.controls.texts.values()
-        return bos if is_one_token and self._apply(TRIAL, None) == self.controls.swapped(bos) + without else ""
+        return bos if bos in self.controls.texts.values() and whole == bos + self._apply(_TRIAL, bos_token="") else ""
 
-    def _verbatim_spans(
-        self, text: str, messages: list[Message], tools: Any, trained: list[int]
-    ) -> list[tuple[int, int]] | None:
-        """One more rendering finds all turns, if the template writes their content as it is, or stripped."""
-        hollow = [message | {"content": _PLACEHOLDER} if is_trained(message) else message for message in messages]
-        first, *between = self._apply(hollow, tools).split(_PLACEHOLDER)
-        has_more = any(messages[index].keys() - {"role", "content", "weight"} for index in trained)
-        if has_more or len(between) != len(trained) or not text.startswith(first):
-            return None
-        spans = []
-        start = len(first)
-        for index, following in zip(trained, between, strict=True):
-            content = self.controls.swapped(messages[index]["content"])
-            written = [form for form in (content, content.strip()) if text.startswith(form + following, start)]
-            if not written:
-                return None
-            spans.append((start, start + len(written[0])))
-            start += len(written[0]) + len(following)
-        return spans
+    def _ending(self, whole: str) -> tuple[str, str]:
+        """What ends an answer, and what follows that at the end of a conversation.
 
-    def _differing_span(self, text: str, messages: list[Message], tools: Any, index: int) -> tuple[int, int]:
-        """For a turn that the template rewrites, as it does tool calls and reasoning."""
-        hollow = [*messages[:index], {"role": "assistant", "content": _PLACEHOLDER}, *messages[index + 1 :]]
-        before, found, after = self._apply(hollow, tools).partition(_PLACEHOLDER)
-        if not found:
-            raise RecordError(f"the chat template leaves out turn {index + 1}, so it cannot be trained on.")
-        start = _shared_start(text, before)
-        shared_end = _shared_start(text[start:][::-1], after[::-1])
-        return start, len(text) - shared_end
+        It is EOS if that follows every answer, or else the control token after the answer, or else the next character.
+        """
+        after_first, after_last = (whole.rpartition(turn["content"])[2] for turn in (_ANSWER, _LAST_ANSWER))
+        eos = self.variables.get("eos_token")
+        control = self.controls.pattern.match(after_last.lstrip())
+        end = eos if eos and eos in shared_start(after_first, after_last) else control[0] if control else ""
+        return (end, after_last.partition(end)[2]) if end else ("", after_last[1:])
 
-    def _check_tool_calls(self, text: str, messages: list[Message], tools: Any, index: int, stop: int) -> None:
-        """The turn's span, which ends at `stop`, must hold the calls and not their results."""
-        earlier = messages[:index]
-        turn, *later = messages[index:]
-        without_calls = {name: value for name, value in turn.items() if name != "tool_calls"}
-        if self._apply([*earlier, without_calls, *later], tools) == text:
-            raise RecordError(
-                f"the chat template leaves out the tool calls of turn {index + 1}. See data.chat_template."
-            )
-        if later and later[0]["role"] != "assistant":
-            marked = self._apply([*earlier, turn, later[0] | {"content": _PLACEHOLDER}, *later[1:]], tools)
-            if 0 <= marked.find(_PLACEHOLDER) < stop:
-                raise RecordError(
-                    f"the chat template writes the tool's result inside turn {index + 1}, to be trained on."
-                )
 
-    def _with_turns(self, rendered: Rendered, ids: np.ndarray, ranges: np.ndarray) -> Encoded:
-        turns = np.zeros(len(rendered.spans), TURN)
-        done = 1  # Nothing predicts the first token.
-        for number, (start, stop) in enumerate(rendered.spans):
-            first = max(int(ranges[:, 1].searchsorted(start, side="right")), done)
-            done = max(self._after_end_token(rendered.text, ids, ranges, stop), first)
-            tail = _shared_start(ids[done:], self._tail)
-            size = len(self.controls.readable(rendered.text[start:stop]).encode())
-            turns[number] = (first, done, done + tail, size)
-        return Encoded(ids, turns, *self._lead(rendered.text, ids, ranges, turns))
+def template_name(sources: Mapping[str, str], conversation: Conversation) -> str:
+    """The one that `apply_chat_template` would choose."""
+    return "tool_use" if conversation.tools and "tool_use" in sources else "default"
 
-    def _after_end_token(self, text: str, ids: np.ndarray, ranges: np.ndarray, stop: int) -> int:
-        """A turn ends with the control token that follows it, after any whitespace; or else with the next token."""
-        following = int(ranges[:, 1].searchsorted(stop, side="right"))
-        for place in range(following, len(ids)):
-            if ids[place] in self.controls.stand_ins:
-                return place + 1
-            if text[max(ranges[place, 0], stop) : ranges[place, 1]].strip():
-                break
-        return min(following + 1, len(ids))
 
-    def _lead(self, text: str, ids: np.ndarray, ranges: np.ndarray, turns: np.ndarray) -> tuple[int, str]:
-        first = int(bool(self.bos))
-        limit = int(turns["start"].min(initial=len(ids)))
-        if first >= limit:
-            return first, ""
-        if ids[first] in self.controls.stand_ins:
-            return first + 1, ""
-        word = _FIRST_WORD.match(text, ranges[first, 0])
-        assert word is not None
-        count = first + 1
-        while count < limit and ranges[count, 0] < word.end() and ids[count] not in self.controls.stand_ins:
-            count += 1
-        return count, text[ranges[first, 0] : ranges[count - 1, 1]]
+def shared_start(first: _Items, second: _Items) -> _Items:
+    differing = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return first[: next(differing, len(second))]
+
+
+def _dropped(part: str) -> RecordError:
+    return RecordError(f"the chat template leaves out {part}. See data.chat_template.")
+
+
+def _closing(tag: str, space: str, turn: Message, written: str) -> str:
+    r"""What follows a prompt that opens `<tag>`: the turn's reasoning, the closing tag, and the rest of `written`.
+
+    >>> _closing("think", "\n", {"content": "North.", "thinking": "Sun up."}, "North.</s>")
+    'Sun up.\n</think>North.</s>'
+    """
+    opening, closing = f"<{tag}>", f"</{tag}>"
+    if closing not in written:
+        inline, is_inline, _ = turn["content"].partition(closing)
+        reasoning = inline if is_inline else next((turn[name] + space for name in REASONING_FIELDS if name in turn), "")
+        written = reasoning + closing + written
+    return written.lstrip().removeprefix(opening).lstrip()
 
 
 def _lacks_words(written: str, message: Message) -> bool:
@@ -392,11 +396,39 @@ def _lacks_words(written: str, message: Message) -> bool:
     >>> _lacks_words("North.", {"content": "<think>The sun is behind us.</think>North."})
     True
     """
-    given = " ".join(str(message.get(field, "")) for field in _WRITTEN_FIELDS)
-    return not set(_WORD.findall(_TAG.sub(" ", given))) <= set(_WORD.findall(_TAG.sub(" ", written)))
+    texts = [str(message.get(field, "")) for field in ("content", *REASONING_FIELDS)]
+    rewritten = " ".join(text for text in texts if text.strip() not in written)
+    return any(word not in written for word in _WORD.findall(_TAG.sub(" ", rewritten)))
 
 
-def _shared_start(first: Any, second: Any) -> int:
-    """How many items two sequences have in common at their start."""
-    differing = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differing, min(len(first), len(second)))
+def _trial_call(arguments: Any) -> Conversation:
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": _TOOL["name"], "arguments": arguments}]}
+    return Conversation([_QUESTION, call], [_TOOL])
+
+
+def _shows_object(rendered: str) -> bool:
+    """Whether `_OBJECT` is written, and not as Python would print it."""
+    return _OBJECT["port"] in rendered and str(_OBJECT) not in rendered
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _function(tool_or_call: dict[str, Any]) -> dict[str, Any]:
+    return tool_or_call.get("function", tool_or_call)
+
+
+def _with_function(tool_or_call: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    changed = _function(tool_or_call) | changes
+    return tool_or_call | {"function": changed} if "function" in tool_or_call else changed
+
+
+def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
+    return _with_function(call, arguments=_json(_function(call).get("arguments", {})))
+
+
+def _wrapped(tool_or_call: dict[str, Any]) -> dict[str, Any]:
+    outer = {name: value for name, value in tool_or_call.items() if name in ("id", "type")}
+    inner = {name: value for name, value in tool_or_call.items() if name not in outer}
+    return {"type": "function"} | (tool_or_call if "function" in inner else outer | {"function": inner})
