@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from callbacks.checkpointing.folder import CheckpointFolder
 from callbacks.checkpointing.run_state import RunState, stopped_for_good
-from callbacks.checkpointing.stopping import Agreement, StopSignals, leave
+from callbacks.checkpointing.stopping import Stop, leave
 from callbacks.checkpointing.writers import AtomicCheckpointIO, ShardWriter, use_atomic_io
 from datamodules.errors import MetalmError, require_at_least, require_choice, suggestion
 from datamodules.lightning_internals import may_stop_early, share_sigterm, validates_after_this_batch
@@ -24,7 +24,7 @@ _DEFAULT_MONITOR = "val/loss"
 
 
 class Checkpoints(Checkpoint):
-    """Write `step-N.ckpt` and `best.ckpt` to `checkpoints` in the run's folder. SIGTERM and Ctrl-C save, then exit.
+    """Write `step-N.ckpt` and `best.ckpt` to `checkpoints` in the run's folder. A signal to stop saves, then exits.
 
     Example:
         ```python
@@ -63,8 +63,6 @@ class Checkpoints(Checkpoint):
         self._shards = ShardWriter()
         self.best_model_path = ""  # Lightning reads it for ckpt_path="best".
         self.last_model_path = ""
-        self._signals = StopSignals()
-        self._agreement = Agreement()
         self._state = RunState()
         self._training = False
 
@@ -121,14 +119,13 @@ class Checkpoints(Checkpoint):
         self._state.finished = False
         self._state.monitor = [self.monitor, self.mode]
         self._saved_at = time.monotonic()
-        self._stopping = 0  # The signal that all ranks have agreed on, once the run is saved.
         self._improved = False
         self._held_stop = False
         self._ends_epoch = False
         self._out_of_steps = False
         self._between_steps = True
+        self._stop = Stop(announce=trainer.local_rank == 0)
         self._training = True
-        self._signals.listen(announce=trainer.local_rank == 0)
         share_sigterm(trainer, False)
 
     def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -143,7 +140,7 @@ class Checkpoints(Checkpoint):
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         # The run exits here and not right after the save, so that the module can still log the saved step.
-        if self._training and self._stopping:
+        if self._training and self._stop.number:
             self._leave(trainer)
 
     def on_train_batch_end(
@@ -169,8 +166,8 @@ class Checkpoints(Checkpoint):
         averages = any(isinstance(callback, WeightAveraging) for callback in trainer.callbacks)  # type: ignore[attr-defined]
         if not self._training or averages or not self._may_save(trainer):
             return
-        self._stopping = self._agreement.poll(trainer, self._signals.received, False).signal
-        if self._stopping:
+        self._stop.agree(trainer)
+        if self._stop.number:
             self._state.owes_validation = True
             self._save(trainer)
             self._leave(trainer)
@@ -181,7 +178,7 @@ class Checkpoints(Checkpoint):
         self._state.owes_validation = False
         self._note_score(trainer)
         if self._improved and not self._between_steps:
-            self._save_best(trainer)  # The next step would change the weights that earned it.
+            self._write(trainer, [])  # The next step would change the weights that earned it.
         elif not self._ends_epoch:
             self._save_if_due(trainer)
 
@@ -196,19 +193,19 @@ class Checkpoints(Checkpoint):
         self._state.finished = self._out_of_steps or stopped_for_good(trainer)
         self._save(trainer)
         self._shards.wait()
-        self._stopping = self._stopping or self._agreement.settle(trainer, self._signals.received).signal
+        is_stopped = self._stop.agree(trainer, at_once=True)
         self._stop_listening(trainer)
-        if self._stopping:
+        if is_stopped:
             self._leave(trainer)
 
     def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
-        self._stop_listening(trainer)
+        if self._training:
+            self._stop_listening(trainer)
 
     def _stop_listening(self, trainer: L.Trainer) -> None:
         self._training = False
         self._shards.close()
-        self._agreement = Agreement()
-        self._signals.release()
+        self._stop.release()
         share_sigterm(trainer, True)
 
     def _may_save(self, trainer: L.Trainer) -> bool:
@@ -219,10 +216,9 @@ class Checkpoints(Checkpoint):
         if not self._may_save(trainer):
             return
         minutes = (time.monotonic() - self._saved_at) / 60
-        due_here = self.every_n_minutes is not None and minutes >= self.every_n_minutes
-        self._stopping, due = self._agreement.poll(trainer, self._signals.received, due_here)
+        by_time = self.every_n_minutes is not None and minutes >= self.every_n_minutes
         by_steps = self.every_n_steps is not None and trainer.global_step % self.every_n_steps == 0
-        if self._stopping or due or by_steps or self._improved:
+        if self._stop.agree(trainer, by_time) or by_steps or self._improved:
             self._save(trainer)
 
     def _note_score(self, trainer: L.Trainer) -> None:
@@ -243,57 +239,37 @@ class Checkpoints(Checkpoint):
             self._state.best = score
             self._improved = True
 
-    def _save_best(self, trainer: L.Trainer) -> None:
-        if self._best_is_sharded(trainer):
-            self._start_shards(trainer, [self._folder.best])
-        else:
-            trainer.save_checkpoint(self._folder.best, weights_only=False)
-        self.best_model_path = self._folder.best
-        self._improved = False
-
-    def _best_is_sharded(self, trainer: L.Trainer) -> bool:
-        """A folder cannot replace a file in one rename, so the file of a run's earlier settings stays a file."""
-        return self.sharded and not trainer.strategy.broadcast(os.path.isfile(self._folder.best))
-
     def _save(self, trainer: L.Trainer) -> None:
         for logger in trainer.loggers:
             logger.save()  # The steps up to here will not be logged again.
-        if self.sharded:
-            self._save_shards(trainer)
-        else:
-            self._save_file(trainer)
+        self._write(trainer, [self._folder.at(trainer.global_step)])
         self.last_model_path = self._folder.at(trainer.global_step)
         self._saved_at = time.monotonic()
-        self._agreement.note_save()
+        self._stop.note_save()
 
-    def _save_file(self, trainer: L.Trainer) -> None:
-        step = trainer.global_step
-        linked = False
+    def _write(self, trainer: L.Trainer, paths: list[str]) -> None:
+        """Write the run's state to `paths`. A new best goes first, since a step's checkpoint says that it exists."""
+        best, strategy = self._folder.best, trainer.strategy
         if self._improved:
-            self._save_best(trainer)
-            written = trainer.is_global_zero and isinstance(trainer.strategy.checkpoint_io, AtomicCheckpointIO)
-            linked = trainer.strategy.broadcast(written and self._folder.link_best(step))
-        if not linked:
-            trainer.save_checkpoint(self._folder.at(step), weights_only=False)
-        if trainer.is_global_zero:
-            self._folder.keep_last(self.keep_last)
-
-    def _save_shards(self, trainer: L.Trainer) -> None:
-        paths = [self._folder.at(trainer.global_step)]
-        if self._improved and self._best_is_sharded(trainer):
-            paths.insert(0, self._folder.best)  # First, since the step's checkpoint says that it exists.
-            self.best_model_path = self._folder.best
-            self._improved = False
-        elif self._improved:
-            self._save_best(trainer)
-        self._start_shards(trainer, paths)
-
-    def _start_shards(self, trainer: L.Trainer, paths: list[str]) -> None:
+            self.best_model_path, self._improved = best, False
+            # A folder cannot replace a file in one rename, so the file of a run's earlier settings stays a file.
+            if self.sharded and not strategy.broadcast(os.path.isfile(best)):
+                paths = [best, *paths]
+            else:
+                trainer.save_checkpoint(best, weights_only=False)
+                may_link = trainer.is_global_zero and isinstance(strategy.checkpoint_io, AtomicCheckpointIO)
+                if paths and not self.sharded and strategy.broadcast(may_link and self._folder.link_best(paths[0])):
+                    paths = []
         prune = partial(self._folder.keep_last, self.keep_last)
-        with strategy_traits(trainer).saving(partial(self._shards.start, paths=paths, then=prune)):
+        if paths and self.sharded:
+            with strategy_traits(trainer).saving(partial(self._shards.start, paths=paths, then=prune)):
+                trainer.save_checkpoint(paths[0], weights_only=False)
+        elif paths:
             trainer.save_checkpoint(paths[0], weights_only=False)
+        if trainer.is_global_zero and not self.sharded:
+            prune()
 
     def _leave(self, trainer: L.Trainer) -> None:
         self._shards.wait()
         rank_zero_info(f"\nStopped at step {trainer.global_step}, and saved {self.last_model_path}")
-        leave(trainer, self._stopping)
+        leave(trainer, self._stop.number)

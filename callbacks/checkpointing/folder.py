@@ -4,16 +4,16 @@ import contextlib
 import os
 import posixpath
 import re
-import shutil
 from pathlib import Path
 
 import fsspec
 import psutil
 from fsspec.implementations.local import LocalFileSystem
+from lightning.pytorch.strategies import Strategy
 
 from callbacks.checkpointing.writers import remove_stale
 from datamodules.errors import MetalmError, log
-from datamodules.files import PARTIAL, atomic_write
+from datamodules.files import PARTIAL, atomic_write, discard
 from lightning_modules.saving.archive import INDEX, SHARDS_KEY, archive_damage, is_sharded, shards_damage
 from lightning_modules.saving.checkpoint import read_index
 
@@ -43,19 +43,25 @@ class CheckpointFolder:
         found = (_STEP.fullmatch(name) for name in self._names() if not self._is_unfinished(name))
         return sorted(int(match[1]) for match in found if match)
 
-    def newest_whole(self) -> tuple[int | None, dict[int, str]]:
-        """The step to carry on from, and what is wrong with each later file. Nothing is changed."""
+    def newest_whole(self, strategy: Strategy | None = None) -> tuple[int | None, dict[int, str]]:
+        """The step to carry on from, and what is wrong with each later file. Nothing is changed.
+
+        Checking a file means reading all of it, so the first of a strategy's ranks does that for all.
+        """
+        steps = self.steps()
         damaged: dict[int, str] = {}
-        for step in reversed(self.steps()):
+        for step in reversed(steps if strategy is None or strategy.is_global_zero else []):
             try:
                 damage = self._damage(self._file(step))
             except OSError as error:
                 # Not damage: going back to an older file would throw away work over a passing fault.
                 raise MetalmError(f"Cannot read {self.at(step)}: {error}. Try again, or remove it.") from error
             if damage is None:
-                return step, damaged
+                break
             damaged[step] = damage
-        return None, damaged
+        if strategy is not None:
+            damaged = strategy.broadcast(damaged)
+        return max(set(steps) - set(damaged), default=None), damaged
 
     def _damage(self, path: str) -> str | None:
         has_shards = self._local and is_sharded(path)
@@ -72,22 +78,23 @@ class CheckpointFolder:
         return self._is_folder(name) and not is_sharded(f"{self._path}/{name}")
 
     def set_aside(self, step: int, damage: str) -> None:
-        log.warning("%s is damaged (%s). It is renamed to .damaged, and its steps are redone.", self.at(step), damage)
+        """A bucket cannot rename, so there the file is removed."""
+        fate = "renamed to .damaged" if self._local else "removed"
+        log.warning("%s is damaged (%s). It is %s, and its steps are redone.", self.at(step), damage, fate)
         if self._local:
             self._remove(f"{_name(step)}.damaged")  # A rename cannot replace a folder.
-        rename = os.replace if self._local else self._filesystem.mv
-        rename(self._file(step), f"{self._file(step)}.damaged")
+            os.replace(self._file(step), f"{self._file(step)}.damaged")
+        else:
+            self._remove(_name(step))
 
-    def link_best(self, step: int) -> bool:
-        """Make the best file that step's file too, where the file system has hard links."""
-        if not self._local:
-            return False
-        try:
-            with atomic_write(self._file(step)) as partial:
-                os.link(f"{self._path}/best.ckpt", partial)
-        except OSError:
-            return False
-        return True
+    def link_best(self, url: str) -> bool:
+        """Give the best file a second name in this folder, where the file system has hard links."""
+        if self._local:
+            with contextlib.suppress(OSError):
+                with atomic_write(self._filesystem._strip_protocol(url)) as partial:
+                    os.link(f"{self._path}/best.ckpt", partial)
+                return True
+        return False
 
     def keep_last(self, count: int) -> None:
         for step in self.steps()[:-count]:
@@ -109,9 +116,7 @@ class CheckpointFolder:
 
     def _remove(self, name: str) -> None:
         if self._is_folder(name):
-            # The index first, so that a kill leaves an unfinished folder and not a damaged checkpoint.
-            Path(self._path, name, INDEX).unlink(missing_ok=True)
-            shutil.rmtree(f"{self._path}/{name}", ignore_errors=True)
+            discard(Path(self._path, name))
             return
         with contextlib.suppress(FileNotFoundError):
             if self._local:

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import lightning as L
 import torch
@@ -14,37 +14,66 @@ from torch import Tensor
 from lightning_modules.devices import send
 
 
-class StopSignals:
-    """Notes the first signal. A second Ctrl-C does not wait."""
+class Stop:
+    """Notes the first signal to any rank, and has all ranks act on it at one step. Every rank must make the same calls.
 
-    def __init__(self) -> None:
-        self.received = 0
-        self._before: dict[int, Any] = {}
+    It takes over from Lightning, whose handler stops between any two batches and starts a collective of its own.
+    """
 
-    def listen(self, announce: bool) -> None:
-        """Take over from Lightning, whose handler stops between any two batches and starts a collective of its own."""
-        self.received = 0
+    def __init__(self, announce: bool) -> None:
+        self.number = 0  # The signal that all ranks have agreed on.
+        self._received = 0
         self._announce = announce
-        if threading.current_thread() is not threading.main_thread():
-            return
-        for number in (signal.SIGTERM, signal.SIGINT):
-            # A shell starts background jobs with Ctrl-C ignored, and means it.
-            if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                self._before[number] = signal.signal(number, self._note)
+        self._in_flight: tuple[Tensor, torch.cuda.Event] | None = None
+        self._saved_since = False
+        self._handlers: dict[int, Any] = {}
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                # A shell starts background jobs with Ctrl-C ignored, and means it.
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._handlers[number] = signal.signal(number, self._note)
 
     def release(self) -> None:
-        while self._before:
-            signal.signal(*self._before.popitem())
+        self._in_flight = None
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        if self.received == number == signal.SIGINT:
-            raise KeyboardInterrupt
-        if self._announce and not self.received:
+        if self._received == number == signal.SIGINT:
+            raise KeyboardInterrupt  # A second Ctrl-C does not wait.
+        if self._announce and not self._received:
             hint = " Interrupt again to stop without saving." if number == signal.SIGINT else ""
             # Not through a buffered stream, which the interrupted code may be writing to.
             with contextlib.suppress(OSError):
                 os.write(2, f"\n{signal.Signals(number).name}: saving at the end of this step.{hint}\n".encode())
-        self.received = self.received or number
+        self._received = self._received or number
+
+    def agree(self, trainer: L.Trainer, is_due: bool = False, at_once: bool = False) -> bool:
+        """Whether to save now, because any rank has had a signal or any rank's clock says that a save `is_due`."""
+        answer = [self._received, is_due]
+        if trainer.world_size > 1:
+            device = trainer.strategy.root_device
+            flags = trainer.strategy.reduce(send(torch.tensor(answer, dtype=torch.int32), device), reduce_op="max")
+            answer = flags.tolist() if at_once or device.type != "cuda" else self._previous_answer(flags)
+        self.number = self.number or answer[0]
+        return bool(self.number or answer[1])
+
+    def _previous_answer(self, flags: Tensor) -> list[int]:
+        """Copy the flags to the host in the background, and give those of the call before, to avoid a GPU sync."""
+        answer = [0, 0]
+        if self._in_flight is not None:
+            earlier, arrived = self._in_flight
+            arrived.synchronize()
+            number, was_due = earlier.tolist()
+            answer = [number, was_due and not self._saved_since]
+        self._in_flight = (flags.to("cpu", non_blocking=True), torch.cuda.Event())
+        self._in_flight[1].record()
+        self._saved_since = False
+        return answer
+
+    def note_save(self) -> None:
+        """An answer that is still on its way must not ask for the same save again."""
+        self._saved_since = True
 
 
 class StopPredicting(L.Callback):
@@ -63,50 +92,3 @@ def leave(trainer: L.Trainer, number: int) -> NoReturn:
     if number == signal.SIGINT:
         raise KeyboardInterrupt
     raise SystemExit(128 + number)
-
-
-class Answer(NamedTuple):
-    signal: int  # One that any rank has received, or 0.
-    due: bool  # Whether any rank's clock says that it is time to save.
-
-
-class Agreement:
-    """Every rank must make the same calls."""
-
-    def __init__(self) -> None:
-        self._on_its_way: tuple[Tensor, torch.cuda.Event] | None = None
-        self._saved_since = False
-
-    def settle(self, trainer: L.Trainer, signal: int, due: bool = False) -> Answer:
-        """The answer as of now."""
-        self._on_its_way = None
-        if trainer.world_size == 1:
-            return Answer(signal, due)
-        signal, anywhere = _over_ranks(trainer, signal, due).tolist()
-        return Answer(signal, bool(anywhere))
-
-    def poll(self, trainer: L.Trainer, signal: int, due: bool) -> Answer:
-        """On several GPUs, the answer to the call before. Waiting for this one would empty the GPUs' queues."""
-        if trainer.world_size == 1 or trainer.strategy.root_device.type != "cuda":
-            return self.settle(trainer, signal, due)
-        answer = Answer(0, False)
-        if self._on_its_way is not None:
-            earlier, arrived = self._on_its_way
-            arrived.synchronize()
-            earlier_signal, was_due = earlier.tolist()
-            answer = Answer(earlier_signal, bool(was_due) and not self._saved_since)
-        copy = _over_ranks(trainer, signal, due).to("cpu", non_blocking=True)
-        copied = torch.cuda.Event()
-        copied.record()
-        self._on_its_way = (copy, copied)
-        self._saved_since = False
-        return answer
-
-    def note_save(self) -> None:
-        """An answer that is still on its way must not ask for the same save again."""
-        self._saved_since = True
-
-
-def _over_ranks(trainer: L.Trainer, signal: int, due: bool) -> Tensor:
-    own = send(torch.tensor([signal, due], dtype=torch.int32), trainer.strategy.root_device)
-    return trainer.strategy.reduce(own, reduce_op="max")

@@ -9,14 +9,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import fsspec
 import lightning as L
 import torch
-from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from datamodules.errors import MetalmError
-from datamodules.files import PARTIAL, atomic_open, atomic_write
+from datamodules.files import PARTIAL, atomic_open, write_file
 from lightning_modules.saving import archive
 from lightning_modules.saving.archive import INDEX, SHARDS, is_sharded, write_archive
 from lightning_modules.saving.checkpoint import read_checkpoint
@@ -26,11 +24,10 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     """Streams CPU tensors to a file beside the destination, then renames it. Loads tensors and plain values only."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
-        filesystem, name = fsspec.core.url_to_fs(str(path), **storage_options or {})
-        if isinstance(filesystem, LocalFileSystem) and is_sharded(name):
-            path = f"{name}/{INDEX}"  # A file cannot replace a folder in one rename. An index may hold everything.
+        # A file cannot replace a folder of shards in one rename, but its index may hold everything.
+        url = f"{path}/{INDEX}" if is_sharded(str(path)) else path
         try:
-            with atomic_open(path, **storage_options or {}) as file:
+            with atomic_open(url, **storage_options or {}) as file:
                 write_archive(checkpoint, file)
         except OSError as error:
             raise MetalmError(
@@ -113,8 +110,7 @@ class ShardWriter:
 def _commit(path: Path, shards: Path, index: bytes) -> None:
     if shards.parent != path:
         shutil.copytree(shards, path / shards.name, copy_function=_link_or_copy)
-    with atomic_write(path / INDEX) as partial:
-        Path(partial).write_bytes(index)
+    write_file(path / INDEX, index)
     remove_stale(path, shards.name)
 
 
