@@ -5,6 +5,7 @@ pyproject.toml caps Lightning at the last release that passed it.
 """
 
 import functools
+import signal
 from collections.abc import Callable
 from typing import Any
 
@@ -16,14 +17,43 @@ from lightning.pytorch.callbacks import Timer, WeightAveraging
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.tuner.lr_finder import _LRCallback
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
 
+class CheckpointsByPathAlone(_CheckpointConnector):
+    """Under SLURM, Lightning would load any hpc_ckpt_N.ckpt in the root folder, whichever run wrote it."""
+
+    _hpc_resume_path = None
+
+
+def stop_as_at_sigterm(*_: object) -> None:
+    signal.raise_signal(signal.SIGTERM)
+
+
 class HookedTrainer(L.Trainer):
     """Lets a subclass wrap two parts of a run. Both happen inside each rank's own process."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._checkpoint_connector = CheckpointsByPathAlone(self)
+        # Lightning's handler writes such a file in the middle of a step, where sharded ranks deadlock.
+        self._signal_connector._slurm_sigusr_handler_fn = stop_as_at_sigterm  # type: ignore[method-assign]
+        self._signal_connector._sigterm_notifier_fn = self.note_sigterm  # type: ignore[method-assign,assignment]
+
+    def note_sigterm(self, number: int, frame: object) -> None:
+        """As Lightning's handler, but without its broadcast, which would meet other ranks in another collective."""
+        if not self.received_sigterm and self.strategy.launcher is not None:
+            self.strategy.launcher.kill(number)
+        self._signal_connector.received_sigterm = True
+
+    @property
+    def may_requeue(self) -> bool:
+        """False under `SLURMEnvironment(auto_requeue=False)`."""
+        return getattr(self._accelerator_connector.cluster_environment, "auto_requeue", True)
 
     def around_run(self, run: Callable[[Any], Any], model: L.LightningModule, ckpt_path: Any) -> Any:
         """`run(ckpt_path)` sets up, restores the checkpoint, runs the loop and tears down."""

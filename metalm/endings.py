@@ -56,8 +56,10 @@ def exiting_at_signals() -> Iterator[None]:
     By default either ends the process at once, and leaves partial files and workers.
     """
     command_pid = os.getpid()
+    signalled = threading.Event()
 
     def exit_now(number: int, frame: FrameType | None) -> None:
+        signalled.set()
         # During a run Lightning installs its own handler, which calls this one. Its loops then stop between batches.
         if signal.getsignal(number) is not exit_now:
             return
@@ -71,7 +73,12 @@ def exiting_at_signals() -> Iterator[None]:
         for number, handler in handlers.items():
             if threading.current_thread() is threading.main_thread() and signal.getsignal(number) == signal.SIG_DFL:
                 stack.callback(signal.signal, number, signal.signal(number, handler))
-        yield
+        try:
+            yield
+        except Exception as error:
+            if not signalled.is_set():
+                raise
+            raise SystemExit(STOPPED) from error  # The same signal has ended another rank or a worker first.
 
 
 @contextlib.contextmanager

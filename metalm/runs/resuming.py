@@ -32,7 +32,7 @@ class Start:
 
 def find_start(trainer: L.Trainer, folder: CheckpointFolder, given: str | None) -> Start:
     """`given` is the caller's `ckpt_path`. Every rank finds the same, because nothing is changed here."""
-    step, damaged = folder.newest_whole()
+    step, damaged = folder.newest_whole(trainer.strategy)
     if step is None:
         return Start(path=given, step=None if given else 0, damaged=damaged)
     path = folder.at(step)
@@ -77,6 +77,10 @@ class RunKeeper:
         """Give the checkpoint to start from, with the loggers ready for it. `given` is the caller's `ckpt_path`."""
         loggers = trainer.loggers
         fits = trainer.state.fn == "fit"
+        if fits and trainer.world_size > 1:
+            # Connect the ranks before Lightning does, so that the first can say which checkpoint is whole.
+            trainer.strategy.connect(model)
+            trainer.strategy.setup_environment()
         self._start = self.start_of_fit(trainer, model, given) if fits else Start(given)
         if fits:
             self._require_unused(trainer, model)

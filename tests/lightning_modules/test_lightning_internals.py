@@ -36,6 +36,13 @@ OWNERS = {
     "_val_check_time_interval": lambda: trainer(L.Trainer),
     "_checkpoint_connector": lambda: trainer(L.Trainer),
     "_select_ckpt_path": lambda: trainer(L.Trainer)._checkpoint_connector,
+    "_CheckpointConnector": lambda: importlib.import_module(
+        "lightning.pytorch.trainer.connectors.checkpoint_connector"
+    ),
+    "_signal_connector": lambda: trainer(L.Trainer),
+    "_slurm_sigusr_handler_fn": lambda: trainer(L.Trainer)._signal_connector,
+    "_sigterm_notifier_fn": lambda: trainer(L.Trainer)._signal_connector,
+    "_accelerator_connector": lambda: trainer(L.Trainer),
     "_set_seed": lambda: LightningCLI,
     "_trainer": L.LightningModule,
     "_log_hyperparams": L.LightningModule,

@@ -15,16 +15,10 @@ from datamodules.files import locked
 from metalm import MetalmError
 from metalm.experiments import workers
 from metalm.experiments.workers import Job, Share, Workers, share_of_this_process
+from tests.faults import slurm
 
 GIB = 2**30
 ON_CPU = [{"trainer": {"accelerator": "cpu"}, "data": {}}]
-
-
-def srun(task, tasks):
-    """The variables that srun gives one of a step's tasks."""
-    shared = {"NTASKS": tasks, "STEP_NUM_TASKS": tasks, "NNODES": 1, "NODEID": 0, "NODELIST": "127.0.0.1"}
-    variables = shared | {"PROCID": task, "LOCALID": task, "JOB_ID": 7, "JOB_NAME": "study"}
-    return {f"SLURM_{name}": str(value) for name, value in variables.items()}
 
 
 def note(name, plan):
@@ -34,9 +28,9 @@ def note(name, plan):
         print(f"Working on {name}")
         if name == "fails":
             raise MetalmError("The tide is out.")
-        slurm = [variable for variable in os.environ if variable.startswith("SLURM_")]
+        launcher = [variable for variable in os.environ if variable.startswith("SLURM_")]
         with open("notes", "a") as file:
-            print(json.dumps({"name": name, "pid": os.getpid(), "plan": plan, "slurm": slurm}), file=file)
+            print(json.dumps({"name": name, "pid": os.getpid(), "plan": plan, "slurm": launcher}), file=file)
 
 
 def job(name, **options):
@@ -95,7 +89,7 @@ def test_a_part_waits_for_runs_that_all_need_and_another_part_has_begun(monkeypa
     ],
 )
 def test_the_tasks_of_srun_divide_the_runs_unless_they_are_ranks(monkeypatch, settings, expected):
-    for name, value in srun(1, 2).items():
+    for name, value in slurm.variables(1, 2).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(rank_zero_only, "rank", 1)
     with share_of_this_process(**{"workers": None, "scheduler": None, "part": None} | settings) as share:
@@ -146,7 +140,7 @@ def test_workers_share_the_gpus_as_far_as_memory_and_cores_go(placed):
 
 
 def test_a_task_of_srun_takes_other_gpus_than_its_neighbour(placed, monkeypatch):
-    for name, value in srun(1, 2).items():
+    for name, value in slurm.variables(1, 2).items():
         monkeypatch.setenv(name, value)
     with share_of_this_process(1, None, None, devices=1) as share:
         assert placed(1, count=1, share=share) == ["5"]

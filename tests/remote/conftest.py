@@ -2,6 +2,7 @@
 
 import socket
 import threading
+from urllib.parse import parse_qs
 
 import pytest
 
@@ -64,14 +65,23 @@ class S3:
     def __init__(self, application):
         self.application = application
         self.requests = []
+        self.copies = 0
         self.refusal = None
+        self.prefix = None  # If set, requests are answered as for credentials that cover only this prefix.
 
     def __call__(self, environ, start_response):
         self.requests.append((environ["REQUEST_METHOD"], f"{environ['PATH_INFO']}?{environ['QUERY_STRING']}"))
-        if self.refusal:
-            start_response(self.refusal, [("Content-Length", "0")])
+        if self.refusal or not self._is_allowed(environ):
+            start_response(self.refusal or "403 Forbidden", [("Content-Length", "0")])
             return [b""]
         return self.application(environ, start_response)
+
+    def _is_allowed(self, environ):
+        self.copies += "HTTP_X_AMZ_COPY_SOURCE" in environ
+        key = environ["PATH_INFO"].removeprefix("/bucket").removeprefix("/")
+        if not key and environ["REQUEST_METHOD"] == "GET":
+            key = parse_qs(environ["QUERY_STRING"]).get("prefix", [""])[0]
+        return self.prefix is None or key.startswith(self.prefix)
 
 
 @pytest.fixture
