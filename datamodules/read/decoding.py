@@ -99,6 +99,11 @@ class BlockStream(io.RawIOBase):
         return size
 
 
+def marked_encoding(head: bytes) -> str | None:
+    """The encoding that a byte-order mark names."""
+    return next((encoding for mark, encoding in _MARKED_ENCODINGS.items() if head.startswith(mark)), None)
+
+
 class DamagedLine(str):
     """Text with bytes that its file's encoding does not allow."""
 
@@ -111,8 +116,7 @@ class TextFile:
 
     def __init__(self, name: str, head: bytes, stream: IO[bytes], encoding: str | None) -> None:
         self.name = name
-        marked = (named for mark, named in _MARKED_ENCODINGS.items() if head.startswith(mark))
-        encoding = next(marked, encoding or "utf-8")
+        encoding = marked_encoding(head) or encoding or "utf-8"
         self._encoding = codecs.lookup(encoding).name
         self._wide = self._encoding.startswith(("utf-16", "utf-32"))
         errors = "surrogatepass" if self._wide else "surrogateescape"

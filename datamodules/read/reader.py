@@ -139,7 +139,7 @@ def read_file(
         head, stream = decompressed(raw)
         claimed = _checked_format(file, head, claimed, options)
         if claimed == "warc":
-            yield from read_crawl(file.name, stream)
+            yield from read_crawl(file.name, stream, options.encoding)
             return
         if claimed == "arrow" and not head.startswith(b"ARROW1"):
             yield from read_arrow(file.name, stream, options, expected, is_stream=True)

@@ -1,34 +1,39 @@
-"""The `annotate` command: read, annotate and write, a few records at a time."""
+"""The `annotate` command: read records or saved pages, annotate them a few at a time, and write JSON Lines."""
 
+import datetime
+import gzip
 import itertools
+import json
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
-from datamodules.errors import MetalmError, RecordError
-from datamodules.read.options import ReadOptions, Source
-from datamodules.read.reader import read_records
-from datamodules.read.records import BadRecord, Record
-from metalm.annotate.documents import Annotator, Document, Key
-from metalm.annotate.entities import EntityLabeller
-from metalm.annotate.output import json_lines
-from metalm.annotate.pages import input_files, is_page, read_page
-from metalm.annotate.sites import SiteDescriptions
+import orjson
+from tqdm import tqdm
+
+from datamodules.errors import MetalmError, RecordError, log, require_at_least, require_choice
+from datamodules.files import whole_file
+from datamodules.read.decoding import decompressed
+from datamodules.read.files import SourceFile, files_under, find_files, local_identity, reading
+from datamodules.read.options import ReadOptions, Source, format_by_extension
+from datamodules.read.plain_text import decode_page
+from datamodules.read.reader import file_locations, read_records
+from datamodules.read.records import MAX_RECORD_CHARACTERS, BadRecord, Record, too_large
+from metalm.annotate.documents import Annotator, Document, Key, read_site_descriptions
+from metalm.annotate.entities import EntityLabeller, Labelled
 
 _OUTPUT = re.compile(r"\.(jsonl|ndjson|json)(\.gz|\.zst)?$", re.IGNORECASE)
+_PAGE = re.compile(r"\.x?html?(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
 _GROUP_CHARACTERS = 200_000
+_JSON_OPTIONS = orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
 _DEFAULT_READ = ReadOptions()
 
-
-class _FieldNames(NamedTuple):
-    text: str
-    html: str
-    url: str
+Write = Callable[[Mapping[str, Any]], None]
 
 
 @dataclass
@@ -106,110 +111,154 @@ def annotate(
     Returns:
         The counts of what was written, which print as a short report.
     """
-    from tqdm import tqdm
-
-    _check_numbers(entity_threshold, batch_size, max_documents)
+    if not 0 <= entity_threshold <= 1:
+        raise MetalmError(f"entity_threshold is {entity_threshold}. Give a score from 0 to 1.")
+    require_at_least("batch_size", batch_size, 1)
+    if max_documents is not None:
+        require_at_least("max_documents", max_documents, 1)
     wanted = _wanted_keys(keys, site_descriptions, entity_model)
-    records = _records(source, os.fspath(output), read, split, _FieldNames(text_field, html_field, url_field))
-    sites = SiteDescriptions(site_descriptions) if site_descriptions else None
+    sites = read_site_descriptions(site_descriptions) if site_descriptions else {}
     annotator = Annotator(wanted, text_field, html_field, url_field, sites)
+    records = _records(source, os.fspath(output), read, split, annotator)
     labeller = EntityLabeller(entity_model, device, batch_size) if entity_model else None
     summary = Summary(os.fspath(output), coverage=Counter(dict.fromkeys(wanted, 0)), entity_model=entity_model)
-    # The keys that were asked for by name, and that no record has come with so far.
-    absent = list(keys or ())
+    present: set[str] = set()
+
+    def entity_entry(entity: Labelled, text: str) -> dict[str, Any]:
+        span = {"key": "entity", "type": "local", "char_start_idx": entity.start, "char_end_idx": entity.end}
+        value = entity.label if entity_value == "label" else text[entity.start : entity.end]
+        origin = {"origin": "model-labelled", "model": entity_model}
+        return span | {"value": value, "label": entity.label, "score": round(entity.score, 4)} | origin
 
     with ExitStack() as stack:
-        write = stack.enter_context(json_lines(summary.output))
-        skip = stack.enter_context(json_lines(summary.bad_records_file)) if on_bad_record == "skip" else None
-        progress = stack.enter_context(tqdm(total=max_documents, unit=" documents", disable=None, leave=False))
+        write = stack.enter_context(_json_lines(summary.output))
+        skip = stack.enter_context(_json_lines(summary.bad_records_file)) if on_bad_record == "skip" else None
         documents = itertools.islice(_documents(records, annotator, skip, summary), max_documents)
+        progress = stack.enter_context(tqdm(total=max_documents, unit=" documents", disable=None, leave=False))
         for group in _groups(documents, 8 * batch_size if labeller else 1):
-            if labeller:
-                _add_entities(group, labeller, entity_model, entity_value, entity_threshold)
+            if labeller and (unlabelled := [document for document in group if "entity" not in document.present]):
+                labelled = labeller.label([document.text for document in unlabelled])
+                for document, entities in zip(unlabelled, labelled, strict=True):
+                    kept = (entity for entity in entities if entity.score >= entity_threshold)
+                    document.entries += [entity_entry(entity, document.text) for entity in kept]
             for document in group:
                 write(document.record())
                 summary.documents += 1
-                if document.simplified:
-                    summary.simplified += 1
+                summary.simplified += document.simplified
                 summary.coverage.update({entry["key"] for entry in document.entries})
-                absent = [key for key in absent if not document.has(key)]
+                present |= document.present
             progress.update(len(group))
-        _check_result(summary, absent, html_field, url_field)
+        _check_result(summary, set(keys or ()) - present, annotator)
     return summary
-
-
-def _check_numbers(threshold: float, batch_size: int, max_documents: int | None) -> None:
-    if not 0 <= threshold <= 1:
-        raise MetalmError(f"entity_threshold is {threshold}. Give a score from 0 to 1.")
-    for name, value in (("batch_size", batch_size), ("max_documents", max_documents)):
-        if value is not None and value < 1:
-            raise MetalmError(f"{name} is {value}. Give 1 or more.")
 
 
 def _wanted_keys(keys: Sequence[Key] | None, site_descriptions: str | None, entity_model: str | None) -> list[Key]:
     needs = {"website_description": ("site_descriptions", site_descriptions), "entity": ("entity_model", entity_model)}
     if keys is None:
-        impossible = {key for key, (_, value) in needs.items() if not value}
-        return [key for key in get_args(Key) if key not in impossible]
-    if unknown := [key for key in keys if key not in get_args(Key)]:
-        raise MetalmError(f"keys: {unknown[0]!r} cannot be made. Choose from {', '.join(get_args(Key))}.")
-    for key, (setting, value) in needs.items():
-        if (key in keys) != bool(value):
-            raise MetalmError(f"The key {key} and the setting {setting} go together. Give both, or neither.")
+        return [key for key in get_args(Key) if key not in needs or needs[key][1]]
+    for key in keys:
+        require_choice("One of the keys", key, get_args(Key))
+    for name, (setting, value) in needs.items():
+        if (name in keys) != bool(value):
+            raise MetalmError(f"The key {name} and the setting {setting} go together. Give both, or neither.")
     return list(keys)
 
 
+def _check_result(summary: Summary, required: set[Key], annotator: Annotator) -> None:
+    if not summary.documents:
+        raise MetalmError(
+            f"The source has no document to annotate: {summary.empty:,} were empty and {summary.bad:,} were bad. "
+            "Check text_field and html_field."
+        )
+    # Finding no entity, or no date in any URL, is a result. Finding no HTML or no URL at all is a wrong field.
+    for key, setting in {"html": "html_field", "domain": "url_field", "datasource": "url_field"}.items():
+        if key in required and not summary.coverage[key]:
+            name = getattr(annotator, setting)
+            raise MetalmError(f"keys: no record has what {key} is made from. Check {setting} ({name!r}).")
+
+
 def _records(
-    source: Source, output: str, options: ReadOptions, split: str, fields: _FieldNames
+    source: Source, output: str, options: ReadOptions, split: str, annotator: Annotator
 ) -> Iterator[Record | BadRecord]:
     """List the files at once, so that a mistyped path does not wait for a model to load."""
     if not _OUTPUT.search(output) or os.path.isdir(output):
-        raise MetalmError(
-            f"{output}: the output is a JSON Lines file. End its name in .jsonl, .jsonl.gz or .jsonl.zst."
-        )
-    files = input_files(source, options, split, output)
+        raise MetalmError(f"{output}: the output is JSON Lines. End its name in .jsonl, .jsonl.gz or .jsonl.zst.")
+    # `site/a.html` would pass for the name of a Hub data set.
+    paths = [source] if isinstance(source, str) and _PAGE.search(source) else file_locations(source)
+    files: list[SourceFile] = []
+    for path in paths:
+        files += _saved_pages(os.path.expanduser(path), output) or find_files([path], options, split)
     if any(file.name == output or os.path.realpath(file.path) == os.path.realpath(output) for file in files):
         raise MetalmError(f"{output}: the output is also an input. Write it somewhere else.")
-    if not any(map(is_page, files)):
+    others = [file.name for file in files if not _PAGE.search(file.name)]
+    if len(others) == len(files):
+        fields = (annotator.text_field, annotator.html_field, annotator.url_field)
         return read_records(source, options, split=split, expected=fields)
-    if others := [file.name for file in files if not is_page(file)]:
+    if others:
         raise MetalmError(f"{others[0]}: not an HTML file, unlike others in the source. Annotate the two kinds apart.")
-    return (read_page(file, options, fields.html) for file in files)
+    return (_read_page(file, options.encoding, annotator.html_field) for file in files)
+
+
+def _saved_pages(folder: str, output: str) -> list[SourceFile]:
+    """A saved site has its robots.txt and search index, but a corpus may also hold a stray index.html."""
+    inside = files_under(folder) if os.path.isdir(folder) else []
+    pages = [file for file in inside if _PAGE.search(file.name)]
+    earlier_output = local_identity(output)
+    formats = {file.name: format_by_extension(file.name) for file in inside if file.identity != earlier_output}
+    records = [name for name, format in formats.items() if format not in (None, "text")]
+    if len(pages) <= len(records):
+        return []
+    others = [name for name, format in formats.items() if format]
+    doubtful = others if len(others) > len(pages) else [name for name in records if formats[name] != "json"]
+    if doubtful:
+        raise MetalmError(
+            f"{folder}: beside its web pages, {doubtful[0]} may hold documents. Annotate the two kinds apart, "
+            f"with a glob such as '{os.path.join(folder, '**/*.html')}'."
+        )
+    if others:
+        log.info(f"{folder}: left out {len(others):,} files that are not web pages, such as {others[0]!r}.")
+    return pages
+
+
+def _read_page(file: SourceFile, encoding: str | None, html_field: str) -> Record | BadRecord:
+    try:
+        with reading(file.name), file.open() as raw:
+            _, stream = decompressed(raw)
+            content = stream.read(MAX_RECORD_CHARACTERS + 1)
+        if len(content) > MAX_RECORD_CHARACTERS:
+            raise too_large(file.name)
+    except MetalmError as error:
+        # Here a file is one record, and one broken page need not end the run over a whole crawl.
+        return BadRecord(file.name, str(error).removeprefix(file.name).lstrip(":, ").rstrip("."), "")
+    html = decode_page(file.name, content, encoding)
+    return html if isinstance(html, BadRecord) else Record(file.name, {html_field: html})
 
 
 def _documents(
-    records: Iterator[Record | BadRecord],
-    annotator: Annotator,
-    skip: Callable[[Mapping[str, Any]], None] | None,
-    summary: Summary,
+    records: Iterator[Record | BadRecord], annotator: Annotator, skip: Write | None, summary: Summary
 ) -> Iterator[Document]:
-    for record in _with_our_settings(records):
-        if isinstance(record, Record):
-            try:
-                document = annotator.document(record.fields)
-            except RecordError as error:
-                record = BadRecord(record.place, str(error), repr(record.fields))
-            else:
-                if document.text.strip():
-                    yield document
-                else:
-                    summary.empty += 1
-                continue
-        if skip is None:
-            raise MetalmError(f"{record.place}: {record.cause}.\nFix the record, or set on_bad_record=skip.")
-        summary.bad += 1
-        skip(record._asdict())
-
-
-def _with_our_settings(records: Iterator[Record | BadRecord]) -> Iterator[Record | BadRecord]:
-    """Reword the readers' messages: what a training run calls `data.read.*` is `read.*` in this command."""
+    """The readers' messages are reworded: what a training run calls `data.read.*` is `read.*` in this command."""
     try:
         for record in records:
-            if isinstance(record, BadRecord):
-                record = record._replace(cause=record.cause.replace("data.read.", "read."))
-            yield record
+            outcome = _annotated(record, annotator) if isinstance(record, Record) else record
+            if isinstance(outcome, BadRecord):
+                if skip is None:
+                    raise MetalmError(f"{outcome.place}: {outcome.cause}.\nFix the record, or set on_bad_record=skip.")
+                summary.bad += 1
+                skip(outcome._asdict() | {"cause": outcome.cause.replace("data.read.", "read.")})
+            elif outcome.text.strip():
+                yield outcome
+            else:
+                summary.empty += 1
     except MetalmError as error:
         raise MetalmError(str(error).replace("data.read.", "read.")) from error
+
+
+def _annotated(record: Record, annotator: Annotator) -> Document | BadRecord:
+    try:
+        return annotator.document(record.fields)
+    except RecordError as error:
+        return BadRecord(record.place, str(error).rstrip("."), repr(record.fields))
 
 
 def _groups(documents: Iterator[Document], size: int) -> Iterator[list[Document]]:
@@ -227,36 +276,33 @@ def _groups(documents: Iterator[Document], size: int) -> Iterator[list[Document]
         yield group
 
 
-def _add_entities(group: list[Document], labeller: EntityLabeller, model: str | None, value: str, least: float) -> None:
-    unlabelled = [document for document in group if not document.has("entity")]
-    found = labeller.label([document.text for document in unlabelled]) if unlabelled else []
-    for document, entities in zip(unlabelled, found, strict=True):
-        document.entries += [
-            {
-                "key": "entity",
-                "type": "local",
-                "char_start_idx": entity.start,
-                "char_end_idx": entity.end,
-                "value": entity.label if value == "label" else document.text[entity.start : entity.end],
-                "label": entity.label,
-                "score": round(entity.score, 4),
-                "origin": "model-labelled",
-                "model": model,
-            }
-            for entity in entities
-            if entity.score >= least
-        ]
+@contextmanager
+def _json_lines(path: str) -> Iterator[Write]:
+    """Give a function that writes one record. A failure leaves what was at `path` as it was."""
+    with ExitStack() as stack:
+        stream: Any = stack.enter_context(whole_file(path))
+        if path.lower().endswith(".gz"):
+            stream = stack.enter_context(gzip.GzipFile("", "wb", compresslevel=3, fileobj=stream, mtime=0))
+        elif path.lower().endswith(".zst"):
+            import zstandard
+
+            stream = stack.enter_context(zstandard.ZstdCompressor().stream_writer(stream, closefd=False))
+        yield lambda record: stream.write(_line(record))
 
 
-def _check_result(summary: Summary, required: Sequence[str], html_field: str, url_field: str) -> None:
-    if not summary.documents:
-        raise MetalmError(
-            f"The source has no document to annotate: {summary.empty:,} were empty and {summary.bad:,} were bad. "
-            "Check text_field and html_field."
-        )
-    # Finding no entity, or no date in any URL, is a result. Finding no HTML or no URL at all is a wrong field.
-    url_setting = f"url_field ({url_field!r})"
-    fields = {"html": f"html_field ({html_field!r})", "domain": url_setting, "datasource": url_setting}
-    for key in required:
-        if key in fields and not summary.coverage[key]:
-            raise MetalmError(f"keys: no record has what {key} is made from. Check {fields[key]}.")
+def _line(record: Mapping[str, Any]) -> bytes:
+    try:
+        return orjson.dumps(record, _plain, _JSON_OPTIONS)
+    except TypeError:  # An integer beyond 64 bits.
+        return json.dumps(record, default=_plain).encode() + b"\n"
+
+
+def _plain(value: Any) -> Any:
+    """What Parquet and data sets can hold, and JSON cannot."""
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, float):  # orjson takes no subclass of it.
+        return float(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return value.tolist() if hasattr(value, "tolist") else str(value)

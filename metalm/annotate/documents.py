@@ -1,42 +1,40 @@
 """One record in, one record with more metadata out."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from datamodules.errors import RecordError
+from datamodules.errors import MetalmError, RecordError
+from datamodules.metadata.config import MetadataConfig
+from datamodules.metadata.document import find_value, follow
 from datamodules.metadata.urls import datasource, domain, url_date
-from metalm.annotate.markup import extract
-from metalm.annotate.sites import SiteDescriptions
+from datamodules.read.reader import read_records
+from datamodules.read.records import BadRecord
+from metalm.annotate.markup import Page, extract
 
 Key: TypeAlias = Literal[
     "html", "title", "domain", "datasource", "timestamp", "length", "website_description", "entity"
 ]
 Entry: TypeAlias = dict[str, Any]
 
+_SITE_COLUMNS = ("domain", "site", "host", "url")
+_DESCRIPTION_COLUMNS = ("description", "website_description")
+_MAX_LABELS = 127  # The most that a DNS name can have.
+_USUAL_PLACES = MetadataConfig()
+
 
 @dataclass
 class Document:
-    """A text, the record's other fields, and the entries made for it."""
-
     text: str
-    fields: dict[str, Any]
-    entries: list[Entry] = field(default_factory=list)
-    simplified: bool = False
-
-    def has(self, key: str) -> bool:
-        """Whether the record came with this key, in any layout. What a user has is never replaced."""
-        metadata = self.fields.get("metadata")
-        if isinstance(metadata, list) and any(isinstance(each, dict) and each.get("key") == key for each in metadata):
-            return True
-        places = (self.fields, self.fields.get("meta"), metadata)
-        values = [place.get(key) for place in places if isinstance(place, dict)]
-        return any(not _is_empty(value) for value in (*values, self.fields.get(f"metadata_{key}")))
+    fields: dict[str, Any]  # The record's other fields.
+    present: set[str]  # The keys that the record came with, in any layout. They are never replaced.
+    entries: list[Entry]  # Those made for it.
+    simplified: bool
 
     def record(self) -> dict[str, Any]:
         record = {"text": self.text, **self.fields}
         metadata = record.get("metadata")
-        if isinstance(metadata, list) or _is_empty(metadata):
+        if isinstance(metadata, list | None) or (isinstance(metadata, str) and not metadata):
             return record | {"metadata": [*(metadata or []), *self.entries]}
         # `metadata` holds something else, as in Dolma. So use the format's other layout, with a column for each key.
         columns: dict[str, list[Entry]] = {}
@@ -53,7 +51,7 @@ class Annotator:
     text_field: str
     html_field: str
     url_field: str
-    sites: SiteDescriptions | None
+    sites: Mapping[str, str]  # Descriptions by domain.
 
     def document(self, fields: Mapping[str, Any]) -> Document:
         html = _string(fields, self.html_field)
@@ -63,48 +61,66 @@ class Annotator:
                 f"the record has no text in {self.html_field!r} or {self.text_field!r} "
                 f"(its fields are {', '.join(map(str, fields))})"
             )
+        page = extract(html) if html else Page(text or "")
+        if html and page.text != text and _has_spans(fields):
+            raise RecordError("the record has spans into its text, which the text of its HTML would replace")
         others = {name: value for name, value in fields.items() if name not in (self.html_field, self.text_field)}
         if "text" in others:
             others["original_text"] = others.pop("text")
-        document = Document(text or "", others)
-        url = _string(fields, self.url_field) or _url_elsewhere(fields)
-        title = None
-        tags = []
-        if html:
-            page = extract(html)
-            if page.text != text and _has_spans(fields):
-                raise RecordError("the record has spans into its text, which the text of its HTML would replace")
-            document.text = page.text
-            document.simplified = page.simplified
-            url = url or page.url
-            title = page.title
-            tags = page.tags
-        values = {"url": url, "title": title, "length": str(len(document.text))} | self._from_url(url or "")
-        for key, value in values.items():
-            is_wanted = key == "url" or key in self.keys
-            if value and is_wanted and not document.has(key):
-                document.entries.append({"key": key, "type": "global", "value": value})
-        if "html" in self.keys and not document.has("html"):
-            document.entries += tags
-        return document
+        existing = {key: find_value(others, key, _USUAL_PLACES) for key in ("url", *self.keys)}
+        missing = {key for key, value in existing.items() if value is None}
 
-    def _from_url(self, url: str) -> dict[str, str | None]:
+        # Other layouts keep the URL among the metadata. A plain `url` column counts only if it is the `url_field`.
+        url = _string(fields, self.url_field) or find_value(others | {"url": None}, "url", _USUAL_PLACES) or page.url
+        url = str(url or "")
         host = domain(url)
         date = url_date(url)
-        return {
+        values = {
+            "url": url,
+            "title": page.title,
+            "length": str(len(page.text)),
             "domain": host,
-            "datasource": datasource(url) if host else None,
-            "timestamp": "-".join(f"{part:02}" for part in date if part) if date else None,
-            "website_description": self.sites.find(host) if self.sites else None,
+            "datasource": host and datasource(url),
+            "timestamp": date and "-".join(f"{part:02}" for part in date if part),
+            "website_description": self._description(host),
         }
+        entries = [{"key": key, "type": "global", "value": value} for key, value in values.items() if value]
+        entries = [entry for entry in entries if entry["key"] in missing]
+        if "html" in missing:
+            entries += page.tags
+        return Document(page.text, others, existing.keys() - missing, entries, page.simplified)
+
+    def _description(self, host: str) -> str | None:
+        """The description of the host itself or, failing that, of the nearest domain above it."""
+        labels = host.split(".")[-_MAX_LABELS:]
+        names = (".".join(labels[start:]) for start in range(len(labels)))
+        return next((self.sites[name] for name in names if name in self.sites), None)
+
+
+def read_site_descriptions(path: str) -> dict[str, str]:
+    """From a file in any format that has the fields `domain` and `description`."""
+    descriptions: dict[str, str] = {}
+    for record in read_records(path, expected=_SITE_COLUMNS + _DESCRIPTION_COLUMNS):
+        if isinstance(record, BadRecord):
+            raise MetalmError(f"{record.place}: {record.cause}. Fix the table of site descriptions.")
+        site = next((record.fields[name] for name in _SITE_COLUMNS if record.fields.get(name)), None)
+        described = next((record.fields[name] or "" for name in _DESCRIPTION_COLUMNS if name in record.fields), None)
+        host = domain(site).removeprefix("www.") if isinstance(site, str) else ""
+        if not host or not isinstance(described, str):
+            raise MetalmError(
+                f"{record.place}: no domain with a description among the fields {', '.join(record.fields)}. "
+                "Give each site a domain and a description."
+            )
+        description = described.strip()
+        if description and descriptions.setdefault(host, description) != description:
+            raise MetalmError(f"{record.place}: {host} has a different description above. Keep one of them.")
+    if not descriptions:
+        raise MetalmError(f"{path}: the table describes no site. Give it the columns domain and description.")
+    return descriptions
 
 
 def _string(fields: Mapping[str, Any], path: str) -> str | None:
-    value: Any = fields.get(path)
-    if value is None and "." in path:
-        value = fields
-        for step in path.split("."):
-            value = value.get(step) if isinstance(value, Mapping) else None
+    value = fields[path] if path in fields else follow(fields, path)
     if isinstance(value, bytes):
         try:
             return value.decode("utf-8-sig")
@@ -115,21 +131,6 @@ def _string(fields: Mapping[str, Any], path: str) -> str | None:
     return value
 
 
-def _entries(fields: Mapping[str, Any]) -> list[Entry]:
-    columns = (value for name, value in fields.items() if str(name).startswith("metadata") and isinstance(value, list))
-    return [entry for column in columns for entry in column if isinstance(entry, dict)]
-
-
-def _url_elsewhere(fields: Mapping[str, Any]) -> str | None:
-    """A URL in one of the format's other layouts."""
-    nested = [place.get("url") for place in (fields.get("meta"), fields.get("metadata")) if isinstance(place, dict)]
-    listed = [entry.get("value") for entry in _entries(fields) if entry.get("key") == "url"]
-    return next((url for url in listed + nested if url and isinstance(url, str)), None)
-
-
 def _has_spans(fields: Mapping[str, Any]) -> bool:
-    return any(entry.get("type") == "local" for entry in _entries(fields))
-
-
-def _is_empty(value: Any) -> bool:
-    return value is None or (isinstance(value, str | list) and not value)
+    columns = (value for name, value in fields.items() if str(name).startswith("metadata") and isinstance(value, list))
+    return any(isinstance(entry, dict) and entry.get("type") == "local" for column in columns for entry in column)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from datamodules.errors import MetalmError
 
@@ -20,15 +20,6 @@ class Labelled(NamedTuple):
     end: int
     label: str
     score: float
-
-
-class _Window(NamedTuple):
-    """A stretch of one text that the model reads at once."""
-
-    text_index: int
-    start: int  # Its first token's position in the text.
-    kept: range  # The positions in the text that take their labels from this window.
-    input_ids: list[int]  # With the special tokens around them.
 
 
 class EntityLabeller:
@@ -65,95 +56,68 @@ class EntityLabeller:
         # RoBERTa and its kin spend two positions on padding.
         positions = getattr(model.config, "max_position_embeddings", None) or _MAX_WINDOW + 2
         self._window = min(self._tokenizer.model_max_length, positions - 2, _MAX_WINDOW)
-        self._overlap = self._window // 8 * 2
 
     def label(self, texts: Sequence[str]) -> list[list[Labelled]]:
         """The entities of each text, in order."""
-        encoded = self._tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False)
-        before, after = self._special_tokens()
-        length = self._window - len(before) - len(after)
-        windows = [
-            _Window(index, start, kept, before + ids[start : start + length] + after)
-            for index, ids in enumerate(encoded["input_ids"])
-            for start, kept in plan_windows(len(ids), length, self._overlap)
-        ]
-        windows.sort(key=lambda window: len(window.input_ids))
-        predicted = [[("O", 0.0)] * len(ids) for ids in encoded["input_ids"]]
-        for first in range(0, len(windows), self._batch_size):
-            batch = windows[first : first + self._batch_size]
-            rows = self._predict([window.input_ids for window in batch])
-            for window, row in zip(batch, rows, strict=True):
-                kept = window.kept
-                shift = len(before) - window.start
-                predicted[window.text_index][kept.start : kept.stop] = row[kept.start + shift : kept.stop + shift]
-        entities = []
-        for text, encoding, row in zip(texts, encoded.encodings, predicted, strict=True):
-            tokens = (
-                Labelled(start, end, label, score)
-                for (start, end), (label, score) in zip(encoding.offsets, row, strict=True)
-            )
-            entities.append(list(group_entities(text, tokens)))
-        return entities
-
-    def _special_tokens(self) -> tuple[list[int], list[int]]:
-        """What the tokenizer puts before and after a text, such as [CLS] and [SEP]."""
-        sample = self._tokenizer("a")
-        inside = [index for index, sequence in enumerate(sample.sequence_ids()) if sequence is not None]
-        return sample["input_ids"][: inside[0]], sample["input_ids"][inside[-1] + 1 :]
-
-    def _predict(self, rows: list[list[int]]) -> list[list[tuple[str, float]]]:
         import torch
 
-        width = max(map(len, rows))
-        pad = self._tokenizer.pad_token_id or 0
-        inputs: dict[str, Any] = {
-            "input_ids": [row + [pad] * (width - len(row)) for row in rows],
-            "attention_mask": [[1] * len(row) + [0] * (width - len(row)) for row in rows],
-        }
-        with torch.inference_mode():
-            tensors = {name: torch.tensor(values, device=self._model.device) for name, values in inputs.items()}
-            scores, labels = self._model(**tensors).logits.float().softmax(-1).max(-1)
+        # Neighbouring windows share two margins. A token takes its label from the one that sees more around it.
+        margin = self._window // 8
+        windows = self._tokenizer(
+            list(texts),
+            truncation=True,
+            max_length=self._window,
+            stride=2 * margin,
+            return_overflowing_tokens=True,
+            split_special_tokens=True,
+        )
+        owners = windows["overflow_to_sample_mapping"]
+        order = sorted(range(len(owners)), key=lambda window: len(windows[window]))
         names = self._model.config.id2label
-        return [
-            [(names[label], score) for label, score in zip(row_labels, row_scores, strict=True)]
-            for row_labels, row_scores in zip(labels.tolist(), scores.tolist(), strict=True)
-        ]
-
-
-def plan_windows(count: int, length: int, overlap: int) -> Iterator[tuple[int, range]]:
-    """Each window's first token, and the tokens whose labels it decides: those that it sees in the most context.
-
-    >>> list(plan_windows(10, length=6, overlap=2))
-    [(0, range(0, 5)), (4, range(5, 10))]
-    """
-    start = 0
-    decided = 0
-    while decided < count:
-        stop = count if start + length >= count else start + length - overlap // 2
-        yield start, range(decided, stop)
-        start += length - overlap
-        decided = stop
+        tokens: list[list[Labelled]] = [[] for _ in texts]
+        labelled: dict[int, list[Labelled]] = {}
+        for first in range(0, len(order), self._batch_size):
+            batch = order[first : first + self._batch_size]
+            rows = [torch.tensor(windows[window].ids, device=self._model.device) for window in batch]
+            input_ids = torch.nn.utils.rnn.pad_sequence(rows, True, self._tokenizer.pad_token_id or 0)
+            attention_mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], True)
+            with torch.inference_mode():
+                scores, labels = (
+                    self._model(input_ids, attention_mask=attention_mask).logits.float().softmax(-1).max(-1)
+                )
+            for window, row_labels, row_scores in zip(batch, labels.tolist(), scores.tolist(), strict=True):
+                encoding = windows[window]
+                places = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+                offsets = encoding.offsets
+                labelled[window] = [Labelled(*offsets[at], names[row_labels[at]], row_scores[at]) for at in places]
+        for window, owner in enumerate(owners):
+            text_tokens = tokens[owner]
+            if text_tokens:
+                text_tokens[len(text_tokens) - margin :] = labelled[window][margin:]
+            else:
+                text_tokens += labelled[window]
+        return [list(group_entities(text, pieces)) for text, pieces in zip(texts, tokens, strict=True)]
 
 
 def group_entities(text: str, tokens: Iterable[Labelled]) -> Iterator[Labelled]:
     """Join words into entities, for the BIO, BIOES and BILOU schemes and for bare labels."""
     words: list[Labelled] = []
-    kind = ""
+    entity_label = ""
     for word in _words(text, tokens):
         scheme = _SCHEME.fullmatch(word.label)
         position = scheme[1] if scheme else "I"
         label = scheme[2] if scheme else word.label
-        if words and (label != kind or position in "BSU" or "\n" in text[words[-1].end : word.start]):
-            yield _entity(words, kind)
+        if words and (label != entity_label or position in "BSU" or "\n" in text[words[-1].end : word.start]):
+            yield _entity(words, entity_label)
             words = []
         if label != "O":
             words.append(word)
-            kind = label
+            entity_label = label
         if words and position in "ELSU":
-            yield _entity(words, kind)
+            yield _entity(words, entity_label)
             words = []
     if words:
-        yield _entity(words, kind)
+        yield _entity(words, entity_label)
 
 
 def _entity(words: list[Labelled], label: str) -> Labelled:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from selectolax.lexbor import LexborHTMLParser, LexborNode
@@ -43,10 +44,10 @@ class Page(NamedTuple):
     """`tags` are `html` entries in the record format. A `simplified` page lost tags to a limit, but no text."""
 
     text: str
-    title: str | None
-    url: str | None
-    tags: list[dict[str, Any]]
-    simplified: bool
+    title: str | None = None
+    url: str | None = None
+    tags: Sequence[dict[str, Any]] = ()
+    simplified: bool = False
 
 
 def extract(html: str) -> Page:
@@ -67,13 +68,7 @@ def extract(html: str) -> Page:
     if tree.body is not None:
         layout.walk(tree.body)
     simplified = len(shallow) != len(html) or len(layout.tags) >= MAX_TAGS
-    return Page(
-        text="".join(layout.parts),
-        title=title or None,
-        url=url if "://" in url else None,
-        tags=layout.tags,
-        simplified=simplified,
-    )
+    return Page("".join(layout.parts), title or None, url if "://" in url else None, layout.tags, simplified)
 
 
 def _flattened(html: str) -> str:

@@ -101,6 +101,36 @@ def test_the_pages_of_a_warc_file_are_annotated():
     assert (record.fields["text"].strip(), record.fields["url"]) == ("Café", "https://example.org/ferry")
 
 
+@pytest.mark.parametrize(
+    ("served_as", "page", "text"),
+    [
+        ("", "<meta charset=windows-1251><p>Паром</p>".encode("cp1251"), "Паром"),
+        ("utf-8", "<meta charset=koi8-r><p>Паром</p>".encode("koi8-r"), "Паром"),
+        ("no-such-code", "<meta charset=x-sjis><p>港①</p>".encode("cp932"), "港①"),
+        ("gb2312", "<meta charset=gb2312><p>渡輪</p>".encode("gbk"), "渡輪"),
+        ("iso-8859-1", "<meta charset=latin1><p>“Café”".encode("cp1252"), "“Café”"),
+        ("iso-8859-1", "<meta charset=latin1><p>Café".encode("cp1252"), "Café"),
+        ("iso-8859-1", "<p>Café</p>".encode(), "Café"),
+        ("iso-8859-1", "<p>Café</p>".encode("utf-16"), "Café"),
+        ("", "<meta charset=iso-2022-jp><p>港</p>".encode("iso2022_jp"), "港"),
+        ("utf-8", "<p>渡輪".encode()[:-1], "渡"),
+        ("gbk", "<meta charset=gbk><p>渡輪".encode("gbk")[:-1], "渡"),
+    ],
+)
+def test_a_crawled_page_is_decoded_as_a_saved_one_is(served_as, page, text):
+    head = f"HTTP/1.1 200 OK\r\nContent-Type: text/html; charset={served_as}\r\n\r\n".encode()
+    for source in (save("a.warc", crawl_record("response", head + page)), save("a.html", page)):
+        annotate(source, "pages.jsonl")
+        assert texts("pages.jsonl") == [text]
+
+
+def test_a_crawled_page_that_names_no_encoding_is_utf8_or_what_the_user_says():
+    page = crawl_record("response", b"HTTP/1.1 200 OK\r\nContent-Type: text/html\r\n\r\n<p>Caf\xe9 noir")
+    (bad,) = records("a.warc", page)
+    assert "byte 0xE9 is not valid UTF-8" in bad.cause
+    assert rows("a.warc", page, encoding="cp1252")[0]["html"] == "<p>Café noir"
+
+
 def test_arrow_files_and_saved_data_sets_give_their_rows():
     import datasets
 
