@@ -50,7 +50,7 @@ def write_corpus(folder: Path) -> None:
 def measure(path: str) -> None:
     """Fit, and only then estimate, so that the estimate adds nothing to the peak."""
     from lightning_modules.devices import peak_memory
-    from metalm.doctor.memory import Estimator
+    from metalm.doctor.memory import estimate_memory
     from metalm.doctor.workload import from_config
     from metalm.run_config import RunConfig, load_config
 
@@ -59,7 +59,7 @@ def measure(path: str) -> None:
     trainer.fit(run.build("model"), run.build("data"))
     device = trainer.strategy.root_device
     peak = peak_memory(device)
-    estimate = Estimator()(from_config(load_config(path).as_dict(), {}))
+    estimate = estimate_memory(from_config(load_config(path).as_dict(), {}))
     print(json.dumps([estimate.total - (0 if device.type == "cpu" else estimate.runtime), peak]))
 
 

@@ -7,9 +7,7 @@ from typing import Any
 
 from datamodules.errors import MetalmError
 from metalm.doctor import environment
-from metalm.doctor.environment import LABELS
-
-_GIB = 2**30
+from metalm.doctor.environment import GIB, LABELS
 
 
 def doctor(
@@ -51,7 +49,7 @@ def doctor(
     devices = environment.find_devices()
     print("\nDevices")
     for device, count in Counter(devices).items():
-        memory = "" if device.memory is None else f", {device.memory / _GIB:.1f} GB"
+        memory = "" if device.memory is None else f", {device.memory / GIB:.1f} GB"
         multiple = f"{count} x " if count > 1 else ""
         print(f"  {LABELS[device.device_type]}  {multiple}{device.name}{memory}")
     problems = environment.find_problems(versions, devices)
@@ -63,9 +61,7 @@ def doctor(
         return
 
     # Imported here so that a broken transformers or Lightning does not stop the list of versions.
-    from metalm.doctor.advice import Machine
-    from metalm.doctor.memory import Estimator
-    from metalm.doctor.verdict import needs, verdict
+    from metalm.doctor.advice import Machine, needs, verdict
     from metalm.doctor.workload import from_config
     from metalm.run_config import load_config
 
@@ -75,10 +71,9 @@ def doctor(
         # Separate sizes for a device and its host describe some other machine, which has an accelerator.
         settings["trainer"]["accelerator"] = "gpu"
     workload = from_config(settings, visible, predict)
-    estimator = Estimator()
-    print("", *needs(workload, estimator), sep="\n")
+    print("", *needs(workload), sep="\n")
     known = {} if device_memory_gb else _this_machine(devices, workload.device_type, workload.devices)
-    known |= {name.removesuffix("_gb"): size * _GIB for name, size in sizes.items() if size}
+    known |= {name.removesuffix("_gb"): size * GIB for name, size in sizes.items() if size}
     if bf16 is not None:
         known["has_bf16"] = bf16
     if "device_memory" not in known:
@@ -86,7 +81,7 @@ def doctor(
         return
     if workload.device_type == "cpu" and host_memory_gb:
         known["device_memory"] = min(known["device_memory"], known["host_memory"] / workload.devices)
-    print(*verdict(workload, Machine(**known), estimator), sep="\n")
+    print(*verdict(workload, Machine(**known)), sep="\n")
 
 
 def _this_machine(devices: list[environment.Device], device_type: str, count: int) -> dict[str, Any]:

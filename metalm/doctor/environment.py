@@ -21,6 +21,7 @@ from metalm.accelerators.runtimes import (
     tpu_is_available,
 )
 
+GIB = 2**30
 LABELS = {"cpu": "CPU", "cuda": "GPU", "mlu": "MLU", "xla": "TPU"}
 PACKAGES = (
     "lightning-metalm",
@@ -66,7 +67,7 @@ def find_devices() -> list[Device]:
     if torch_mlu_is_installed() and _mlu_problem() is None:
         mlu = mlu_backend()
         for index in range(mlu.device_count()):
-            devices.append(Device("mlu", mlu.get_device_name(index), _mlu_memory(index)))
+            devices.append(Device("mlu", mlu.get_device_name(index), mlu.mem_get_info(index)[1]))
     if chips := count_tpu_chips():
         devices += [Device("xla", "TPU chip", _tpu_memory())] * chips
     return devices
@@ -80,7 +81,7 @@ def device_memory(device: torch.device, ranks_per_node: int) -> int | None:
         return xla_memory().get("bytes_limit")
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return _mlu_memory(device) if device.type == "mlu" else None
+    return mlu_backend().mem_get_info(device)[1] if device.type == "mlu" else None
 
 
 def has_bf16(device_type: str) -> bool:
@@ -137,11 +138,6 @@ def _mlu_problem() -> str | None:
     except MetalmError as error:
         return str(error)
     return None
-
-
-def _mlu_memory(device: torch.device | int) -> int:
-    _free, total = mlu_backend().mem_get_info(device)
-    return total
 
 
 def _tpu_memory() -> int | None:

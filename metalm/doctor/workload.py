@@ -1,10 +1,12 @@
 """The settings of a run that decide its memory, read from a config or from a live Trainer."""
 
 import json
+import pydoc
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any
 
+import torch
 from lightning import LightningModule, Trainer
 
 from datamodules.errors import MetalmError
@@ -12,29 +14,11 @@ from datamodules.store.vocabulary import Vocabulary
 from datamodules.tasks.spans.cutting import Corruption
 from lightning_modules.devices import strategy_traits
 from lightning_modules.models.loading import load_model_config
-from lightning_modules.settings import Lora
+from lightning_modules.settings import QUANTIZATIONS, Lora, Settings
 from metalm.accelerators.common import device_indices
 from metalm.accelerators.selection import named_device_type, precision_name
 
-AUTO_CLASSES = {
-    "CausalLM": "AutoModelForCausalLM",
-    "MaskedLM": "AutoModelForMaskedLM",
-    "Seq2SeqLM": "AutoModelForSeq2SeqLM",
-    "SequenceClassifier": "AutoModelForSequenceClassification",
-}
-
-# The model's settings that a `Workload` takes as they are.
-_MODEL_SETTINGS = (
-    "optimizer",
-    "activation_checkpointing",
-    "weights_dtype",
-    "loss",
-    "trust_remote_code",
-    "beams",
-    "save_frozen_weights",
-    "allow_pickle",
-    "compile",
-)
+_TRUE_PRECISION = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
 _KEEP_LAST = 2
 _CHECKPOINT_FILES = 2  # Beside those that are kept: the best, and the one being written.
 
@@ -67,6 +51,19 @@ class Workload:
     weights_from: str | None = None
     save_frozen_weights: bool = True
     checkpoint_files: int = _CHECKPOINT_FILES + _KEEP_LAST
+    # `replace` passes this cache on, so that a run's variants build and trace the model only once.
+    skeletons: dict[tuple[object, ...], Any] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.weights_dtype in QUANTIZATIONS
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the weights that are not quantised."""
+        if self.is_quantized:
+            return torch.float32
+        return _TRUE_PRECISION.get(self.precision) or getattr(torch, self.weights_dtype)
 
     @property
     def shards(self) -> int:
@@ -76,10 +73,14 @@ class Workload:
 def from_config(config: Mapping[str, Any], visible: Mapping[str, int], predicts: bool = False) -> Workload:
     """`config` is LightningCLI's, as nested dicts. `visible` counts this machine's devices by type."""
     trainer = config.get("trainer") or {}
-    model = _arguments(config, "model")
-    data = _arguments(config, "data")
+    if not (config.get("model") and config.get("data")):
+        raise MetalmError("The config needs a `model` and a `data` section, or there is nothing to estimate.")
+    model = config["model"].get("init_args") or {}
+    data = config["data"].get("init_args") or {}
+    auto_class = getattr(pydoc.locate(config["model"]["class_path"]), "auto_class", None)
+    if auto_class is None:
+        raise MetalmError(f"There is no estimate for {config['model']['class_path']}. Name one of metalm's modules.")
     accelerator = trainer.get("accelerator", "auto")
-    strategy = trainer.get("strategy", "auto")
     if not isinstance(accelerator, str):
         raise MetalmError("The estimate needs trainer.accelerator as a name: tpu, gpu, cpu, mlu or auto.")
     device_type = named_device_type(accelerator)
@@ -93,10 +94,10 @@ def from_config(config: Mapping[str, Any], visible: Mapping[str, int], predicts:
     tokenizer = data.get("tokenizer") or name
     if is_new and "vocab_size" not in changes and tokenizer:
         model_config.vocab_size = Vocabulary(tokenizer, ()).size
-    strategy_text = json.dumps(strategy, default=str).lower()  # A name, or a class with its arguments.
+    strategy_text = json.dumps(trainer.get("strategy"), default=str).lower()  # A name, or a class with its arguments.
     return Workload(
         model_config=model_config,
-        auto_class=_auto_class(config["model"]["class_path"]),
+        auto_class=auto_class,
         device_type=device_type,
         devices=len(device_indices(devices, most, "device")) * trainer.get("num_nodes", 1),
         sharded="fsdp" in strategy_text or "shardedstrategy" in strategy_text,
@@ -131,7 +132,8 @@ def from_trainer(trainer: Trainer, module: LightningModule) -> Workload:
 
 
 def _shared_settings(model: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {name: model[name] for name in _MODEL_SETTINGS if name in model}
+    names = {each.name for each in fields(Workload)} & {each.name for each in fields(Settings)}
+    settings = {name: model[name] for name in names if name in model}
     settings |= {name: data[name] for name in ("batch_size", "seq_len") if name in data}
     if not isinstance(settings.get("optimizer", ""), str):
         settings["optimizer"] = "adamw"  # Of a user's own optimizer, two moments for each weight are the best guess.
@@ -150,16 +152,3 @@ def _checkpoint_files(trainer: Mapping[str, Any]) -> int:
         if isinstance(callback, Mapping) and callback["class_path"].endswith(".Checkpoints"):
             return _CHECKPOINT_FILES + (callback.get("init_args") or {}).get("keep_last", _KEEP_LAST)
     return 0 if trainer.get("enable_checkpointing") is False else _CHECKPOINT_FILES + _KEEP_LAST
-
-
-def _arguments(config: Mapping[str, Any], section: str) -> Mapping[str, Any]:
-    if not config.get(section):
-        raise MetalmError(f"The config has no `{section}`, so there is nothing to estimate. Add one.")
-    return config[section].get("init_args") or {}
-
-
-def _auto_class(class_path: str) -> str:
-    name = class_path.rpartition(".")[2]
-    if name not in AUTO_CLASSES:
-        raise MetalmError(f"There is no estimate for {class_path}. Name one of {', '.join(AUTO_CLASSES)} instead.")
-    return AUTO_CLASSES[name]

@@ -15,9 +15,10 @@ from lightning_modules.models.cpu_kernels import fuse_llama_layers
 from metalm.cli.doctor import doctor
 from metalm.cli.main import main
 from metalm.doctor import environment
-from metalm.doctor.advice import Machine, flags, is_out_of_memory, out_of_memory_advice, smaller_run
+from metalm.doctor.advice import Machine, flags, is_out_of_memory, out_of_memory_advice, runs_per_device, smaller_run
 from metalm.doctor.environment import Device, find_problems, xla_mismatch
-from metalm.doctor.memory import Estimator
+from metalm.doctor.memory import estimate_memory
+from metalm.doctor.skeleton import skeleton_of
 from metalm.doctor.workload import Workload, from_config
 from metalm.run_config import load_config
 from tests import tiny
@@ -71,10 +72,10 @@ def test_it_says_what_a_device_is_missing(monkeypatch):
 def test_weights_gradients_and_moments_are_counted_by_hand():
     # Embeddings, which the head shares; two blocks of 12 d^2 + 13 d; the last norm.
     weights = 4 * ((300 + 128) * 32 + 2 * (12 * 32**2 + 13 * 32) + 2 * 32)
-    estimator, plain = Estimator(), workload()
+    plain = workload()
 
     def state(**changes):
-        estimate = estimator(replace(plain, **changes))
+        estimate = estimate_memory(replace(plain, **changes))
         return estimate.weights, estimate.gradients, estimate.optimizer
 
     assert state() == state(devices=4) == (weights, weights, 2 * weights)
@@ -99,7 +100,7 @@ def test_activations_are_what_a_real_forward_pass_allocates_and_keeps(model_type
     import transformers
 
     run = workload(model_type, shape, auto_class=auto_class, batch_size=7)
-    estimate = Estimator()(run).activations
+    estimate = estimate_memory(run).activations
     model, ids = getattr(transformers, auto_class).from_config(run.model_config).train(), torch.ones(7, 64).long()
     fuse_llama_layers(model)
     targets = {"decoder_input_ids": ids} if model_type == "t5" else {}
@@ -113,12 +114,13 @@ def test_activations_are_what_a_real_forward_pass_allocates_and_keeps(model_type
 
 
 def test_checkpointing_keeps_one_block_and_a_gpu_keeps_no_square_of_scores():
-    estimator = Estimator()
     deep = workload(shape={"n_embd": 32, "n_head": 8, "n_layer": 8}, seq_len=512, batch_size=2)
     squares = 8 * 2 * 8 * 512**2 * 4
-    whole = estimator(deep).activations
-    assert whole > squares > 5 * estimator(replace(deep, device_type="cuda")).activations
-    assert estimator(replace(deep, activation_checkpointing=True)).activations == pytest.approx(whole / 8, rel=0.1)
+    whole = estimate_memory(deep).activations
+    assert whole > squares > 5 * estimate_memory(replace(deep, device_type="cuda")).activations
+    assert estimate_memory(replace(deep, activation_checkpointing=True)).activations == pytest.approx(
+        whole / 8, rel=0.1
+    )
 
 
 def test_a_model_that_needs_data_to_run_gets_a_guess_and_says_so(tmp_path, capsys, monkeypatch):
@@ -132,15 +134,15 @@ def test_a_model_that_needs_data_to_run_gets_a_guess_and_says_so(tmp_path, capsy
 
 def test_flan_t5s_own_head_is_counted():
     shape = {"d_model": 8, "d_ff": 8, "num_layers": 1, "vocab_size": 100}
-    tied, untied = (Estimator().skeleton(t5(shape | {"tie_word_embeddings": tie})).weights for tie in (True, False))
+    tied, untied = (skeleton_of(t5(shape | {"tie_word_embeddings": tie})).weights for tie in (True, False))
     assert sum(map(torch.numel, untied)) - sum(map(torch.numel, tied)) == 800
 
 
 @pytest.mark.slow
 def test_t5_3b_fits_a_16_gb_device_with_adapters():
-    run, estimator = t5(T5_3B), Estimator()
-    assert sum(weight.numel() for weight in estimator.skeleton(run).weights) == pytest.approx(2.85e9, rel=0.01)
-    assert "--model.lora.rank=8" in flags(run, smaller_run(run, Machine(16 * GIB), estimator))
+    run = t5(T5_3B)
+    assert sum(weight.numel() for weight in skeleton_of(run).weights) == pytest.approx(2.85e9, rel=0.01)
+    assert "--model.lora.rank=8" in flags(run, smaller_run(run, Machine(16 * GIB)))
 
 
 def test_quantised_weights_are_counted_as_a_loaded_model_has_them(gpt2):
@@ -148,7 +150,7 @@ def test_quantised_weights_are_counted_as_a_loaded_model_has_them(gpt2):
     for dtype in ("int8", "nf4"):
         loaded = metalm.CausalLM(gpt2, weights_dtype=dtype).model
         run = Workload(model_config=loaded.config, weights_dtype=dtype, predicts=True, seq_len=64)
-        assert Estimator()(run).weights == sum(weight.nbytes for weight in loaded.parameters())
+        assert estimate_memory(run).weights == sum(weight.nbytes for weight in loaded.parameters())
 
 
 def test_prediction_needs_what_a_real_pass_holds_at_once():
@@ -160,7 +162,7 @@ def test_prediction_needs_what_a_real_pass_holds_at_once():
         model(input_ids=torch.ones(7, 64).long(), attention_mask=torch.zeros(7, 1, 64, 64), use_cache=True)
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     peak = max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
-    estimate = Estimator()(run)
+    estimate = estimate_memory(run)
     assert estimate.activations == pytest.approx(peak, rel=0.25)
     assert estimate.gradients == estimate.optimizer == 0
 
@@ -170,7 +172,7 @@ def test_t5_11b_predicts_in_a_free_colab_in_4_bits():
     # In 8 bits its 11.3B weights would fill the host when Lightning brings them back.
     run = replace(t5(T5_11B), predicts=True, target_len=64)
     colab = Machine(15 * GIB, host_memory=12 * GIB, has_bf16=False)
-    assert "--model.weights_dtype=nf4" in flags(run, smaller_run(run, colab, Estimator()))
+    assert "--model.weights_dtype=nf4" in flags(run, smaller_run(run, colab))
 
 
 def test_it_says_which_of_device_host_and_disk_is_too_small(tmp_path, capsys):
@@ -196,7 +198,8 @@ def test_it_says_which_of_device_host_and_disk_is_too_small(tmp_path, capsys):
     [
         ("gpt2", [], "--trainer.precision=bf16-mixed --model.compile=true"),
         ("gpt2", ["--bf16=false"], "--trainer.precision=16-mixed --model.compile=true"),
-        ("t5", ["--bf16=false"], "--model.compile=true"),
+        ("t5", ["--bf16=false"], ""),
+        ("t5", [], "--trainer.precision=bf16-mixed"),
         ("gpt2", ["--model.compile=true", "--trainer.precision=bf16-mixed"], ""),
         ("gpt2", ["--trainer.accelerator=cpu"], ""),
     ],
@@ -218,9 +221,9 @@ def test_more_devices_are_spread_over_nodes():
 
 
 def test_the_mildest_change_is_named_first():
-    estimator, run = Estimator(), workload(batch_size=6, accumulate_grad_batches=2)
-    room_for_four_rows = estimator(replace(run, batch_size=4)).total / 0.9
-    advised = flags(run, smaller_run(run, Machine(room_for_four_rows), estimator))
+    run = workload(batch_size=6, accumulate_grad_batches=2)
+    room_for_four_rows = estimate_memory(replace(run, batch_size=4)).total / 0.9
+    advised = flags(run, smaller_run(run, Machine(room_for_four_rows)))
     assert advised == "--data.batch_size=3 --trainer.accumulate_grad_batches=4"
 
 
@@ -234,7 +237,13 @@ def test_the_advised_flags_parse_and_fit_without_any_weights_on_disk(tmp_path, c
     here, on_more = (line.split() for line in report.splitlines() if line.startswith("  --"))
     assert "--trainer.strategy=fsdp" in on_more
     for advised in (here, on_more):
-        assert Estimator()(from_config(load_config(path, advised).as_dict(), {})).total < 0.9 * 16 * GIB
+        assert estimate_memory(from_config(load_config(path, advised).as_dict(), {})).total < 0.9 * 16 * GIB
+
+
+def test_runs_side_by_side_share_nine_tenths_of_a_device(tmp_path, gpt2):
+    # So small a model needs little beside the half gigabyte that each process is allowed for the GPU's context.
+    path = write_config(tmp_path / "run.yaml", {"name_or_path": gpt2}, {"seq_len": 64}, {"accelerator": "gpu"})
+    assert [runs_per_device(load_config(path).as_dict(), size * GIB) for size in (0.5, 1, 4)] == [0, 1, 7]
 
 
 def test_a_new_model_takes_the_size_of_its_tokenizer(tmp_path, gpt2):
