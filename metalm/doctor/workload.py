@@ -3,7 +3,7 @@
 import json
 import pydoc
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,11 +14,23 @@ from datamodules.store.vocabulary import Vocabulary
 from datamodules.tasks.spans.cutting import Corruption
 from lightning_modules.devices import strategy_traits
 from lightning_modules.models.loading import load_model_config
-from lightning_modules.settings import QUANTIZATIONS, Lora, Settings
+from lightning_modules.settings import QUANTIZATIONS, Lora
 from metalm.accelerators.common import device_indices
 from metalm.accelerators.selection import named_device_type, precision_name
 
 _TRUE_PRECISION = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
+# The model's settings that a `Workload` takes as they are.
+_MODEL_SETTINGS = (
+    "optimizer",
+    "activation_checkpointing",
+    "weights_dtype",
+    "loss",
+    "trust_remote_code",
+    "beams",
+    "save_frozen_weights",
+    "allow_pickle",
+    "compile",
+)
 _KEEP_LAST = 2
 _CHECKPOINT_FILES = 2  # Beside those that are kept: the best, and the one being written.
 
@@ -132,8 +144,7 @@ def from_trainer(trainer: Trainer, module: LightningModule) -> Workload:
 
 
 def _shared_settings(model: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
-    names = {each.name for each in fields(Workload)} & {each.name for each in fields(Settings)}
-    settings = {name: model[name] for name in names if name in model}
+    settings = {name: model[name] for name in _MODEL_SETTINGS if name in model}
     settings |= {name: data[name] for name in ("batch_size", "seq_len") if name in data}
     if not isinstance(settings.get("optimizer", ""), str):
         settings["optimizer"] = "adamw"  # Of a user's own optimizer, two moments for each weight are the best guess.

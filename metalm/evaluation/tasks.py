@@ -15,6 +15,7 @@ import pandas as pd
 
 from datamodules.errors import MetalmError, RecordError, require_at_least
 from datamodules.metadata.document import as_text, follow
+from datamodules.read.hub import NoSuchSplit
 from datamodules.read.options import Source
 from datamodules.read.records import Record
 from metalm.evaluation.losses import good_records, record_id
@@ -259,16 +260,18 @@ def read_task(
 
 
 def _read_items(name: str, source: Source | pd.DataFrame, split: str = "test") -> list[Item]:
-    """Of a source with splits, the test split is read. If that has no answers, the validation split is."""
+    """Of a source with splits, `test` is read. If that is missing or hides its answers, `validation` is."""
     items: list[Item] = []
-    for number, record in enumerate(good_records(source, _FIELDS, split)):
-        try:
-            items.append(_item(record, number))
-        except RecordError as error:
-            if isinstance(error, _NoAnswer) and split == "test" and not items:
-                return _read_items(name, source, "validation")
-            remedy = "Give a split that has the answers, or fix" if isinstance(error, _NoAnswer) else "Fix or remove"
-            raise MetalmError(f"{record.place}: {error}\n{remedy} this item of the task {name!r}.") from None
+    try:
+        for record in good_records(source, _FIELDS, split):
+            items.append(_item(record, len(items)))
+    except (RecordError, NoSuchSplit) as error:
+        if isinstance(error, _NoAnswer | NoSuchSplit) and split == "test" and not items:
+            return _read_items(name, source, "validation")
+        if isinstance(error, NoSuchSplit):
+            raise
+        remedy = "Give a split that has the answers, or fix" if isinstance(error, _NoAnswer) else "Fix or remove"
+        raise MetalmError(f"{record.place}: {error}\n{remedy} this item of the task {name!r}.") from None
     if not items:
         raise MetalmError(f"The task {name!r} has no items. Check its source.")
     return items

@@ -29,6 +29,10 @@ T5_11B = T5_3B | {"d_ff": 65536, "num_heads": 128}
 BERT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
+class Subclass(metalm.CausalLM):
+    pass
+
+
 def workload(model_type="gpt2", shape=None, **settings):
     config = AutoConfig.for_model(model_type, **(shape or tiny.CONFIGS[model_type]) | {"vocab_size": 300})
     return Workload(model_config=config, **{"seq_len": 64, "device_type": "cpu"} | settings)
@@ -244,6 +248,12 @@ def test_runs_side_by_side_share_nine_tenths_of_a_device(tmp_path, gpt2):
     # So small a model needs little beside the half gigabyte that each process is allowed for the GPU's context.
     path = write_config(tmp_path / "run.yaml", {"name_or_path": gpt2}, {"seq_len": 64}, {"accelerator": "gpu"})
     assert [runs_per_device(load_config(path).as_dict(), size * GIB) for size in (0.5, 1, 4)] == [0, 1, 7]
+
+
+def test_a_subclass_is_estimated_with_its_own_settings(gpt2):
+    config = {"model": {"class_path": f"{__name__}.Subclass", "init_args": {"name_or_path": gpt2, "loss": "full"}}}
+    run = from_config(config | {"data": {"init_args": {"seq_len": 64}}}, {})
+    assert (run.auto_class, run.loss, run.seq_len) == ("AutoModelForCausalLM", "full", 64)
 
 
 def test_a_new_model_takes_the_size_of_its_tokenizer(tmp_path, gpt2):

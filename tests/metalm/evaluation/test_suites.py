@@ -176,3 +176,13 @@ def test_a_test_split_without_answers_gives_way_to_the_validation_split(gpt2):
     assert questions("piqa") == questions(records)
     main(["evaluate", gpt2, "piqa={name: piqa}", "--output", "out"])
     assert "(validation)" in json.loads(Path("out/report.json").read_text())["setup"]["tasks"]
+
+
+def test_a_data_set_without_a_test_split_is_scored_on_its_validation_split():
+    first, second = SUITES["siqa/siqa.yaml"]
+    Path("siqa").mkdir()
+    tiny.write_jsonl(Path("siqa/train.jsonl"), [first])
+    tiny.write_jsonl(Path("siqa/validation.jsonl"), [second])
+    assert questions(metalm.HubDataset("siqa")) == questions([second])
+    with pytest.raises(metalm.MetalmError, match="no split 'test'"):
+        read_task("siqa", metalm.HubDataset("siqa", split="test"))
