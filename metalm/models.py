@@ -1,9 +1,11 @@
 """Open a model from wherever it is: a checkpoint, an export, a folder or the Hub."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import metalm
+from datamodules.base import DataModule
 from datamodules.errors import MetalmError
 from datamodules.files import reaching, resolve_url
 from datamodules.metadata.formats import is_custom
@@ -31,10 +33,33 @@ DATA_MODULES = {
 }
 
 
+def module_class(task: str) -> type[TaskModule]:
+    """Looked up among the public names, so that a new task needs only to be exported."""
+    for exported in _exported_from("lightning_modules."):
+        if getattr(exported, "task", None) == task:
+            return exported
+    raise MetalmError(f"The model is for the task {task!r}, which this version of metalm lacks. Upgrade it.")
+
+
+def data_module_class(task: str, objective: str | None = None) -> type[DataModule]:
+    """For a description's task and objective. A subclass that changes neither gives way to its parent."""
+    data_modules = [exported for exported in _exported_from("datamodules.") if hasattr(exported, "spec_class")]
+    for exported in sorted(data_modules, key=lambda exported: len(exported.__mro__)):
+        if (exported.spec_class.task, exported.spec_class.variant) == (task, objective):
+            return exported
+    raise MetalmError(
+        f"The model was trained for {objective or task!r}, which this version of metalm lacks. Upgrade it."
+    )
+
+
+def _exported_from(package: str) -> Iterator[Any]:
+    return (getattr(metalm, name) for name, module in metalm._MODULE_OF.items() if module.startswith(package))
+
+
 def load_checkpoint(path: str | Path, **overrides: Any) -> TaskModule:
     """The module of whichever task wrote the checkpoint."""
     task = own_part(read_index(str(path)))["description"]["task"]
-    return getattr(metalm, MODULES[task]).load_from_checkpoint(path, **overrides)
+    return module_class(task).load_from_checkpoint(path, **overrides)
 
 
 def open_model(model: TaskModule | str | Path, task: str | None = None) -> TaskModule:
@@ -46,9 +71,9 @@ def open_model(model: TaskModule | str | Path, task: str | None = None) -> TaskM
     else:
         model = local_folder(model)
         stored = read_description(str(model)) or {"task": task or "causal_lm"}
-        module = getattr(metalm, MODULES[stored["task"]])(model)
+        module = module_class(stored["task"])(model)
     if task and module.task != task:
-        raise MetalmError(f"The model is a {MODULES[module.task]}, and this needs a {MODULES[task]}.")
+        raise MetalmError(f"The model is a {type(module).__name__}, and this needs a {module_class(task).__name__}.")
     return module
 
 

@@ -7,12 +7,11 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.utilities import rank_zero_info
 
-import metalm
 from datamodules.base import DataModule
 from datamodules.errors import MetalmError
 from lightning_modules.base import TaskModule
 from lightning_modules.causal_lm import CausalLM
-from metalm.models import DATA_MODULES, open_model, stored_description
+from metalm.models import data_module_class, open_model, stored_description
 from metalm.trainer import scoring_trainer
 
 NO_PREDICTIONS = "A causal language model continues a prompt, and predicts no answer. Use metalm generate."
@@ -46,13 +45,13 @@ def predict(model: TaskModule | str | Path, data: Any, trainer: L.Trainer | None
         is_list = isinstance(data, list | tuple)
         has_texts = is_list and not all(isinstance(each, str) and os.path.isfile(each) for each in data)
         inputs = [{"text": each} if isinstance(each, str) else each for each in data] if has_texts else data
-        data = getattr(metalm, DATA_MODULES[model.task])(test=inputs)
+        data = data_module_class(model.task)(test=inputs)
     trainer = trainer or scoring_trainer(model)
     batches: Any = trainer.predict(model, datamodule=data, return_predictions=True)
-    own = {example: output for batch in batches for example, output in batch.items()}
+    on_this_rank = {example: output for batch in batches for example, output in batch.items()}
     outputs: dict[int, dict[str, Any]] = {}
     for rank in range(trainer.world_size):
-        outputs |= trainer.strategy.broadcast(own, src=rank)
+        outputs |= trainer.strategy.broadcast(on_this_rank, src=rank)
 
     split = data.prediction_split()
     documents = split.documents()
