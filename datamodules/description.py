@@ -1,12 +1,38 @@
 """All that a Lightning module knows about its data. It is kept in checkpoints and exports."""
 
 import dataclasses
+import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from datamodules.store.vocabulary import decode_layout, tokenizer_from, write_files
+from datamodules.store.vocabulary import Vocabulary, decode_layout, tokenizer_from, write_files
+
+# By a description's objective, or else its task: the spec whose `usage` tells a model card of such data.
+_SPECS = {
+    "causal_lm": "causal:CausalSpec",
+    "chat": "chat.module:ChatSpec",
+    "masked_lm": "masked:MaskedSpec",
+    "span_corruption": "spans.module:SpanCorruptionSpec",
+    "text_to_text": "pairs.text_to_text:TextToTextSpec",
+    "classification": "pairs.classification:ClassificationSpec",
+}
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a model card says of the data."""
+
+    purpose: str  # It completes "It was trained ...".
+    note: str  # On the tokens of training.
+    code: str  # Python that defines `training_tokens`.
+    prefix: str  # An example, or empty for a model that reads no metadata.
+    metadata: list[dict[str, Any]]  # Values to steer the model with.
+    text: str = "The"  # The example input.
+    arguments: str = '"The"'  # That input, as the arguments of `training_tokens` after the metadata.
+    prompts: list[list[int]] = field(default_factory=list)  # Its tokens under each `metadata`, for a causal model.
+    takes_tags: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +67,9 @@ class DataDescription:
     new_characters: list[int] = field(default_factory=list)  # The first and the stop id of those that this data added.
     settings: dict[str, Any] = field(default_factory=dict)  # The data's other settings that later use must repeat.
     stage_metadata: list[dict[str, Any]] = field(default_factory=list)  # What each stage changed in `metadata`.
+    # These two are for the model card. For each global key: its commonest values as written, with their shares.
+    common_values: dict[str, dict[str, float]] = field(default_factory=dict, compare=False)
+    outcome: dict[str, Any] = field(default_factory=dict, compare=False)  # The run's length, devices and scores.
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -50,11 +79,10 @@ class DataDescription:
 
         write_files(files_to_export(self), folder)
 
-    def usage_snippet(self) -> str:
-        """Python that gives this data's tokens for any metadata and text, with transformers alone."""
-        from datamodules.tasks.card import usage_snippet
-
-        return usage_snippet(self)
+    def usage(self) -> Usage:
+        name = _SPECS.get(self.objective or "", _SPECS[self.task])
+        vocabulary = Vocabulary(self.load_tokenizer(), [*self.metadata["special_tokens"], *self.allowed_special])
+        return pkgutil.resolve_name(f"datamodules.tasks.{name}").usage(self, vocabulary)
 
     def load_tokenizer(self) -> Any:
         return tokenizer_from(self.tokenizer_files)

@@ -20,13 +20,13 @@ from datamodules.batching.streams import MixtureOrder, SourceOrder
 from datamodules.description import DataDescription, ModelDefaults
 from datamodules.errors import MetalmError
 from datamodules.identity import RunIdentity
-from datamodules.metadata.config import format_settings
+from datamodules.metadata.config import format_settings, trained_format
 from datamodules.metadata.formats import is_custom
 from datamodules.spec import DataSpec
 from datamodules.split import Scored, Split, built_sources, choose_hold_out, prepare, without_copies, without_documents
 from datamodules.store.builder import StoreBuilder
 from datamodules.store.cache import cache_folder
-from datamodules.store.examples import share_below
+from datamodules.store.examples import common_values, share_below
 from datamodules.store.vocabulary import Vocabulary
 
 # A plain source with at most this many examples is planned an epoch at a time. That takes about as long as packing the
@@ -156,12 +156,23 @@ class Pipeline:
             held_out=spec.validation_fraction if spec.holds_out else 0.0,
             held_out_by_source=self.held_out_shares() if trains else {},
             training_text=self.required_split("train").digests()["text"] if trains else "",
+            common_values=self._common_values() if trains else {},
             adds_characters=bool(vocabulary.new_characters) or self.model.has_added_characters,
             new_characters=vocabulary.new_characters,
             settings={name: getattr(spec, name) for name in spec.passed_on},
             stage_metadata=[dict(stage.metadata) for stage in spec.stages or ()],
             **own,
         )
+
+    def _common_values(self) -> dict[str, dict[str, float]]:
+        """Of the keys that training shows. No value of another key may reach an export."""
+        metadata = self.spec.written_metadata
+        stages = [stage.metadata for stage in self.spec.stages or ()]
+        shown = trained_format({"metadata": metadata.to_dict(), "stage_metadata": stages})
+        if format_settings(shown) != format_settings(metadata):
+            return {}
+        values = common_values(self.required_split("train").table, metadata.keys, self.vocabulary)
+        return {key: {} if key in shown.leave_out else shares for key, shares in values.items()}
 
     def fixed_settings(self) -> dict[str, Any]:
         return self.spec.fixed_settings()

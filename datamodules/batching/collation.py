@@ -119,6 +119,7 @@ class Frame:
         if end is not None and not gaps[-1]:
             gaps[-1].append((end, self._text_types[-1]))
         self._gaps = [np.array(gap, np.int64).reshape(-1, 2).T for gap in gaps]
+        self.gap_ids = [[token for token, _ in gap] for gap in gaps]
         self.texts = texts
         self.size = sum(len(gap) for gap in gaps)
         self.closing_size = len(gaps[-1])

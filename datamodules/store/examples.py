@@ -6,13 +6,16 @@ import hashlib
 import itertools
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from datamodules.redaction import shareable
 from datamodules.store.arrays import Store, joined
-from datamodules.store.metadata import MetadataManifest
+from datamodules.store.metadata import GLOBAL, MetadataManifest
+from datamodules.store.tokenising import Encoder
 
 _STORED: list[tuple[Any, ...]] = [
     ("text_at", "i8"),  # Where its text tokens begin in the text store's array.
@@ -42,6 +45,11 @@ _TAKEN: list[tuple[Any, ...]] = [
 
 _ALL = 2**32
 _SURPRISING_DEVIATIONS = 4
+
+_SAMPLED_EXAMPLES = 1000
+_COMMON_VALUES = 8
+_LEAST_DOCUMENTS = 10  # A value that fewer have could single one of them out.
+_LONGEST_VALUE = 32  # In tokens.
 
 
 @functools.cache
@@ -156,6 +164,33 @@ class ExampleTable:
         for shard, document in zip(examples["shard"].tolist(), examples["document"].tolist(), strict=True):
             stores = self.shards[shard]
             yield stores.text, int(stores.metadata["document"][document])
+
+
+def common_values(table: ExampleTable, keys: Sequence[str], encoder: Encoder) -> dict[str, dict[str, float]]:
+    """For each global key, its commonest values and their shares of a sample of the documents. They are published.
+
+    A key has none unless a few values make up half of its documents, as sources do and titles and names do not.
+    """
+    examples = table[np.linspace(0, len(table) - 1, min(len(table), _SAMPLED_EXAMPLES)).astype(np.int64)]
+    documents = examples[np.unique(examples["number"], return_index=True)[1]]
+    common = {}
+    for index, key in enumerate(keys):
+        holders = documents[documents["presence"][:, index] == GLOBAL]
+        places = zip(
+            holders["shard"].tolist(), (holders["document"].astype(int) * len(keys) + index).tolist(), strict=True
+        )
+        values = (table.shards[shard].metadata.item("values", item)[: _LONGEST_VALUE + 1] for shard, item in places)
+        counts = Counter(tuple(tokens.tolist()) for tokens in values).most_common(_COMMON_VALUES)
+        texts = {
+            encoder.decode(tokens).strip(): count
+            for tokens, count in counts
+            if count >= _LEAST_DOCUMENTS and len(tokens) <= _LONGEST_VALUE
+        }
+        are_few = 2 * sum(texts.values()) >= len(holders)
+        if len(holders):
+            shown = [text for text in texts if are_few and shareable(text) == text]
+            common[key] = {text: round(texts[text] / len(documents), 3) for text in shown}
+    return common
 
 
 def _groups(values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

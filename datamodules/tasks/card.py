@@ -1,25 +1,34 @@
-"""Python that rebuilds a model's training tokens with transformers alone, for its model card."""
+"""What a model card says of the data: code that rebuilds the training tokens with transformers alone, and examples.
+
+Each task's spec has a `usage` that calls these with what is its own.
+"""
 
 import ast
+import contextlib
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
-from datamodules.metadata.config import MetadataConfig, has_constant_prefix, trained_format
-from datamodules.metadata.formats import Prefix, format_of, value_steps
-from datamodules.metadata.transforms import as_expression
+from datamodules.description import DataDescription, Usage
+from datamodules.errors import MetalmError
+from datamodules.metadata.config import MetadataConfig, trained_format
+from datamodules.metadata.formats import Prefix, value_steps
+from datamodules.metadata.transforms import as_expression, is_date
+from datamodules.store.cutting import Affixes
+from datamodules.store.metadata import GLOBAL, LOCAL
 from datamodules.store.vocabulary import Vocabulary
+from datamodules.tasks.prompts import formatted_values
 
-_OPENING = """{imports}
-
-from transformers import AutoTokenizer
+_TOKENISED_APART = "Labels, values and the text were tokenised apart. As one string they give other tokens."
+_OPENING = """{imports}from transformers import AutoTokenizer
 
 folder = "."  # Where this file is, or the model's name on the Hub.
 tokenizer = AutoTokenizer.from_pretrained(folder)
+KEYS = {keys!r}  # Of the metadata.
 
 
-{functions}# How each key's value is written.
-KEYS = {keys!r}
+"""
+_WRITING = """{functions}# How each key's value is written.
 {writers}
 
 
@@ -33,19 +42,19 @@ def written(metadata, announce=()):
 
 
 """
-_DOCUMENT = '''{encode}
-
-
-# For each key: its tokens as the first entry, its tokens as a later one, and the spaces before its value.
+_WITHOUT_METADATA = """def training_tokens(metadata, text{second}):
+    tokens = {opening} + encode(text)
+"""
+_WITH_METADATA = '''# For each key: its tokens as a later entry and as the first, and the spaces before its value.
 {tables}
 
 
 def entries(heads, texts, announce):
-    found = []
-    for key, (first, later, spaces) in heads.items():
+    parts = []
+    for key, (later, first, spaces) in heads.items():
         if key in texts:
-            found.append((later if found else first) + encode(spaces + texts[key])){announcing}
-    return found
+            parts.append((later if parts else first) + encode(spaces + texts[key])){announcing}
+    return parts
 
 
 def training_tokens(metadata, text{second}, announce=()):
@@ -57,23 +66,15 @@ def training_tokens(metadata, text{second}, announce=()):
     prefix = sum(before, [])[: limit - len(end)] + end
     suffix = sum(entries(SUFFIX, texts, announce), [])[: limit - len(prefix)]
     tokens = {opening} + prefix + encode(text) + suffix
-{ending}
 '''
-_CHAT = """def training_tokens(metadata, messages, **options):
-    tokens, bare = (
-        tokenizer.apply_chat_template(messages, written_metadata=texts, return_dict=True, **options)["input_ids"]
-        for texts in (written(metadata), {{}})
-    )
-    if len(tokens) - len(bare) > {cap}:
-        raise ValueError("Training cut metadata of over {cap} tokens. Shorten it.")
-    return tokens
-"""
 _ANNOUNCING = """
         elif key in announce:
-            first, later = ANNOUNCED[key]
-            found.append(later if found else first)"""
+            parts.append(ANNOUNCED[key][not parts])"""
 _ENCODE = """def encode(text):
-    return tokenizer(text, add_special_tokens=False, split_special_tokens={split})["input_ids"]"""
+    return tokenizer(text, add_special_tokens=False, split_special_tokens={split})["input_ids"]
+
+
+"""
 _ENCODE_BY_BACKEND = """# Text that spells a special token stays text, but for these.
 ALLOWED = {allowed!r}
 definition = json.loads(tokenizer.backend_tokenizer.to_str()) | {{"truncation": None, "padding": None}}
@@ -87,72 +88,80 @@ plain.encode_special_tokens = True
 
 
 def encode(text):
-    return plain.encode(text, add_special_tokens=False).ids"""
+    return plain.encode(text, add_special_tokens=False).ids
+
+
+"""
 # In place of metalm's own. Its reader of dates is too long for a card.
 _STAND_INS = {
     "RecordError": "RecordError = ValueError\n",
     "parse_date": """def parse_date(value, order):
     time = r"[T ]\\d\\d:[\\d:.,]+ ?(?:Z|[+-][\\d:]+)?"
-    found = re.fullmatch(rf"([12]\\d{{3}})(?:-(\\d\\d)(?:-(\\d\\d)(?:{time})?)?)?", str(value), re.ASCII)
-    if not found:
+    match = re.fullmatch(rf"([12]\\d{{3}})(?:-(\\d\\d)(?:-(\\d\\d)(?:{time})?)?)?", str(value), re.ASCII)
+    if not match:
         raise ValueError(f"Write the date {value!r} as 2021-04-03.")
-    datetime.date(*map(int, found.groups("1")))  # It refuses a day that does not exist.
-    return [part and int(part) for part in found.groups()]
+    datetime.date(*map(int, match.groups("1")))  # It refuses a day that does not exist.
+    return [part and int(part) for part in match.groups()]
 """,
 }
 
-
-class _TextFrame(NamedTuple):
-    """The special tokens around one text."""
-
-    before: list[int]
-    after: list[int]
+# The ids of the special tokens before, between and after an example's texts.
+Gaps = Sequence[list[int]]
 
 
-class _PairFrame(NamedTuple):
-    """The special tokens around a pair of texts."""
+def usage_of(data: DataDescription, purpose: str, code: str, note: str = "") -> Usage:
+    """With the examples that suit any task."""
+    if data.metadata["keys"]:
+        note = f"{_TOKENISED_APART} {note}"
+    return Usage(purpose, note, code, _example_prefix(data), _example_metadata(data))
 
-    before: list[int]
-    between: list[int]
-    after: list[int]
 
+def document_code(
+    data: DataDescription, vocabulary: Vocabulary, gaps: Gaps, pair: Gaps | None = None, cap: int | None = None
+) -> str:
+    """Python that defines `training_tokens(metadata, text)`. With `pair`, that takes a `second` text too.
 
-def usage_snippet(data: Any) -> str:
-    """Python that defines `training_tokens(metadata, text)`, for a `DataDescription`."""
+    `cap` is the most tokens of metadata. By default that is half of what a row has beside its special tokens.
+    """
     config = trained_format(vars(data))
-    opening = _writing_values(config, data.custom_formats)
-    if data.objective == "chat":
-        return opening + _CHAT.format(cap=data.seq_len // 2)
-    tokenizer = data.load_tokenizer()
-    vocabulary = Vocabulary(tokenizer, [*config.special_tokens, *data.allowed_special])
-    pair = None
-    if data.task == "causal_lm":
-        frame = _TextFrame([vocabulary.bos_id], [])
-    elif data.task == "masked_lm":
-        frame = _TextFrame([vocabulary.bos_id], [vocabulary.eos_id])
-    else:
-        frame = _TextFrame(*_special_tokens(vocabulary.tokenizer("a")))
-        if data.task == "classification":
-            pair = _PairFrame(*_special_tokens(vocabulary.tokenizer("a", "a")))
-        elif not frame.after and vocabulary.eos_id is not None:
-            frame = frame._replace(after=[vocabulary.eos_id])
-    # Metadata may take half a row. Where a row is one example, its special tokens are set aside first.
-    is_chunk = data.task in ("causal_lm", "masked_lm")
-    set_aside = 0 if is_chunk else sum(map(len, frame))
-    cap = str((data.seq_len - set_aside) // 2)
-    if pair:
-        pair_cap = (data.seq_len - sum(map(len, pair))) // 2
-        cap = f"({cap} if second is None else {pair_cap})"
     encode = _ENCODE.format(split=not data.allowed_special)
     # `split_special_tokens` spares none, and a Unigram model finds them among its pieces all the same.
     is_unigram = type(vocabulary.backend.model).__name__ == "Unigram"
-    if hasattr(tokenizer, "backend_tokenizer") and (data.allowed_special or is_unigram):
+    needs_backend = vocabulary.target_definition is None and bool(data.allowed_special or is_unigram)
+    if needs_backend:
         encode = _ENCODE_BY_BACKEND.format(allowed=data.allowed_special)
-    return opening + _document_code(config, vocabulary, encode, cap, frame, pair)
+    ending = f"    return tokens + {gaps[-1]}\n" if gaps[-1] else "    return tokens\n"
+    if pair:
+        ending = f"    if second is not None:\n        return tokens + {pair[1]} + encode(second) + {pair[2]}\n{ending}"
+    fields = {"second": ", second=None" if pair else "", "opening": gaps[0]}
+    if not config.keys and not config.prefix_start:
+        opening = opening_code(config, ["import json"] if needs_backend else [])
+        return opening + encode + _WITHOUT_METADATA.format(**fields) + ending
+
+    caps = [cap or (data.seq_len - sum(map(len, each))) // 2 for each in (gaps, pair or gaps)]
+    affixes = Affixes(vocabulary, config, caps[0])
+    tables: dict[str, list[str]] = {"PREFIX": [], "SUFFIX": [], **({"ANNOUNCED": []} if config.announce else {})}
+    for entry, heads in zip(affixes.prefix.entries, affixes.heads, strict=True):
+        if entry.key in config.leave_out:
+            continue
+        later, first = (head.tolist() for head in heads[GLOBAL])
+        line = f"{entry.key!r}: ({later}, {first}, {entry.spaces!r}),  # {entry.label!r}"
+        tables["SUFFIX" if entry.in_suffix else "PREFIX"].append(line)
+        if config.announce:
+            tables["ANNOUNCED"].append(f"{entry.key!r}: {[head.tolist() for head in heads[LOCAL]]},")
+    body = _WITH_METADATA.format(
+        tables="\n".join(_table(name, lines) for name, lines in tables.items()),
+        announcing=_ANNOUNCING if config.announce else "",
+        cap=f"{caps[0]} if second is None else {caps[1]}" if pair else caps[0],
+        end=affixes.end.tolist(),
+        if_any="" if affixes.prefix.is_constant and config.condition != "absent" else " if before else []",
+        **fields,
+    )
+    return writing_code(config, data.custom_formats) + encode + body + ending
 
 
-def _writing_values(config: MetadataConfig, custom_formats: Sequence[str]) -> str:
-    """The imports, and the functions that wrote the values in training."""
+def writing_code(config: MetadataConfig, custom_formats: Sequence[str]) -> str:
+    """The imports, the tokenizer, and `written(metadata)`, which holds the functions that wrote values in training."""
     imports = {"import json"}
     functions: dict[str, str] = {}
     writers = []
@@ -168,12 +177,13 @@ def _writing_values(config: MetadataConfig, custom_formats: Sequence[str]) -> st
             _collect(step.function, functions, imports)
     if "parse_date" in functions:
         imports |= {"import datetime", "import re"}
-    return _OPENING.format(
-        imports="\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),
-        functions="".join(f"{source}\n\n" for source in functions.values()),
-        keys=config.keys,
-        writers=_table("WRITE", writers),
-    )
+    sources = "".join(f"{source}\n\n" for source in functions.values())
+    return opening_code(config, imports) + _WRITING.format(functions=sources, writers=_table("WRITE", writers))
+
+
+def opening_code(config: MetadataConfig, imports: Collection[str] = ()) -> str:
+    lines = "".join(f"{line}\n" for line in sorted(imports, key=lambda line: (line.startswith("from"), line)))
+    return _OPENING.format(imports=lines and lines + "\n", keys=config.keys)
 
 
 def _collect(used: Callable[..., Any], functions: dict[str, str], imports: set[str]) -> None:
@@ -192,62 +202,44 @@ def _collect(used: Callable[..., Any], functions: dict[str, str], imports: set[s
                 _collect(used.__globals__[node.id], functions, imports)
 
 
-def _special_tokens(encoded: Any) -> list[list[int]]:
-    """The special tokens before, between and after the texts of an encoding."""
-    gaps: list[list[int]] = [[]]
-    for token, text in zip(encoded["input_ids"], encoded.sequence_ids(), strict=True):
-        if text is None:
-            gaps[-1].append(token)
-        elif text == len(gaps) - 1:
-            gaps.append([])
-    return gaps
-
-
-def _document_code(
-    config: MetadataConfig, vocabulary: Vocabulary, encode: str, cap: str, frame: _TextFrame, pair: _PairFrame | None
-) -> str:
-    """`cap` is an expression for the most tokens of metadata."""
-    keys = [key for key in config.keys if key not in config.leave_out]
-    tables = [
-        _table("PREFIX", [_entry(key, config, vocabulary) for key in keys if key not in config.suffix_keys]),
-        _table("SUFFIX", [_entry(key, config, vocabulary) for key in keys if key in config.suffix_keys]),
-    ]
-    if config.announce:
-        markers = {key: config.announce_markers.get(key, key) for key in keys}
-        lines = [f"{key!r}: {tuple(_heads(key, text, config, vocabulary))}," for key, text in markers.items()]
-        tables.append(_table("ANNOUNCED", lines))
-    start = config.prefix_start if config.condition != "absent" and has_constant_prefix(config) else ""
-    ending = f"    return tokens + {frame.after}" if frame.after else "    return tokens"
-    if pair:
-        with_second = f"tokens + {pair.between} + encode(second) + {pair.after}"
-        ending = f"    if second is not None:\n        return {with_second}\n{ending}"
-    return _DOCUMENT.format(
-        encode=encode,
-        tables="\n".join(tables),
-        announcing=_ANNOUNCING if config.announce else "",
-        second=", second=None" if pair else "",
-        end=[token for part in vocabulary.encode_markup([start, Prefix(config).end]) for token in part],
-        if_any="" if start else " if before else []",
-        cap=cap,
-        opening=frame.before,
-        ending=ending,
-    )
-
-
 def _table(name: str, lines: list[str]) -> str:
     body = "".join(f"    {line}\n" for line in lines)
     return f"{name} = {{\n{body}}}" if lines else f"{name} = {{}}"
 
 
-def _entry(key: str, config: MetadataConfig, vocabulary: Vocabulary) -> str:
-    label = format_of(key).label(key, config)
-    name = label.rstrip(" ")
-    spaces = label.removeprefix(name)
-    first, later = _heads(key, name, config, vocabulary)
-    return f"{key!r}: ({first}, {later}, {spaces!r}),  # {name!r}"
+def _example_prefix(data: DataDescription) -> str:
+    """The prefix of each key's commonest value, with an ellipsis for a key that has none. Empty if it has no prefix."""
+    config = trained_format(vars(data))
+    prefix = Prefix(config)
+    keys = [key for key in data.common_values or config.keys if key not in config.leave_out]
+    texts = {key: next(iter(data.common_values.get(key, ())), "…") for key in keys}
+    has_prefix = config.condition != "absent" and (prefix.is_constant or prefix.written(texts))
+    return prefix.text(texts) + prefix.end if has_prefix else ""
 
 
-def _heads(key: str, name: str, config: MetadataConfig, vocabulary: Vocabulary) -> list[list[int]]:
-    """The tokens before a key's value: as the first entry, and as a later one."""
-    start = config.suffix_start if key in config.suffix_keys else config.prefix_start
-    return vocabulary.encode_markup([start + name, config.separator + name])
+def _example_metadata(data: DataDescription) -> list[dict[str, Any]]:
+    """Metadata to steer with: the commonest values and the next commonest, or else values that are made up."""
+    config = trained_format(vars(data))
+    keys = [
+        key for key in data.common_values if key not in (*config.leave_out, *config.suffix_keys, *data.custom_formats)
+    ]
+    choices: dict[str, list[str]] = {}
+    for key in keys:
+        for value in data.common_values[key]:
+            # The values are as they were written. A hash or a bucket would be written otherwise a second time.
+            with contextlib.suppress(MetalmError):
+                if formatted_values({key: value}, config) == {key: value}:
+                    choices.setdefault(key, []).append(value)
+    if not choices:
+        return [{key: _made_up(key, config) for key in keys}] if keys else []
+    count = min(max(map(len, choices.values())), 2)
+    return [{key: values[rank % len(values)] for key, values in choices.items()} for rank in range(count)]
+
+
+def _made_up(key: str, config: MetadataConfig) -> Any:
+    transform = config.transforms.get(key)
+    if isinstance(transform, list):
+        return transform[0]
+    if is_date(key, config):
+        return "2021-04-03"
+    return "https://example.org/" if key == "url" or transform == "domain" else "example"

@@ -4,7 +4,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
 
@@ -15,8 +15,9 @@ from datamodules.batches import TokenBatch
 from datamodules.batching.assembly import Assembler
 from datamodules.batching.collation import Objective, token_batch
 from datamodules.batching.packing import RowMode, Shape
+from datamodules.description import DataDescription, Usage
 from datamodules.errors import MetalmError, require_at_least, require_choice
-from datamodules.metadata.config import MetadataConfig
+from datamodules.metadata.config import MetadataConfig, trained_format
 from datamodules.read.options import ReadOptions, Source, ValidationSource
 from datamodules.spec import DataSpec
 from datamodules.store.builder import PreparedSource
@@ -25,6 +26,8 @@ from datamodules.store.cutting import CutPolicy, LongDocuments
 from datamodules.store.examples import ExampleTable, Rows
 from datamodules.store.text import Corpus, Texts
 from datamodules.store.vocabulary import Vocabulary
+from datamodules.tasks.card import document_code, usage_of
+from datamodules.tasks.prompts import opening_tokens
 
 # What opens the assistant's turn in ChatML, Llama, Gemma, Mistral, Phi, Zephyr, DeepSeek, Alpaca and Vicuna.
 _ASSISTANT = re.compile(
@@ -121,6 +124,15 @@ class CausalSpec(DocumentSpec):
                     "Give the messages to metalm.ChatDataModule instead.",
                     stacklevel=1,
                 )
+
+    @staticmethod
+    def usage(data: DataDescription, vocabulary: Vocabulary) -> Usage:
+        code = document_code(data, vocabulary, [[vocabulary.bos_id], []], cap=data.seq_len // 2)
+        usage = usage_of(data, "to predict the next token", code, "A whole document was followed by the EOS token.")
+        config = trained_format(vars(data))
+        (text,) = vocabulary.encode([usage.text])
+        prompts = [opening_tokens(values, (), vocabulary, config, data.seq_len) + text for values in usage.metadata]
+        return replace(usage, prompts=prompts, takes_tags=True)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Masked language modelling on chunks of documents."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +15,7 @@ from datamodules.batching.collation import Objective, RowLayout, Slots
 from datamodules.batching.draws import Purpose, uniform
 from datamodules.batching.loader import Loader
 from datamodules.batching.packing import RowMode, Shape
+from datamodules.description import DataDescription, Usage
 from datamodules.errors import MetalmError
 from datamodules.metadata.config import MetadataConfig
 from datamodules.read.options import ReadOptions, Source, ValidationSource
@@ -23,6 +24,7 @@ from datamodules.store.cutting import LongDocuments
 from datamodules.store.examples import Rows
 from datamodules.store.tokenising import Encoder
 from datamodules.store.vocabulary import Vocabulary, reading_as_tokens
+from datamodules.tasks.card import document_code, usage_of
 from datamodules.tasks.causal import DocumentSpec, MetadataDataModule
 
 _ROUNDING, _ORDER, _TREATMENT, _REPLACEMENT = range(4)
@@ -58,6 +60,11 @@ class MaskedSpec(DocumentSpec):
     def objective(self, assembler: Assembler, vocabulary: Vocabulary) -> Objective:
         masking = Masking(self.mask_probability, self.whole_words, self.seed, self.masks_are_given)
         return MaskedObjective(assembler, vocabulary, masking)
+
+    @staticmethod
+    def usage(data: DataDescription, vocabulary: Vocabulary) -> Usage:
+        code = document_code(data, vocabulary, [[vocabulary.bos_id], [vocabulary.eos_id]], cap=data.seq_len // 2)
+        return replace(usage_of(data, "to predict masked tokens", code), takes_tags=True)
 
 
 class MaskedLMDataModule(MetadataDataModule):

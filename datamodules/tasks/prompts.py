@@ -33,7 +33,7 @@ def opening_tokens(
         raise MetalmError("The model was trained without announcements of local metadata. Leave `announce` out.")
     if config.condition == "absent":
         return [vocabulary.bos_id]
-    texts = _formatted_values(values, config)
+    texts = formatted_values(values, config)
     affixes = Affixes(vocabulary, config, seq_len // 2)
     announced = set(announce) - set(config.leave_out)
     presence = [GLOBAL if key in texts else LOCAL if key in announced else MISSING for key in config.keys]
@@ -61,7 +61,7 @@ def chat_tokens(
         example = encode_prompt(template, template.prompt(read_conversation(record)))
     except RecordError as error:
         raise MetalmError(f"The messages cannot be used: {error}") from error
-    texts = _formatted_values(values, config)
+    texts = formatted_values(values, config)
     prefix = Prefix(config)
     if config.condition == "absent" or not (texts or prefix.is_constant):
         return example.ids.tolist()
@@ -76,7 +76,7 @@ def _require_keys(keys: Iterable[str], config: MetadataConfig) -> None:
             raise MetalmError(f"The model's prefix has no key {key!r}, only {usable}.{suggestion(key, usable)}")
 
 
-def _formatted_values(values: Mapping[str, Any], config: MetadataConfig) -> dict[str, str]:
+def formatted_values(values: Mapping[str, Any], config: MetadataConfig) -> dict[str, str]:
     entries = [{"key": key, "type": "global", "value": values[key]} for key in values if key not in config.leave_out]
     try:
         document = read_document({"metadata": entries}, "x", dataclasses.replace(config, paths={}))

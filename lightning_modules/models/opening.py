@@ -29,7 +29,7 @@ from lightning_modules.settings import Lora, Settings
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-EXPORT_VERSION = 2
+EXPORT_VERSION = 3
 DESCRIPTION_FILE = "metalm.json"
 
 

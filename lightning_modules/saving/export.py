@@ -1,5 +1,6 @@
 """Write a folder that plain transformers loads, or one of adapters that peft does."""
 
+import dataclasses
 import fnmatch
 import hashlib
 import json
@@ -21,6 +22,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from datamodules.errors import MetalmError
+from datamodules.files import make_folder
 from datamodules.lightning_internals import attached_trainer
 from lightning_modules.models.loading import quiet_transformers
 from lightning_modules.models.lora import Adapters, inject
@@ -35,7 +37,7 @@ from lightning_modules.models.peft_folders import (
 from lightning_modules.models.quantized import quantized_layers
 from lightning_modules.models.vocabulary import empty_model, plain_name, state_with_rows, tied_names, vocabulary_size
 from lightning_modules.saving.checkpoint import Trained
-from lightning_modules.saving.model_card import model_card
+from lightning_modules.saving.model_card import model_card, with_outcome
 from lightning_modules.saving.portable import adapt_config, adapt_tokenizer, portable_weights, without_paths
 from lightning_modules.settings import QUANTIZATIONS, Lora
 
@@ -76,6 +78,7 @@ def export_module(module: L.LightningModule, trained: Trained, destination: str,
         state = trainer.strategy.lightning_module_state_dict()
     else:
         state = module.state_dict()
+    trained = dataclasses.replace(trained, data=with_outcome(trained.data, trainer))
     if trainer is None or trainer.is_global_zero:
         of_model = {name.removeprefix("model."): weight for name, weight in state.items() if name.startswith("model.")}
         _replace_folder(trained, of_model, destination, adapters_alone)
@@ -94,7 +97,7 @@ def _replace_folder(trained: Trained, state: Mapping[str, Tensor], destination: 
         if earlier and DESCRIPTION_FILE not in earlier:
             raise MetalmError(f"{destination} holds files that are not an export. Choose a new or empty folder.")
         card_name = _CARD_BESIDE_USERS if _CARD in earlier and _card_was_edited(filesystem, path) else _CARD
-        filesystem.makedirs(path, exist_ok=True)
+        make_folder(destination)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=Path(path).parent if is_local else None) as scratch:
             _write(trained, state, Path(scratch), base, card_name)
             # The description goes first, so that an interrupted export may be written over.
@@ -103,7 +106,7 @@ def _replace_folder(trained: Trained, state: Mapping[str, Tensor], destination: 
             move = os.replace if is_local else filesystem.put_file
             for name in names:
                 if "/" in name:
-                    filesystem.makedirs(posixpath.dirname(f"{path}/{name}"), exist_ok=True)
+                    make_folder(posixpath.dirname(f"{destination}/{name}"))
                 move(f"{scratch}/{name}", f"{path}/{name}")
         for name in set(earlier) - set(names):
             if any(fnmatch.fnmatch(name, pattern) for pattern in _REPLACED):
@@ -143,7 +146,7 @@ def _write(trained: Trained, state: Mapping[str, Tensor], folder: Path, base: st
     trained.data.write_tokenizer(folder)
     adapt_tokenizer(folder, trained.data.load_tokenizer())
     adapters = description.get("adapters")
-    card = model_card(trained.auto_class, trained.settings, trained.data, adapters, suits_version_4).encode()
+    card = model_card(trained, adapters, suits_version_4).encode()
     (folder / card_name).write_bytes(card)
     description["card_sha256"] = hashlib.sha256(card).hexdigest()
     text = json.dumps({"format_version": EXPORT_VERSION, **description}, indent=2, ensure_ascii=False)

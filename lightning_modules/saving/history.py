@@ -26,6 +26,7 @@ from lightning_modules.models.opening import Opened, open_model
 from lightning_modules.models.peft_folders import find_base
 from lightning_modules.models.vocabulary import ROWS, plain_name
 from lightning_modules.saving import checkpoint as checkpoints
+from lightning_modules.saving.model_card import with_outcome
 from lightning_modules.settings import Settings
 from lightning_modules.subclassing import ConstructorCall, plain_values
 
@@ -104,7 +105,7 @@ class RunHistory:
             "constructor": without_secrets(self.call.to_json(settings)),
             "model_config": json.loads(trained.model.config.to_json_string(use_diff=False)),
             "adapters": None if trained.adapters is None else asdict(trained.adapters),
-            "description": trained.data.to_dict(),
+            "description": with_outcome(trained.data, module.trainer).to_dict(),
             "random_states": checkpoints.random_states(module.trainer),
             "origin": asdict(self._known_origin(settings)),
             "identity": dict(RunIdentity(self.call.identity | self._optimizers)),

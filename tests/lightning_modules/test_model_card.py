@@ -13,6 +13,7 @@ import metalm
 from datamodules.batches import Kind
 from metalm import CausalLM, MetadataDataModule
 from tests import tiny, tiny_tasks
+from tests.training import trainer
 
 RECORD = {
     "text": "the ferry left <|endoftext|> café",
@@ -152,3 +153,50 @@ def test_the_card_has_the_settings_and_an_edited_one_is_kept(gpt2):
     module.export("export")
     assert Path("export/README.md").read_text() == "My own words."
     assert Path("export/USAGE.md").read_text() == card
+
+
+def outside_fences(card):
+    return re.sub(r"^(`{3,}).*?^\1$", "", card, flags=re.DOTALL | re.MULTILINE)
+
+
+def test_the_card_shows_common_values_and_steers_with_them_but_no_rare_or_private_one(long_gpt2, capsys):
+    hostile = "```\n# <b>"
+    sources = ["log"] * 30 + [hostile] * 15 + ["ann"] * 5
+    records = [
+        {"text": f"the ferry {number}", "source": source, "title": f"gulls {number}", "file": "/home/ann/a.txt"}
+        | {"secret": "salt", "score": 2}
+        for number, source in enumerate(sources)
+    ]
+    metadata = {"keys": ["source", "title", "file", "secret", "score"], "leave_out": ["secret"]}
+    data = causal_data(long_gpt2, metadata | {"transforms": {"score": [1, 3]}}).replace(train=records)
+    exported(CausalLM(long_gpt2), data)
+    card = Path("export/README.md").read_text()
+    assert "source: log | Title: … | file: … | score: 1-3 |||\n" in card
+    assert f'"source"\n   60%  "log"\n   30%  {json.dumps(hostile)}\n"score"\n  100%  "1-3"\n' in card
+    assert not re.search(r"\bann\b|gulls|salt", card + Path("export/metalm.json").read_text())
+    assert "<b>" not in outside_fences(card) and "Tags inside" not in card
+
+    capsys.readouterr()
+    exec("\n".join(code_of("export")), {})
+    samples = re.findall(r'^(\{"source".*)\n    (".*")$', card, re.MULTILINE)
+    assert [json.loads(values) for values, _ in samples] == [{"source": "log"}, {"source": hostile}]
+    assert capsys.readouterr().out == "".join(json.loads(text) + "\n" for _, text in samples)
+
+
+def test_a_card_steers_with_made_up_values_where_none_is_common(long_gpt2):
+    exported(CausalLM(long_gpt2), causal_data(long_gpt2, FORMATS["transforms"]))
+    card = Path("export/README.md").read_text()
+    assert '{"url": "https://example.org/", "timestamp": "2021-04-03", ' in card and "marsh" not in card
+
+
+def test_a_card_without_metadata_is_short_and_has_the_runs_length_and_scores_from_a_checkpoint_too(gpt2):
+    module, runner = CausalLM(gpt2), trainer(max_steps=2)
+    runner.fit(module, MetadataDataModule(tiny.records(12), tiny.records(4, seed=1), seq_len=32, batch_size=2))
+    (scores,) = runner.validate(module, runner.datamodule, verbose=False)
+    runner.save_checkpoint("last.ckpt")
+    module.export("export")
+    card = Path("export/README.md").read_text()
+    assert "It took 2 steps, on " in card and f"| `val/loss` | {scores['val/loss']:.4g} |" in card
+    assert "prefix" not in card.lower() and len(card.splitlines()) < 80
+    CausalLM.load_from_checkpoint("last.ckpt").export("again")
+    assert Path("again/README.md").read_text() == card

@@ -15,6 +15,7 @@ from datamodules.batches import Kind
 from datamodules.batching.assembly import Assembled, Assembler, Occurrence
 from datamodules.batching.collation import Objective
 from datamodules.batching.packing import RowMode
+from datamodules.description import DataDescription, Usage
 from datamodules.errors import MetalmError, require_choice
 from datamodules.metadata.config import MetadataConfig, trained_format
 from datamodules.metadata.formats import is_custom
@@ -27,12 +28,31 @@ from datamodules.store.examples import ExampleTable
 from datamodules.store.metadata import GLOBAL
 from datamodules.store.text import Corpus, TextUse
 from datamodules.store.vocabulary import Vocabulary
+from datamodules.tasks.card import opening_code, usage_of, writing_code
 from datamodules.tasks.causal import CausalObjective, MetadataDataModule
 from datamodules.tasks.chat.cutting import ChatCorpus, Example, TurnPolicy, stored_example, with_slack
 from datamodules.tasks.chat.prefix import Opening, chat_template, opening, reads_the_clock, template_files, today
 from datamodules.tasks.chat.template import ChatTemplate
+from datamodules.tasks.prompts import chat_tokens
 
 _MOST_CHARACTERS_PER_TOKEN = 64
+
+_CARD_NOTE = (
+    "The chat template itself takes `metadata`, a dict with a value for any of the keys. It refuses a value that it "
+    "cannot write as training did, such as one to be hashed, and this code writes those too. Write dates as 2021-04-03."
+)
+_CARD_CODE = """def training_tokens(metadata, messages, **options):
+    tokens, bare = (
+        tokenizer.apply_chat_template(messages, written_metadata=texts, return_dict=True, **options)["input_ids"]
+        for texts in (written(metadata), {{}})
+    )
+    if len(tokens) - len(bare) > {cap}:
+        raise ValueError("Training cut metadata of over {cap} tokens. Shorten it.")
+    return tokens
+"""
+_CARD_CODE_WITHOUT_METADATA = """def training_tokens(metadata, messages, **options):
+    return tokenizer.apply_chat_template(messages, return_dict=True, **options)["input_ids"]
+"""
 
 _NOTES = {
     "cut_examples": "{:,} conversations were too long, and were cut at a turn: {places}.",
@@ -141,6 +161,27 @@ class ChatSpec(DataSpec):
         return (
             f"has no conversation left: {counts['long_examples']:,} are too long. Raise data.seq_len. "
             "With data.long_examples=cut, a row must still hold all up to the end of the first answer."
+        )
+
+    @staticmethod
+    def usage(data: DataDescription, vocabulary: Vocabulary) -> Usage:
+        config = trained_format(vars(data))
+        if config.keys:
+            code = writing_code(config, data.custom_formats) + _CARD_CODE.format(cap=data.seq_len // 2)
+        else:
+            code = opening_code(config) + _CARD_CODE_WITHOUT_METADATA
+        usage = usage_of(data, "on the assistant's turns of conversations", code)
+        question = "What can you tell me?"
+        record = {"messages": [{"role": "user", "content": question}]}
+        return dataclasses.replace(
+            usage,
+            note=_CARD_NOTE if config.keys else "",
+            text=question,
+            arguments=f"{record['messages']}, add_generation_prompt=True",
+            prompts=[
+                chat_tokens(values, record, chat_template(vocabulary), config, data.seq_len)
+                for values in usage.metadata
+            ],
         )
 
 

@@ -16,7 +16,7 @@ from datamodules.batching.assembly import Assembler
 from datamodules.batching.collation import Frame, Objective, RowLayout, Slots, first_texts
 from datamodules.batching.loader import Loader
 from datamodules.batching.packing import RowMode, Shape
-from datamodules.description import DataDescription
+from datamodules.description import DataDescription, Usage
 from datamodules.errors import MetalmError
 from datamodules.metadata.config import MetadataConfig
 from datamodules.pipeline import Pipeline
@@ -28,6 +28,7 @@ from datamodules.store.cutting import LongExamples
 from datamodules.store.examples import ExamplesManifest, Rows
 from datamodules.store.text import TextUse
 from datamodules.store.vocabulary import Vocabulary
+from datamodules.tasks.card import document_code, usage_of
 from datamodules.tasks.pairs.corpus import (
     UNLABELLED,
     Fields,
@@ -147,6 +148,12 @@ class ClassificationSpec(PairedSpec):
         else:
             metrics = ["accuracy", "f1", "matthews"]
         return {"regression": self.fields().numeric, "multi_label": self.multi_label, "metrics": metrics}
+
+    @staticmethod
+    def usage(data: DataDescription, vocabulary: Vocabulary) -> Usage:
+        single, pair = (Frame(vocabulary.tokenizer(*["a"] * texts), texts).gap_ids for texts in (1, 2))
+        purpose = "to give texts a number" if data.regression else "to classify texts"
+        return usage_of(data, purpose, document_code(data, vocabulary, single, pair))
 
 
 class ClassificationPipeline(Pipeline):

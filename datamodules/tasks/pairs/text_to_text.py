@@ -20,6 +20,7 @@ from datamodules.batching.collation import (
 )
 from datamodules.batching.loader import Loader
 from datamodules.batching.packing import RowMode, Shape
+from datamodules.description import DataDescription, Usage
 from datamodules.errors import MetalmError, require_at_least, require_choice
 from datamodules.metadata.config import MetadataConfig
 from datamodules.read.options import ReadOptions, Source, ValidationSource
@@ -30,6 +31,7 @@ from datamodules.store.examples import Rows
 from datamodules.store.text import TextUse
 from datamodules.store.tokenising import Encoder
 from datamodules.store.vocabulary import Vocabulary, named_tokens, reading_as_tokens
+from datamodules.tasks.card import document_code, usage_of
 from datamodules.tasks.pairs.corpus import (
     Fields,
     parse_template,
@@ -139,6 +141,12 @@ class TextToTextSpec(PairedSpec):
 
     def fixed_settings(self) -> dict[str, Any]:
         return super().fixed_settings() | {"data.allowed_special": list(self.allowed_special) or None}
+
+    @staticmethod
+    def usage(data: DataDescription, vocabulary: Vocabulary) -> Usage:
+        code = document_code(data, vocabulary, seq2seq_frames(vocabulary)[0].gap_ids)
+        note = "The text is `input_template`, from the settings above, with its fields filled in."
+        return usage_of(data, "to write a target for each input", code, note)
 
 
 class TextToTextDataModule(DataModule):

@@ -13,6 +13,7 @@ from datamodules.batching.assembly import Assembler
 from datamodules.batching.collation import Frame, Framed, Objective, first_texts, seq2seq_batch, seq2seq_frames
 from datamodules.batching.draws import Purpose, generator
 from datamodules.batching.packing import RowMode, Shape
+from datamodules.description import DataDescription, Usage
 from datamodules.errors import MetalmError, require_at_least, require_choice
 from datamodules.metadata.config import MetadataConfig
 from datamodules.read.options import ReadOptions, Source, ValidationSource
@@ -20,6 +21,7 @@ from datamodules.store.cutting import LongDocuments
 from datamodules.store.examples import Rows
 from datamodules.store.text import Corpus
 from datamodules.store.vocabulary import Vocabulary, sentinels
+from datamodules.tasks.card import document_code, usage_of
 from datamodules.tasks.causal import DocumentSpec, MetadataDataModule
 from datamodules.tasks.spans.cutting import Corruption, SpanCorpus, SpanPolicy
 
@@ -99,6 +101,12 @@ class SpanCorruptionSpec(DocumentSpec):
             "target_len": self.corruption.target_len,
             "allowed_special": list(sentinels(vocabulary.tokenizer)),
         }
+
+    @staticmethod
+    def usage(data: DataDescription, vocabulary: Vocabulary) -> Usage:
+        code = document_code(data, vocabulary, seq2seq_frames(vocabulary)[0].gap_ids)
+        note = "Spans of the text were replaced by `<extra_id_0>`, `<extra_id_1>` and so on, to be filled in."
+        return usage_of(data, "to fill in spans of text", code, note)
 
 
 def _sentinel_ids(vocabulary: Vocabulary) -> list[int]:
