@@ -1,4 +1,4 @@
-# Fine-tune SmolLM2 on conversations: `messages`, ShareGPT's `conversations`, or `prompt` with `completion`.
+# Fine-tune SmolLM2 on conversations: OpenAI's, ShareGPT's or Alpaca's records, or `prompt` with `completion`.
 #   metalm fit --config chat --data.train chats.jsonl
 # To put metadata before each conversation, name its fields: --data.metadata.keys '[source,language]'
 model:
