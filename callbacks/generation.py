@@ -9,8 +9,9 @@ import torch
 from datamodules.errors import MetalmError, require_at_least
 from datamodules.metadata.config import MetadataConfig
 from datamodules.store.vocabulary import Vocabulary
+from datamodules.tasks.chat.prefix import chat_tokens
 from datamodules.tasks.chat.template import ChatTemplate
-from datamodules.tasks.prompts import chat_tokens, opening_tokens
+from datamodules.tasks.prompts import opening_tokens
 from lightning_modules.models.generation import stop_tokens
 
 _LONGEST_CHARACTER = 4  # In bytes, and so in tokens.

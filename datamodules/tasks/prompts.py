@@ -13,22 +13,18 @@ from datamodules.errors import MetalmError, RecordError, suggestion
 from datamodules.metadata.config import MetadataConfig
 from datamodules.metadata.dates import UnreadableDate
 from datamodules.metadata.document import read_document
-from datamodules.metadata.formats import Prefix, value_texts
+from datamodules.metadata.formats import value_texts
 from datamodules.store.cutting import Affixes
 from datamodules.store.examples import stored_columns
 from datamodules.store.metadata import GLOBAL, LOCAL, MISSING
 from datamodules.store.vocabulary import Vocabulary
-from datamodules.tasks.chat.conversation import read_conversation
-from datamodules.tasks.chat.cutting import PREFIX_SLACK, encode_prompt
-from datamodules.tasks.chat.prefix import opening as chat_opening
-from datamodules.tasks.chat.template import ChatTemplate
 
 
 def opening_tokens(
     values: Mapping[str, Any], announce: Sequence[str], vocabulary: Vocabulary, config: MetadataConfig, seq_len: int
 ) -> list[int]:
     """BOS and the prefix, for global `values` and the local keys to `announce`."""
-    _require_keys([*values, *announce], config)
+    require_keys([*values, *announce], config)
     if announce and not config.announce:
         raise MetalmError("The model was trained without announcements of local metadata. Leave `announce` out.")
     if config.condition == "absent":
@@ -52,24 +48,7 @@ def opening_tokens(
     return opening + affixes.end[: lengths.end[0]].tolist()
 
 
-def chat_tokens(
-    values: Mapping[str, Any], record: Mapping[str, Any], template: ChatTemplate, config: MetadataConfig, seq_len: int
-) -> list[int]:
-    """The conversation in `record` with its prefix, up to where the assistant's next turn starts."""
-    _require_keys(values, config)
-    try:
-        example = encode_prompt(template, template.prompt(read_conversation(record)))
-    except RecordError as error:
-        raise MetalmError(f"The messages cannot be used: {error}") from error
-    texts = formatted_values(values, config)
-    prefix = Prefix(config)
-    if config.condition == "absent" or not (texts or prefix.is_constant):
-        return example.ids.tolist()
-    opening = chat_opening(template, prefix, texts, example).within(example.lead_tokens + seq_len // 2 + PREFIX_SLACK)
-    return opening.ids.tolist() + example.ids[example.lead_tokens :].tolist()
-
-
-def _require_keys(keys: Iterable[str], config: MetadataConfig) -> None:
+def require_keys(keys: Iterable[str], config: MetadataConfig) -> None:
     usable = [key for key in config.keys if key not in config.suffix_keys]
     for key in keys:
         if key not in usable:

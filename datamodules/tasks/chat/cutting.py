@@ -110,13 +110,14 @@ def _examples(
     """The example of a shared text, after one for each turn whose first characters change its prompt's last tokens."""
     controls = template.controls
     ids, encoding = encoded
+    range_of: Any = encoding.token_to_chars  # Listing every token's range would take longer than these few searches.
     text = "".join(pieces)
     edges = list(itertools.accumulate(map(len, pieces)))
     after_end = _ids(controls, controls.swapped(template.end + template.after_end))[1:]
     rows = []
     for turn, prompt_end, turn_end in zip(turns, edges[::2], edges[1::2], strict=False):
-        start = bisect.bisect_right(range(len(ids)), prompt_end, key=lambda place: encoding.token_to_chars(place)[1])
-        stop = bisect.bisect_left(range(len(ids)), turn_end, key=lambda place: encoding.token_to_chars(place)[0])
+        start = bisect.bisect_right(range(len(ids)), prompt_end, key=lambda place: range_of(place)[1])
+        stop = bisect.bisect_left(range(len(ids)), turn_end, key=lambda place: range_of(place)[0])
         # No token crosses a control token, so only those since the prompt's last one can differ.
         prompt_tail = _ids(controls, text[max(text.rfind(controls.secret, 0, prompt_end), 0) : prompt_end])
         if ids[start - len(prompt_tail) : start].tolist() == prompt_tail:

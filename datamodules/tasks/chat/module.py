@@ -31,9 +31,16 @@ from datamodules.store.vocabulary import Vocabulary
 from datamodules.tasks.card import opening_code, usage_of, writing_code
 from datamodules.tasks.causal import CausalObjective, MetadataDataModule
 from datamodules.tasks.chat.cutting import ChatCorpus, Example, TurnPolicy, stored_example, with_slack
-from datamodules.tasks.chat.prefix import Opening, chat_template, opening, reads_the_clock, template_files, today
+from datamodules.tasks.chat.prefix import (
+    Opening,
+    chat_template,
+    chat_tokens,
+    opening,
+    reads_the_clock,
+    template_files,
+    today,
+)
 from datamodules.tasks.chat.template import ChatTemplate
-from datamodules.tasks.prompts import chat_tokens
 
 _MOST_CHARACTERS_PER_TOKEN = 64
 

@@ -5,18 +5,20 @@ import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from datamodules.description import DataDescription
-from datamodules.errors import MetalmError
+from datamodules.errors import MetalmError, RecordError
 from datamodules.metadata.config import MetadataConfig, trained_format
 from datamodules.metadata.formats import Entry, Prefix, is_custom, value_steps
 from datamodules.metadata.transforms import as_expression, is_date
 from datamodules.store.vocabulary import Vocabulary, template_file
-from datamodules.tasks.chat.cutting import Example
+from datamodules.tasks.chat.conversation import read_conversation
+from datamodules.tasks.chat.cutting import PREFIX_SLACK, Example, encode_prompt
 from datamodules.tasks.chat.template import ChatTemplate
+from datamodules.tasks.prompts import formatted_values, require_keys
 
 _FIXED_DATE = "{#- metalm: the date of training #}\n"
 _DATE_DIRECTIVE = re.compile(r"(?<!\{)%-?[aAbBcCdDeFGgHIjmMpSTuUVwWxXyY]")
@@ -243,6 +245,23 @@ def opening(template: ChatTemplate, prefix: Prefix, texts: Mapping[str, str], ex
         in_value |= (token_stops > value_start) & (token_starts < entry_stop)
     is_after_bos = np.arange(len(ids)) >= bool(template.bos)
     return Opening(ids, is_after_bos & (token_stops <= stop), keys, in_value)
+
+
+def chat_tokens(
+    values: Mapping[str, Any], record: Mapping[str, Any], template: ChatTemplate, config: MetadataConfig, seq_len: int
+) -> list[int]:
+    """The conversation in `record` with its prefix, up to where the assistant's next turn starts."""
+    require_keys(values, config)
+    try:
+        example = encode_prompt(template, template.prompt(read_conversation(record)))
+    except RecordError as error:
+        raise MetalmError(f"The messages cannot be used: {error}") from error
+    texts = formatted_values(values, config)
+    prefix = Prefix(config)
+    if config.condition == "absent" or not (texts or prefix.is_constant):
+        return example.ids.tolist()
+    start = opening(template, prefix, texts, example).within(example.lead_tokens + seq_len // 2 + PREFIX_SLACK)
+    return start.ids.tolist() + example.ids[example.lead_tokens :].tolist()
 
 
 def plain_template(has_bos: bool) -> str:
