@@ -146,6 +146,7 @@ def test_variables_and_documents_reach_the_template():
     [
         ("gemma", [USER, ANSWER, {"role": "system", "content": "the"}, USER, ANSWER], r"turn 3 \(system\)"),
         ("mistral", [{"role": "developer", "content": "the"}, USER, ANSWER], r"turn 1 \(developer\)"),
+        ("gemma", [USER, CALL | {"weight": 0}, RESULT, ANSWER], "the tool calls of turn 2"),
         ("gpt-oss", [USER, CALL | {"tool_calls": CALL["tool_calls"] * 2}], "the tool calls of turn 2"),
     ],
 )

@@ -54,10 +54,10 @@ def read_conversation(record: Mapping[str, Any], field: str | None = None) -> Co
     tools = _as_list(record.get("tools") or record.get("functions") or [], "tools")
     variables = _as_object(record.get("chat_template_kwargs") or {}, "the field 'chat_template_kwargs'")
     if documents := _as_list(record.get("documents") or [], "documents"):
-        variables["documents"] = [{"text": each} if isinstance(each, str) else each for each in documents]
+        variables["documents"] = [each if isinstance(each, Mapping) else {"text": each} for each in documents]
     return Conversation(
         messages,
-        [_as_object(tool, "a tool") for tool in tools] or None,
+        [_function(tool, "a tool") for tool in tools] or None,
         {name: value for name, value in variables.items() if value is not None},
     )
 
@@ -119,7 +119,8 @@ def _message(turn: Any, place: str) -> Message:
     if str(speaker).lower() == "function_call":
         fields["function_call"], content = content, None
     if calls := _parsed(fields.get("tool_calls") or fields.pop("function_call", None)):
-        fields["tool_calls"] = [_call(call, place) for call in (calls if isinstance(calls, list) else [calls])]
+        calls = calls if isinstance(calls, list) else [calls]
+        fields["tool_calls"] = [_function(call, f"a tool call of {place}") for call in calls]
     elif content is None:
         raise RecordError(f"{place} has no `content` or `value`.")
     for weight in [fields[name] for name in _WEIGHT_FIELDS if name in fields]:
@@ -159,15 +160,16 @@ def _part(part: Any) -> _Part | None:
     return _Part(texts[0], is_reasoning) if texts and (is_reasoning or part_type.endswith("text")) else None
 
 
-def _call(call: Any, place: str) -> dict[str, Any]:
-    call = _as_object(call, f"a tool call of {place}")
-    if "function" in call:
-        return call | {"function": _call(call["function"], place)}
-    if not isinstance(call.get("name"), str):
-        raise RecordError(f"a tool call of {place} has no `name`.")
-    if "arguments" in call:
-        call["arguments"] = _as_object(call["arguments"] or {}, f"the `arguments` of {place}")
-    return call
+def _function(value: Any, what: str) -> dict[str, Any]:
+    """A tool or a call, with or without OpenAI's `function` around it."""
+    fields = _as_object(value, what)
+    if "function" in fields:
+        return fields | {"function": _function(fields["function"], what)}
+    if not isinstance(fields.get("name"), str):
+        raise RecordError(f"{what} has no `name`.")
+    if "arguments" in fields:
+        fields["arguments"] = _as_object(fields["arguments"] or {}, f"`arguments`, in {what},")
+    return fields
 
 
 def _parsed(value: Any) -> Any:

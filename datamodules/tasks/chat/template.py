@@ -247,14 +247,19 @@ class ChatTemplate:
 
         # Templates trim, quote and encode what they write, so each part is looked for by a mark that stands for it.
         messages, tools, variables = conversation
-        messages = messages[:start] + [
-            turn if turn["role"] in ("user", "assistant") else turn | {"content": mark(f"turn {n} ({turn['role']})")}
-            for n, turn in enumerate(messages[start:], start + 1)
-        ]
+        messages = list(messages)
+        for index, turn in enumerate(messages[start:], start):
+            if "tool_calls" in turn:
+                name = mark(f"the tool calls of turn {index + 1}")
+                messages[index] = turn | {
+                    "tool_calls": [_with_function(call, name=name) for call in turn["tool_calls"]]
+                }
+            elif turn["role"] not in ("user", "assistant"):
+                messages[index] = turn | {"content": mark(f"turn {index + 1} ({turn['role']})")}
         if tools and not start:
             tools = [_with_function(tool, name=mark("the `tools`")) for tool in tools]
         if variables.get("documents") and not start:
-            variables = {**variables, "documents": [dict.fromkeys(("title", "text"), mark("the `documents`"))]}
+            variables = {**variables, "documents": [dict.fromkeys(variables["documents"][0], mark("the `documents`"))]}
         marked = marks and self._apply(Conversation(messages, tools, variables), add_generation_prompt=True)
         for part, text in marks.items():
             if text not in marked:
@@ -272,10 +277,10 @@ class ChatTemplate:
         # An assistant writes the added tokens that are not special, such as <think> and <tool_call>.
         messages = [escaped(message, only_special=message["role"] == "assistant") for message in conversation.messages]
         for message in messages:
-            if not message.get("tool_calls"):
+            if not (calls := message.get("tool_calls")):
                 message.pop("tool_calls", None)  # Some templates take an empty list for a call.
             elif self._wants_arguments_as_text:
-                message["tool_calls"] = [_with_arguments_as_text(call) for call in message["tool_calls"]]
+                message["tool_calls"] = [_with_function(call, arguments=_json(_arguments(call))) for call in calls]
             if not isinstance(message["content"], str) and not self._encodes_results:
                 message["content"] = _json(message["content"])
         return self._in_openai_form(
@@ -293,7 +298,9 @@ class ChatTemplate:
         completed = []
         for message in messages:
             if "tool_calls" in message:
-                calls = [_wrapped(call) if "function" in source else call for call in message["tool_calls"]]
+                calls = message["tool_calls"]
+                if "function" in source:
+                    calls = [_wrapped(_with_function(call, arguments=_arguments(call))) for call in calls]
                 calls = [{"id": next(ids)} | call for call in calls] if "tool_call_id" in source else calls
                 message = message | {"tool_calls": calls}
                 unanswered = list(calls)
@@ -424,8 +431,8 @@ def _with_function(tool_or_call: dict[str, Any], **changes: Any) -> dict[str, An
     return tool_or_call | {"function": changed} if "function" in tool_or_call else changed
 
 
-def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
-    return _with_function(call, arguments=_json(_function(call).get("arguments", {})))
+def _arguments(call: dict[str, Any]) -> Any:
+    return _function(call).get("arguments", {})
 
 
 def _wrapped(tool_or_call: dict[str, Any]) -> dict[str, Any]:
