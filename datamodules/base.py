@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any, ClassVar, NamedTuple, Self
@@ -90,6 +91,7 @@ class DataModule(SpecModule):
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.validates_on: DataModule | None = None  # An experiment's common evaluation.
+        self.validation_share = 1.0  # The Trainer lowers it for a pass that only adds a point to the curve.
         self._model = ModelDefaults()
         self._loaded: _LoadedVocabulary | None = None
         self._reported: set[str] = set()
@@ -271,7 +273,7 @@ class DataModule(SpecModule):
         split = self._open("validation")
         if split is None:
             return []
-        by_source = self._scored("validation")
+        by_source = [evenly_spaced(each, len(each) * self.validation_share) for each in self._scored("validation")]
         if not any(split.source_names):
             return self.evaluation_loader("validation", by_source[0])
         return {
@@ -412,3 +414,10 @@ class DataModule(SpecModule):
             if message not in self._reported:
                 self._reported.add(message)
                 rank_zero_info(printable(message))
+
+
+def evenly_spaced(indices: np.ndarray, count: float) -> np.ndarray:
+    """A sample from the whole length, since a file is often sorted by its source or its label."""
+    if count >= len(indices):
+        return indices
+    return indices[np.linspace(0, len(indices), math.ceil(count), endpoint=False, dtype=int)]

@@ -1,4 +1,4 @@
-"""Every use of a name that Lightning keeps private.
+"""Every use of Lightning's loops, and of a name that it keeps private. It is in the lowest package, for all to use.
 
 `tests/lightning_modules/test_lightning_internals.py` fails when a release moves one, or when another file uses one.
 pyproject.toml caps Lightning at the last release that passed it.
@@ -7,7 +7,7 @@ pyproject.toml caps Lightning at the last release that passed it.
 import functools
 import signal
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightning as L
 import torch
@@ -122,11 +122,90 @@ def share_sigterm(trainer: L.Trainer, shares: bool) -> None:
         loop._broadcast_sigterm_tensor = lambda: None
 
 
-def swap_validation_seconds(trainer: Any, seconds: float | None) -> float | None:
-    """Set the time between validations, and give the one from before. None validates by batches."""
-    before = trainer._val_check_time_interval
-    trainer._val_check_time_interval = seconds
+class ValidationTiming(NamedTuple):
+    """Lightning validates in every so many epochs, and within them by the clock if `seconds` is set."""
+
+    epochs: int | None
+    batches: int | float | None
+    seconds: float | None
+
+
+def swap_validation_timing(trainer: Any, timing: ValidationTiming) -> ValidationTiming:
+    """Set when Lightning validates, and give the timing from before."""
+    before = ValidationTiming(
+        trainer.check_val_every_n_epoch, trainer.val_check_batch, trainer._val_check_time_interval
+    )
+    trainer.check_val_every_n_epoch, trainer.val_check_batch, trainer._val_check_time_interval = timing
     return before
+
+
+def validate_now(trainer: L.Trainer) -> None:
+    """One pass, from a hook between two training batches."""
+    trainer.validating = True
+    trainer.fit_loop.epoch_loop.val_loop.run()
+    trainer.training = True
+
+
+def forget_validation_loaders(trainer: L.Trainer) -> None:
+    """The fit's next pass then asks the data module again."""
+    trainer.fit_loop.epoch_loop.val_loop._combined_loader = None
+
+
+def reload_validation(trainer: L.Trainer) -> int:
+    """Ask the data module for the fit's validation loaders, and count their batches. Every rank must call it."""
+    forget_validation_loaders(trainer)
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    trainer.validating = True
+    loop.setup_data()
+    trainer.training = True
+    return int(sum(loop.max_batches))
+
+
+def set_max_steps(trainer: L.Trainer, steps: int) -> None:
+    trainer.fit_loop.epoch_loop.max_steps = steps
+
+
+def batches_before_resuming(trainer: L.Trainer) -> int:
+    """At the start of an epoch: how many of its batches an earlier process trained on."""
+    loop = trainer.fit_loop.epoch_loop
+    return loop.batch_progress.current.completed if loop.restarting else 0
+
+
+def seek(trainer: L.Trainer, epoch: int, step: int, accumulation: int) -> None:
+    """Put the fit loop at a step of an epoch.
+
+    Lightning restores its counters as they were at the moment of saving, in batches. What they mean depends on which
+    hook saved, and on the accumulation of that run. Setting them from the step gives one answer for every checkpoint.
+    """
+    fit: Any = trainer.fit_loop
+    _set_count(fit.epoch_progress.total, epoch)
+    _set_count(fit.epoch_progress.current, epoch)
+    batches = fit.epoch_loop.batch_progress
+    _set_count(batches.total, trainer.global_step * accumulation)
+    _set_count(batches.current, step * accumulation)
+    batches.is_last_batch = False
+    validation = fit.epoch_loop.val_loop.batch_progress
+    _set_count(validation.total, 0)
+    _set_count(validation.current, 0)
+    validation.is_last_batch = False
+    if step:
+        # Lightning resets the count of batches unless `restarting` is set, and its setter ignores True unless an epoch
+        # is unfinished. So one is counted as started while it is set.
+        fit.epoch_progress.current.started += 1
+        fit.restarting = True
+        fit.epoch_progress.current.started -= 1
+    else:
+        fit.on_iteration_done()
+        fit.epoch_loop.restarting = False
+    fit.epoch_loop.val_loop.restarting = False
+    for config in trainer.lr_scheduler_configs:
+        if isinstance(config.scheduler, LambdaLR):
+            # The optimizer's state holds the next step's rate under the old schedule, and the run's length may be new.
+            refresh_learning_rates(config.scheduler)
+
+
+def _set_count(tracker: Any, count: int) -> None:
+    tracker.ready = tracker.started = tracker.processed = tracker.completed = count
 
 
 def timer_seconds(timer: Timer) -> float | None:

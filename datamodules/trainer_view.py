@@ -7,12 +7,12 @@ from typing import Any, Protocol, runtime_checkable
 
 import lightning as L
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
-from torch.optim.lr_scheduler import LambdaLR
 
 from datamodules.batching.loader import Loader, Placement
 from datamodules.batching.packing import Cursor
 from datamodules.batching.run import RunSettings
 from datamodules.errors import MetalmError
+from datamodules.lightning_internals import seek
 from datamodules.pipeline import Pipeline
 
 
@@ -49,6 +49,11 @@ def run_settings(trainer: Any) -> RunSettings:
 
 def token_budget(trainer: L.Trainer) -> float | None:
     return trainer.max_tokens if isinstance(trainer, EndsByTokens) else None
+
+
+def validates_on_sample(trainer: Any) -> bool:
+    """Whether the pass under way scores only a part of the validation data, for a point on the curve."""
+    return getattr(trainer.datamodule, "validation_share", 1.0) < 1
 
 
 def device_count(trainer: L.Trainer | None) -> int:
@@ -143,47 +148,3 @@ class FitProgress:
         self._pipeline = weakref.ref(pipeline)
         self._identity = identity
         return self.loader
-
-
-def seek(trainer: L.Trainer, epoch: int, step: int, accumulation: int) -> None:
-    """Put the fit loop at a step of an epoch.
-
-    Lightning restores its counters as they were at the moment of saving, in batches. What they mean depends on which
-    hook saved, and on the accumulation of that run. Setting them from the step gives one answer for every checkpoint.
-    """
-    fit: Any = trainer.fit_loop
-    _set_count(fit.epoch_progress.total, epoch)
-    _set_count(fit.epoch_progress.current, epoch)
-    batches = fit.epoch_loop.batch_progress
-    _set_count(batches.total, trainer.global_step * accumulation)
-    _set_count(batches.current, step * accumulation)
-    batches.is_last_batch = False
-    validation = fit.epoch_loop.val_loop.batch_progress
-    _set_count(validation.total, 0)
-    _set_count(validation.current, 0)
-    validation.is_last_batch = False
-    if step:
-        # Lightning resets the count of batches unless `restarting` is set, and its setter ignores True unless an epoch
-        # is unfinished. So one is counted as started while it is set.
-        fit.epoch_progress.current.started += 1
-        fit.restarting = True
-        fit.epoch_progress.current.started -= 1
-    else:
-        fit.on_iteration_done()
-        fit.epoch_loop.restarting = False
-    fit.epoch_loop.val_loop.restarting = False
-    for config in trainer.lr_scheduler_configs:
-        if isinstance(config.scheduler, LambdaLR):
-            # The optimizer's state holds the next step's rate under the old schedule, and the run's length may be new.
-            _refresh_rates(config.scheduler)
-
-
-def _refresh_rates(scheduler: LambdaLR) -> None:
-    """Give the optimizer the rates that the schedule now has for the coming step."""
-    groups = scheduler.optimizer.param_groups
-    for group, peak, factor in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
-        group["lr"] = peak * factor(scheduler.last_epoch)
-
-
-def _set_count(tracker: Any, count: int) -> None:
-    tracker.ready = tracker.started = tracker.processed = tracker.completed = count

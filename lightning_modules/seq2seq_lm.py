@@ -74,6 +74,7 @@ class Seq2SeqLM(TaskModule):
     task: ClassVar[str] = "text_to_text"
     auto_class: ClassVar[str] = "AutoModelForSeq2SeqLM"
     generates: ClassVar[bool] = True
+    evaluates_loss_only = False  # The Trainer sets it for a pass in which generating would cost too much.
 
     def __init__(
         self,
@@ -242,10 +243,14 @@ class Seq2SeqLM(TaskModule):
         metric.update(losses.each.sum(), losses.total, (batch.labels != IGNORE).sum())
         return losses.total
 
+    @property
+    def generates_to_evaluate(self) -> bool:
+        is_pretraining = self.description is not None and self.description.objective == "span_corruption"
+        return self.hparams["generate"] and not is_pretraining
+
     def _evaluate(self, batch: Seq2SeqBatch, metric: Any) -> None:
         super()._evaluate(batch, metric)
-        is_pretraining = self.description is not None and self.description.objective == "span_corruption"
-        if self.hparams["generate"] and not is_pretraining:
+        if self.generates_to_evaluate and not self.evaluates_loss_only:
             outputs = self(batch, generate=True)
             metric.add_texts(self._spaced(outputs), self._spaced(batch.references))
 

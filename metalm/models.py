@@ -16,22 +16,6 @@ from lightning_modules.models.opening import read_description
 from lightning_modules.saving.archive import is_sharded
 from lightning_modules.saving.checkpoint import own_part, read_index
 
-MODULES = {
-    "causal_lm": "CausalLM",
-    "masked_lm": "MaskedLM",
-    "text_to_text": "Seq2SeqLM",
-    "classification": "SequenceClassifier",
-}
-# By a description's objective, or else its task.
-DATA_MODULES = {
-    "causal_lm": "MetadataDataModule",
-    "chat": "ChatDataModule",
-    "masked_lm": "MaskedLMDataModule",
-    "span_corruption": "SpanCorruptionDataModule",
-    "text_to_text": "TextToTextDataModule",
-    "classification": "ClassificationDataModule",
-}
-
 
 def module_class(task: str) -> type[TaskModule]:
     """Looked up among the public names, so that a new task needs only to be exported."""

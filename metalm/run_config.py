@@ -25,7 +25,7 @@ from lightning_modules.base import TaskModule
 from lightning_modules.models.opening import read_description
 from lightning_modules.saving.checkpoint import own_part, read_index
 from lightning_modules.settings import OPTIMIZER_DEFAULTS
-from metalm.models import DATA_MODULES, MODULES
+from metalm.models import data_module_class, module_class
 from metalm.recipes import find_config
 from metalm.trainer import Trainer
 
@@ -98,11 +98,6 @@ class RunConfig(UnseededCLI):
             given = self.config.pop(name, None)
             if given is not None:
                 self.config.model.init_args[name] = given
-        model = self.config.model.init_args
-        if isinstance(model.get("optimizer"), str):  # A saved config, and a study's arms, need the values in use.
-            for name, default in OPTIMIZER_DEFAULTS.items():
-                if name in model and model[name] is None:
-                    model[name] = default
         for name in ("mixture", "where"):
             given = self.config.data.init_args.get(name)
             if given is not None:
@@ -139,8 +134,14 @@ class RunConfig(UnseededCLI):
         return self.parser.parse_args(words, defaults=False).data.as_dict().get("init_args", {})
 
     def dump(self) -> str:
-        """The config as YAML, without secrets."""
-        text = self.parser.dump(self.config)
+        """The config as YAML, with the values that our optimizers use, and without secrets."""
+        config = self.config.clone()
+        model = config.model.init_args
+        if isinstance(model.get("optimizer"), str):
+            for name, default in OPTIMIZER_DEFAULTS.items():
+                if name in model and model[name] is None:
+                    model[name] = default
+        text = self.parser.dump(config)
         settings = yaml.safe_load(text)
         written = without_secrets(settings)
         return text if written == settings else yaml.safe_dump(written, sort_keys=False, allow_unicode=True)
@@ -189,8 +190,8 @@ def task_flags(arguments: Sequence[str]) -> list[str]:
 def class_flags(stored: Mapping[str, Any] | None) -> list[str]:
     if stored is None:
         return []
-    data_module = DATA_MODULES[stored.get("objective") or stored["task"]]
-    return [f"--model=metalm.{MODULES[stored['task']]}", f"--data=metalm.{data_module}"]
+    data_module = data_module_class(stored["task"], stored.get("objective"))
+    return [f"--model=metalm.{module_class(stored['task']).__name__}", f"--data=metalm.{data_module.__name__}"]
 
 
 def build_data(config: RunConfig, arguments: Sequence[str]) -> Any:

@@ -1,6 +1,7 @@
 """Lightning's Trainer, with our device selection and defaults."""
 
 import logging
+import re
 import signal
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -8,12 +9,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
-import fsspec
 import lightning as L
 import torch
-from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import Strategy
@@ -23,22 +22,45 @@ from callbacks.checkpointing.checkpoints import Checkpoints
 from callbacks.checkpointing.stopping import StopPredicting, leave
 from callbacks.checkpointing.writers import use_atomic_io
 from callbacks.progress import Progress, ProgressLines, RunRecord, can_redraw
-from callbacks.schedule import FinalValidation, TokenBudget
+from callbacks.samples import DefaultSamples
+from callbacks.schedule import TokenBudget, ValidationSchedule
 from callbacks.throughput import Throughput
 from callbacks.xla_report import XLAReport
 from datamodules.base import DataModule
 from datamodules.errors import MetalmError, made_safe, require_at_least
-from datamodules.files import explaining_disks, resolve_url
+from datamodules.files import explaining_disks, make_folder, resolve_url
 from datamodules.lightning_internals import HookedTrainer, attached_trainer, start_method
 from lightning_modules.base import TaskModule
 from lightning_modules.devices import strategy_traits, uses_whole_mesh
 from metalm.accelerators.launchers import launched_nodes
 from metalm.accelerators.selection import device_arguments
-from metalm.endings import ending_with_the_first_rank, explaining_deaths, interruptible
-from metalm.runs.logs import BucketLogger, RunLogger, Uploading
+from metalm.endings import ending_with_the_first_rank, exiting_at_signals, explaining_deaths, interruptible, requeuing
+from metalm.runs.logs import BucketLogger, Uploading, default_logger, is_bucket
 from metalm.runs.resuming import RunKeeper, saves_checkpoints
 
 _PLACEMENT = ("accelerator", "devices", "strategy", "precision", "num_nodes")
+# These are on by default here, and Lightning refuses `barebones` beside them.
+_BAREBONES = {"enable_checkpointing": False, "enable_progress_bar": False, "log_every_n_steps": 0}
+_HARMLESS_WARNINGS = (
+    # The last step of a run is always logged.
+    r"The number of training batches \(\d+\) is smaller than the logging interval",
+    # A run without validation data.
+    r"Total length of `list` across ranks is zero",
+    # Lightning's own use of torch's pytree.
+    r".*isinstance\(treespec, LeafSpec\)",
+)
+# Lightning's advertisements, its echoes of the user's settings, and what a run's first lines say more plainly.
+_NOTICES = re.compile(
+    r"Tip:|[GT]PU available: |You are using a CUDA device|LOCAL_RANK: |Automatic Mixed Precision|was configured so"
+    r"|Initializing distributed|All distributed processes registered|`Trainer.fit` stopped: `max_"
+    r"|(Restoring states|Restored all states|Loaded model weights) from the checkpoint"
+)
+_LIGHTNING_LOGGERS = (
+    "lightning.pytorch.utilities.rank_zero",
+    "lightning.pytorch.accelerators.cuda",
+    "lightning.fabric.utilities.rank_zero",
+    "lightning.fabric.utilities.distributed",
+)
 
 
 class Trainer(HookedTrainer):
@@ -66,8 +88,9 @@ class Trainer(HookedTrainer):
         logger: TensorBoard, in the run's folder, unless you give your own or false.
         callbacks: Added to ours. One of the same class as ours replaces it.
         log_every_n_steps: How often figures are read from the device and logged.
-        check_val_every_n_epoch: Validate in every so many epochs. The default is each one; a whole number in
-            `val_check_interval` then counts batches across epochs, which differ in length.
+        check_val_every_n_epoch: Validate in every so many epochs. Without it or `val_check_interval`, a run with a
+            logger validates before its first step and about ten more times, in about a tenth of its work.
+        val_check_interval: As Lightning's. Alone, a whole number counts batches across epochs, which differ in length.
         num_sanity_val_steps: Validation batches to run before training.
         enable_checkpointing: Whether to save checkpoints. `metalm.Checkpoints` in `callbacks` says when.
         enable_progress_bar: Whether to show progress.
@@ -122,7 +145,7 @@ class Trainer(HookedTrainer):
         model_registry: str | None = None,
     ) -> None:
         options = {name: value for name, value in locals().items() if name not in ("self", "__class__", "run_name")}
-        quieten()
+        _quieten()
         if max_tokens is not None:
             require_at_least("trainer.max_tokens", max_tokens, 1)
         self.max_tokens = max_tokens
@@ -138,7 +161,11 @@ class Trainer(HookedTrainer):
         for name in (*_PLACEMENT, "plugins"):
             del options[name]
         options |= device_arguments(accelerator, devices, strategy, precision, num_nodes, plugins)
-        super().__init__(**with_our_defaults(options, self._keeper.name))
+        super().__init__(**_with_our_defaults(options, self._keeper.name))
+        # The schedule must see a stop that any callback asks for, Lightning's `Timer` too, and precede those that save.
+        schedule = ValidationSchedule(val_check_interval is None and check_val_every_n_epoch is None)
+        self.callbacks: list[L.Callback] = [*self.callbacks, schedule]
+        self.callbacks.sort(key=lambda callback: isinstance(callback, Checkpoint))
         use_atomic_io(self)
 
     @property
@@ -150,8 +177,7 @@ class Trainer(HookedTrainer):
             return super().log_dir
         if self._unnamed_folder is None and self.is_global_zero:
             self._unnamed_folder = TensorBoardLogger(self.default_root_dir, name="").log_dir
-            filesystem, path = fsspec.core.url_to_fs(self._unnamed_folder)
-            filesystem.makedirs(path, exist_ok=True)
+            make_folder(self._unnamed_folder)
         return self.strategy.broadcast(self._unnamed_folder)
 
     def fit(
@@ -164,7 +190,9 @@ class Trainer(HookedTrainer):
         weights_only: bool | None = None,
     ) -> None:
         """As Lightning's, but a named or interrupted run carries on, and Ctrl-C raises KeyboardInterrupt."""
+        can_carry_on = self._keeper.name is not None and saves_checkpoints(self)
         with (
+            requeuing(can_carry_on) if self.may_requeue else exiting_at_signals(),
             explaining_disks(self.default_root_dir, " Earlier checkpoints are intact."),
             self._keeper.holding_the_name(self),
         ):
@@ -240,22 +268,14 @@ def scoring_trainer(module: TaskModule, **options: Any) -> Trainer:
     return Trainer(**placement, logger=False, enable_checkpointing=False, **options)
 
 
-# What we add to Lightning's arguments: a logger, callbacks and a length.
-
-# These are on by default here, and Lightning refuses `barebones` beside them.
-_BAREBONES = {"enable_checkpointing": False, "enable_progress_bar": False, "log_every_n_steps": 0}
-
-
-def with_our_defaults(given: Mapping[str, Any], run_name: str | None) -> dict[str, Any]:
-    """The arguments for `lightning.Trainer`."""
-    options = dict(given)
+def _with_our_defaults(arguments: Mapping[str, Any], run_name: str | None) -> dict[str, Any]:
+    """The arguments for `lightning.Trainer`, with our logger, callbacks and length."""
+    options = dict(arguments)
     if options["barebones"]:
         options |= _BAREBONES
     elif options["logger"] is None or options["logger"] is True:
-        root = options["default_root_dir"]
-        kind = BucketLogger if _is_bucket(root) else RunLogger
-        options["logger"] = kind(root, name="", version=run_name, default_hp_metric=False)
-    elif type(options["logger"]) is TensorBoardLogger and _is_bucket(options["logger"].save_dir):
+        options["logger"] = default_logger(options["default_root_dir"], run_name)
+    elif type(options["logger"]) is TensorBoardLogger and is_bucket(options["logger"].save_dir):
         raise MetalmError("A TensorBoardLogger loses points in a bucket. Leave trainer.logger out, and ours is used.")
     if options["check_val_every_n_epoch"] is None and not isinstance(options["val_check_interval"], int):
         options["check_val_every_n_epoch"] = 1
@@ -266,49 +286,31 @@ def with_our_defaults(given: Mapping[str, Any], run_name: str | None) -> dict[st
     return options
 
 
-def _is_bucket(root: Any) -> bool:
-    return not isinstance(resolve_url(str(root))[0], LocalFileSystem)
-
-
 def _callbacks(options: Mapping[str, Any]) -> list[L.Callback]:
     """The user's, and those of ours that they do not replace."""
-    given = options["callbacks"]
-    given = [given] if isinstance(given, L.Callback) else list(given or ())
-    ours: list[L.Callback] = [Throughput(), RunRecord(), FinalValidation(), StopPredicting()]
+    users = [options["callbacks"]] if isinstance(options["callbacks"], L.Callback) else list(options["callbacks"] or ())
+    # The samples are taken before `Throughput` restarts its clock after a validation.
+    ours: list[L.Callback] = [DefaultSamples(), Throughput(), RunRecord(), StopPredicting()]
     if getattr(options["accelerator"], "device_type", None) == "xla":
         ours.append(XLAReport())
     if isinstance(options["logger"], BucketLogger):
         ours.append(Uploading())
     if options["enable_checkpointing"]:
         ours.append(Checkpoints())
-    if options["enable_progress_bar"] and not any(isinstance(callback, ProgressBar) for callback in given):
+    if options["enable_progress_bar"] and not any(isinstance(callback, ProgressBar) for callback in users):
         ours.append(Progress() if can_redraw() else ProgressLines())
-    kept = [own for own in ours if not any(isinstance(callback, type(own)) for callback in given)]
-    # TokenBudget comes first, since the others must know a run's last step when the run begins.
-    return [TokenBudget(), *given, *kept]
+    kept = [default for default in ours if not any(isinstance(callback, type(default)) for callback in users)]
+    # TokenBudget comes first, since the others must know a run's last step when that step begins.
+    return [TokenBudget(), *users, *kept]
 
 
-# Silence what our dependencies say about a healthy run. Each entry says why it does not apply.
-
-_HARMLESS = (
-    # The last step of a run is always logged.
-    r"The number of training batches \(\d+\) is smaller than the logging interval",
-    # A run without validation data.
-    r"Total length of `list` across ranks is zero",
-    # Lightning's own use of torch's pytree.
-    r".*isinstance\(treespec, LeafSpec\)",
-)
-# Advertisements, devices that were not asked for, and a line that lands in the middle of the progress bar.
-_NOISE = ("Tip:", "available: False", "`Trainer.fit` stopped: `max_")
-
-
-def _is_not_noise(record: logging.LogRecord) -> bool:
-    return not any(text in record.getMessage() for text in _NOISE)
-
-
-def quieten() -> None:
-    for message in _HARMLESS:
+def _quieten() -> None:
+    for message in _HARMLESS_WARNINGS:
         warnings.filterwarnings("ignore", message)
-    notices = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    notices.addFilter(_is_not_noise)
-    notices.addFilter(made_safe)  # Lightning names a checkpoint by its whole URL.
+    for name in _LIGHTNING_LOGGERS:
+        logging.getLogger(name).addFilter(_is_not_a_notice)
+        logging.getLogger(name).addFilter(made_safe)  # Lightning names a file by its whole URL.
+
+
+def _is_not_a_notice(record: logging.LogRecord) -> bool:
+    return not _NOTICES.search(record.getMessage())

@@ -15,8 +15,9 @@ from callbacks.checkpointing.run_state import RunState, stopped_for_good
 from callbacks.checkpointing.stopping import Stop, leave
 from callbacks.checkpointing.writers import AtomicCheckpointIO, ShardWriter, use_atomic_io
 from datamodules.errors import MetalmError, require_at_least, require_choice, suggestion
-from datamodules.lightning_internals import may_stop_early, share_sigterm, validates_after_this_batch
+from datamodules.lightning_internals import may_stop_early, share_sigterm, validate_now, validates_after_this_batch
 from datamodules.redaction import without_secrets
+from datamodules.trainer_view import validates_on_sample
 from lightning_modules.devices import strategy_traits
 from lightning_modules.metrics import ends_step
 
@@ -123,7 +124,7 @@ class Checkpoints(Checkpoint):
         self._held_stop = False
         self._ends_epoch = False
         self._out_of_steps = False
-        self._between_steps = True
+        self._between_steps = trainer.global_step > 0  # A validation before the first step leaves nothing to save.
         self._stop = Stop(announce=trainer.local_rank == 0)
         self._training = True
         share_sigterm(trainer, False)
@@ -132,9 +133,7 @@ class Checkpoints(Checkpoint):
         self._ends_epoch = False
         if self._training and self._state.owes_validation and trainer.enable_validation:
             # The last process was stopped in the middle of this pass.
-            trainer.validating = True
-            trainer.fit_loop.epoch_loop.val_loop.run()
-            trainer.training = True
+            validate_now(trainer)
 
     def on_train_batch_start(
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
@@ -164,7 +163,7 @@ class Checkpoints(Checkpoint):
     def on_validation_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any, **__: Any) -> None:
         # WeightAveraging swaps the weights with their average for the pass, and a save now would mix the two up.
         averages = any(isinstance(callback, WeightAveraging) for callback in trainer.callbacks)  # type: ignore[attr-defined]
-        if not self._training or averages or not self._may_save(trainer):
+        if not self._training or averages or validates_on_sample(trainer) or not self._may_save(trainer):
             return
         self._stop.agree(trainer)
         if self._stop.number:
@@ -222,7 +221,7 @@ class Checkpoints(Checkpoint):
             self._save(trainer)
 
     def _note_score(self, trainer: L.Trainer) -> None:
-        if self.monitor is None:
+        if self.monitor is None or not trainer.global_step or validates_on_sample(trainer):
             return
         metrics = trainer.callback_metrics
         if self.monitor not in metrics:

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import datetime
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -15,12 +14,13 @@ from rich.text import Text
 
 from datamodules.errors import MetalmError, printable
 from datamodules.store.cache import Entry, cache_folder, list_entries, remove_unused
+from metalm.endings import requeuing
 
 
 def prepare(arguments: Sequence[str]) -> None:
     from datamodules.spec import SPLITS
     from datamodules.split import prepare_part
-    from datamodules.store.executors import dask_executor
+    from datamodules.store.executors import dask_executor, parse_part
     from metalm.run_config import RunConfig, add_checkpoint_option
 
     def options(parser: Any) -> None:
@@ -29,12 +29,12 @@ def prepare(arguments: Sequence[str]) -> None:
         parser.add_argument("--part", type=str | None, help="I/N: build only the share of job I in an array of N.")
 
     config = RunConfig("prepare", arguments, options)
-    part = None if config.config.part is None else _part(config.config.part)
+    part = None if config.config.part is None else parse_part(config.config.part)
     scheduler = config.config.scheduler
     data = config.build("data")
     if all(source is None for source in data.sources.values()):
         raise MetalmError("There is no data. Set data.train.")
-    with dask_executor(scheduler) if scheduler else contextlib.nullcontext() as executor:
+    with requeuing(is_a_rank=False), dask_executor(scheduler) if scheduler else contextlib.nullcontext() as executor:
         pipeline = data.new_pipeline(executor, part)
         if part is not None:
             prepare_part(pipeline.spec, pipeline.vocabulary, pipeline.builder, *part)
@@ -47,16 +47,6 @@ def prepare(arguments: Sequence[str]) -> None:
                         _say(f"  {note}")
     builder = pipeline.builder
     _say(f"Tokenised {len(builder.tokenised):,} of {len(builder.shards):,} shards. They are in {builder.cache}")
-
-
-def _part(text: str) -> tuple[int, int]:
-    """A job's index and the number of jobs. Schedulers count from 0 or from 1, so part 0 and part N are the same."""
-    found = re.fullmatch(r"(\d+)/(\d+)", text)
-    if found:
-        job, jobs = map(int, found.groups())
-        if jobs > 0 and job <= jobs:
-            return job % jobs, jobs
-    raise MetalmError(f"--part is {text!r}. Give this job's number and the number of jobs, as in 3/16.")
 
 
 def cache(arguments: Sequence[str]) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import fsspec
 import lightning as L
+from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.core.saving import save_hparams_to_yaml
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
@@ -23,6 +24,15 @@ from lightning_modules.saving.checkpoint import read_index
 
 _COMPARED = ("train/loss", "val/loss")
 _UPLOAD_SECONDS = 120
+
+
+def is_bucket(url: str | Path) -> bool:
+    return not isinstance(resolve_url(str(url))[0], LocalFileSystem)
+
+
+def default_logger(root: str | Path, run_name: str | None) -> TensorBoardLogger:
+    logger_class = BucketLogger if is_bucket(root) else RunLogger
+    return logger_class(str(root), name="", version=run_name, default_hp_metric=False)
 
 
 class RunLogger(TensorBoardLogger):
@@ -39,11 +49,11 @@ class RunLogger(TensorBoardLogger):
         for summary in hparams(_columns(values), dict.fromkeys(_COMPARED, 0)):
             self.experiment._get_file_writer().add_summary(summary)  # `file_writer` is None after a run.
         # Lightning does not overwrite an existing hparams.yaml, and `Tuner` leaves an empty one.
-        save_hparams_to_yaml(f"{self.log_dir}/{self.NAME_HPARAMS_FILE}", values)
+        save_hparams_to_yaml(f"{self.experiment.log_dir}/{self.NAME_HPARAMS_FILE}", values)
 
 
 class BucketLogger(RunLogger):
-    """Writes events to a local file, and copies that whole. TensorBoard would append each one, which buckets cannot."""
+    """Writes to a local folder, and copies its files whole. TensorBoard would append events, which buckets cannot."""
 
     def __init__(self, save_dir: str, **options: Any) -> None:
         super().__init__(save_dir, **options)
@@ -56,18 +66,16 @@ class BucketLogger(RunLogger):
         return str(self._staging) if self._opening else super().log_dir
 
     @property
+    def root_dir(self) -> str:
+        return "" if self._opening else super().root_dir  # Lightning would ask the bucket's client to make it.
+
+    @property
     def experiment(self) -> Any:
         self._opening = True
         try:
             return super().experiment
         finally:
             self._opening = False
-
-    @rank_zero_only
-    def log_hyperparams(self, params: Any, metrics: dict[str, Any] | None = None, step: int | None = None) -> None:
-        filesystem, path = resolve_url(self.log_dir)
-        filesystem.makedirs(path, exist_ok=True)
-        super().log_hyperparams(params, metrics, step)
 
     @rank_zero_only
     def save(self) -> None:

@@ -29,6 +29,8 @@ def documents(**settings):
 
 def trainer(*callbacks, **settings):
     defaults = {"run_name": "run", "max_steps": STEPS, "accumulate_grad_batches": 2, "log_every_n_steps": 1}
+    if "val_check_interval" not in settings:
+        defaults["check_val_every_n_epoch"] = 1  # These tests stop runs around the validation that ends an epoch.
     quiet = {"accelerator": "cpu", "enable_progress_bar": False}
     return metalm.Trainer(callbacks=list(callbacks), **quiet | defaults | settings)
 

@@ -53,6 +53,7 @@ OWNERS = {
     "_batches_that_stepped": lambda: trainer(L.Trainer).fit_loop.epoch_loop,
     "_should_check_val_fx": lambda: trainer(L.Trainer).fit_loop.epoch_loop,
     "_broadcast_sigterm_tensor": lambda: trainer(L.Trainer).fit_loop.epoch_loop,
+    "_combined_loader": lambda: trainer(L.Trainer).fit_loop.epoch_loop.val_loop,
     "_duration": Timer,
     "_experiment": lambda: CSVLogger("."),
     "_kwargs": lambda: TensorBoardLogger("."),

@@ -159,7 +159,7 @@ def test_overfitting_repeats_its_batches():
 def test_a_short_run_plans_only_the_epochs_that_it_needs(monkeypatch):
     plans, real = [], packing.plan_epoch
     monkeypatch.setattr(packing, "plan_epoch", lambda *arguments: plans.append(1) or real(*arguments))
-    fit(max_steps=2, max_epochs=100, limit_val_batches=0)
+    fit(max_steps=2, max_epochs=100, limit_val_batches=0, logger=False)
     assert len(plans) == 1
 
 
