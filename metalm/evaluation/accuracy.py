@@ -74,11 +74,7 @@ def evaluate(
     settings = {
         "kind": "evaluation",
         "model": shareable(model) if isinstance(model, str | Path) else None,
-        "setup": {
-            "model": model_text(scorer.module, model),
-            "tasks": "; ".join(origins),
-            "versions": versions(),
-        },
+        "setup": {"model": model_text(scorer.module, model), "tasks": "; ".join(origins), "versions": versions()},
         "shots": shots,
         "seed": seed,
         "seq_len": scorer.seq_len,

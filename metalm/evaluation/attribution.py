@@ -1,6 +1,5 @@
 """`attribute`: rank the values of a key by how likely each makes a text."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -81,9 +80,7 @@ def attribute(
     with kept_on_device(scorer.module):
         nats = _nats(scorer, texts, [{key: value} for value in values.values()], keep_other_keys)
     ids = pd.Index([text.id for text in texts], name="id")
-    if ids.dtype == object:
-        ids = ids.map(str)
-    losses = pd.DataFrame(nats, index=ids, columns=list(values))
+    losses = pd.DataFrame(nats, index=ids.map(str) if ids.dtype == object else ids, columns=list(values))
     setup = {"model": model_text(scorer.module, model), "versions": versions()}
     return Attribution(key, losses, truths, np.array([len(text.tokens) for text in texts]), setup)
 
@@ -183,9 +180,22 @@ class Attribution(Report):
                 "likeliest": dict(zip(names, np.bincount(likeliest[rows], minlength=len(names)).tolist(), strict=True)),
                 "loss_minus_true": dict(zip(names, excess.tolist(), strict=True)),
             }
-        figures = {"texts": len(nats), "judged": int(judged.sum())} | _accuracy(ranks[judged], true[judged])
-        data = {"kind": "attribution", "key": key, "candidates": names, **figures, "by_true_value": by_truth}
-        super().__init__(data | _sentences(data) | {"setup": setup})
+        data: dict[str, Any]
+        data = {"kind": "attribution", "key": key, "candidates": names, "texts": len(nats), "judged": int(judged.sum())}
+        data |= dict.fromkeys(["accuracy", "accuracy_interval", "mean_rank", "commonest_share"])
+        if judged.any():
+            is_right = ranks[judged] == 1
+            low, high = share_interval(int(is_right.sum()), len(is_right))
+            commonest = np.bincount(true[judged]).max() / len(is_right)
+            data |= {"accuracy": is_right.mean(), "accuracy_interval": [low, high], "commonest_share": commonest}
+            data["mean_rank"] = ranks[judged].mean()
+            data["answer"] = (
+                f"The true {key} is the likeliest of {len(names)} for {is_right.mean():.1%} of {len(is_right):,} texts "
+                f"(95%: {low:.1%} to {high:.1%}). Always naming the commonest would be right for {commonest:.1%}."
+            )
+        left_out = "texts count for no accuracy: they are empty, or their true value is missing or no candidate."
+        conclusions = [] if judged.all() else [f"{(~judged).sum():,} {left_out}"]
+        super().__init__(data | {"by_true_value": by_truth, "conclusions": conclusions, "setup": setup})
 
     def _tables(self) -> list[Table]:
         names = self.data["candidates"]
@@ -206,7 +216,7 @@ class Attribution(Report):
             ("Texts for which each value is the likeliest", "likeliest", ","),
         ]
         for title, field, style in matrices:
-            rows = [[name, *(Number(row[field][given], style) for given in names)] for name, row in by_truth.items()]
+            rows = [[name, *(Number(row[field][value], style) for value in names)] for name, row in by_truth.items()]
             tables.append(Table(title, ["true value", *names], rows, field))
         return tables
 
@@ -235,31 +245,3 @@ class Attribution(Report):
     def _scalars(self) -> Iterator[tuple[str, float, int]]:
         if self.data["judged"]:
             yield f"attribute/accuracy/{self.data['key']}", self.data["accuracy"], 0
-
-
-def _accuracy(ranks: np.ndarray, true: np.ndarray) -> dict[str, Any]:
-    if not len(ranks):
-        return dict.fromkeys(["accuracy", "accuracy_interval", "mean_rank", "commonest_share"])
-    return {
-        "accuracy": float((ranks == 1).mean()),
-        "accuracy_interval": share_interval(int((ranks == 1).sum()), len(ranks)),
-        "mean_rank": float(ranks.mean()),
-        "commonest_share": max(Counter(true.tolist()).values()) / len(true),
-    }
-
-
-def _sentences(data: dict[str, Any]) -> dict[str, Any]:
-    sentences: dict[str, Any] = {"conclusions": []}
-    if data["judged"]:
-        low, high = data["accuracy_interval"]
-        sentences["answer"] = (
-            f"The true {data['key']} is the likeliest of {len(data['candidates'])} for {data['accuracy']:.1%} of "
-            f"{data['judged']:,} texts (95%: {low:.1%} to {high:.1%}). "
-            f"Always naming the commonest would be right for {data['commonest_share']:.1%}."
-        )
-    if data["judged"] < data["texts"]:
-        sentences["conclusions"].append(
-            f"{data['texts'] - data['judged']:,} texts count for no accuracy: "
-            "they are empty, or their true value is missing or no candidate."
-        )
-    return sentences

@@ -69,10 +69,8 @@ class Scores:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Scores":
-        stored = json.loads(str(arrays["passages"]))
-        passages = {}
-        for chunk, losses in stored.items():
-            passages[int(chunk)] = {int(position): loss for position, loss in losses.items()}
+        # Chunks and positions are numbers, and JSON has written them as text.
+        passages = json.loads(str(arrays["passages"]), object_hook=lambda keyed: {int(n): keyed[n] for n in keyed})
         return cls(arrays["documents"], arrays["losses"], arrays["tokens"], arrays["text_bytes"], passages)
 
     def to_arrays(self) -> dict[str, Any]:

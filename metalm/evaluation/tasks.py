@@ -29,7 +29,7 @@ class Question(NamedTuple):
 
     choices: list[Choice]
     gold: int
-    heading: str = ""  # It comes before the shots.
+    subject: str = ""  # MMLU names it before the shots.
 
 
 class _NoAnswer(RecordError):
@@ -64,8 +64,8 @@ def _several_contexts(item: Fields) -> Question:
 # The published suites have lm-evaluation-harness's prompts to the letter, so that the figures compare with its own.
 
 
-def _asked(context: str, answers: Sequence[Any], gold: int, heading: str = "") -> Question:
-    return Question([Choice(context, f" {_text(answer)}") for answer in answers], gold, heading)
+def _asked(context: str, answers: Sequence[Any], gold: int, subject: str = "") -> Question:
+    return Question([Choice(context, f" {_text(answer)}") for answer in answers], gold, subject)
 
 
 def _hellaswag(item: Fields) -> Question:
@@ -100,9 +100,7 @@ def _mmlu(item: Fields) -> Question:
     answers = _listed(item, "choices")
     is_letter = item["answer"] in ("A", "B", "C", "D")
     gold = _position(item, "answer", "ABCD"[: len(answers)]) if is_letter else _index(item, "answer", len(answers))
-    subject = _text(item.get("subject") or "").replace("_", " ")
-    heading = f"The following are questions (with answers) about {subject}.\n\n" if subject else ""
-    return _asked(_question(_text(item["question"]).strip()), answers, gold, heading)
+    return _asked(_question(_text(item["question"]).strip()), answers, gold, _text(item.get("subject") or ""))
 
 
 def _siqa(item: Fields) -> Question:
@@ -214,8 +212,9 @@ class Item:
     shots: str = ""
 
     def prompts(self) -> list[Choice]:
-        """The choices as the model sees them, after the heading and the shots."""
-        before = self.question.heading + self.shots
+        """The choices as the model sees them, after any heading and the shots."""
+        subject = self.question.subject.replace("_", " ")
+        before = (subject and f"The following are questions (with answers) about {subject}.\n\n") + self.shots
         return [Choice(before + context, continuation) for context, continuation in self.question.choices]
 
 
@@ -287,14 +286,14 @@ def _item(record: Record, number: int) -> Item:
         raise _unknown_layout(fields)
     if not all(choice.continuation.strip() for choice in question.choices):
         raise RecordError("one of its choices is empty.")
-    group = next((fields[name] for name in ("group", "UID", "subject") if fields.get(name) is not None), "")
+    group = next((fields[name] for name in ("group", "UID") if fields.get(name) is not None), question.subject)
     return Item(record_id(fields, number), as_text(group), question, record)
 
 
 def _with_shots(
     name: str, items: list[Item], examples: list[Item], shots: int, wording: Callable[[Item], Set[Hashable]]
 ) -> list[Item]:
-    """Give each item the first examples that share no wording with it, preferring those under its own heading.
+    """Give each item the first examples that share no wording with it, preferring those of its own subject.
 
     Most items thus get the same shots, which are then computed once.
     """
@@ -304,13 +303,13 @@ def _with_shots(
     for example in examples:
         distinct.setdefault(_key(example), example)
     pools = {
-        heading: sorted(distinct.values(), key=lambda example: example.question.heading != heading)
-        for heading in {item.question.heading for item in items}
+        subject: sorted(distinct.values(), key=lambda example: example.question.subject != subject)
+        for subject in {item.question.subject for item in items}
     }
     with_shots = []
     for item in items:
         asked = wording(item)
-        others = (example.question for example in pools[item.question.heading] if asked.isdisjoint(wording(example)))
+        others = (example.question for example in pools[item.question.subject] if asked.isdisjoint(wording(example)))
         solved = ["".join(other.choices[other.gold]) + "\n\n" for other in itertools.islice(others, shots)]
         if len(solved) < shots:
             raise MetalmError(
