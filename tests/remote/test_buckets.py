@@ -9,6 +9,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import metalm
+from datamodules.files import atomic_open, write_file
 from datamodules.store.cache import local_folder
 from metalm.cli.main import main
 from tests import tiny
@@ -131,3 +132,34 @@ def test_an_experiment_in_s3_is_found_again(s3, gpt2, tmp_path):
     s3.requests.clear()
     assert metalm.experiment(config, settings).data["conclusions"] == first.data["conclusions"]
     assert not [path for method, path in s3.requests if method == "PUT" and "/seed-" in path]
+
+
+@pytest.mark.parametrize("prefix", ["team/runs/", "team/runs/run/"])
+def test_a_run_needs_credentials_for_its_own_prefix_alone_and_copies_nothing(s3, prefix):
+    s3.prefix = prefix
+    s3.requests.clear()
+    settings = {"default_root_dir": "s3://bucket/team/runs", "max_steps": 4}
+    with pytest.raises(runs.Crash):
+        runs.fit(metalm.Checkpoints(2), runs.At(4, runs.crash), **settings)
+    resumed = runs.fit(metalm.Export(), seed=1, **settings)
+    runs.assert_same_weights(resumed, runs.fit(max_steps=4))
+    assert s3.files.exists("bucket/team/runs/run/export/model.safetensors")
+    assert ("PUT", "/bucket?") not in s3.requests and s3.copies == 0
+
+
+def test_an_experiment_needs_credentials_for_its_own_prefix_alone(s3, gpt2, tmp_path):
+    s3.prefix = "team/runs/"
+    s3.requests.clear()
+    settings = {"trainer.default_root_dir": "s3://bucket/team/runs", "trainer.max_steps": 2}
+    metalm.experiment(corpora.documents_file(tmp_path, gpt2), settings)
+    assert s3.files.exists("bucket/team/runs/experiment/report.html")
+    assert ("PUT", "/bucket?") not in s3.requests and s3.copies == 0
+
+
+def test_a_failed_upload_leaves_the_earlier_file(s3):
+    write_file("s3://bucket/tides", b"high water")
+    with pytest.raises(KeyboardInterrupt), atomic_open("s3://bucket/tides") as file:
+        file.write(b"low")
+        raise KeyboardInterrupt
+    assert s3.files.cat("bucket/tides") == b"high water"
+    assert not s3.files.list_multipart_uploads("bucket")
