@@ -33,7 +33,7 @@ nav:
   - index.md
   - tutorial.md
   - Data: [data.md, files.md, mixtures.md, preparation.md, annotate.md]
-  - Studies: [experiments.md, evaluation.md]
+  - Studies: [experiments.md, reports.md, evaluation.md]
   - Training: [configuration.md, chat.md, tasks.md, models.md, lightning.md, checkpoints.md]
   - Hardware: [devices.md, clusters.md, tpu.md, performance.md]
   - Reference: [reference.md, bsmetadata.md, architecture.md]

@@ -25,7 +25,10 @@ _MAX_GROUPS = 40
 _MOST_NUMBERS = 12  # A field with more different numbers is cut into buckets.
 _LONGEST_NAME = 40
 _DERIVED = {"year": "timestamp", "month": "timestamp", "domain": "url"}
-_RESERVED_COLUMNS = (SET, "record", "id", "split", "arm", "seed", "condition", "scored_under", "nll", "tokens", "bytes")
+_RESERVED_COLUMNS = (
+    *(SET, "record", "id", "split", "setting", "arm", "seed"),
+    *("condition", "scored_under", "nll", "tokens", "bytes"),
+)
 
 
 def document_frame(split: Split, config: MetadataConfig, by: Sequence[str], id_field: str | None) -> pd.DataFrame:

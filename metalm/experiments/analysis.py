@@ -11,7 +11,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy.interpolate import PchipInterpolator
 
+from datamodules.errors import MetalmError
 from metalm.evaluation.breakdowns import SET, bands_of, groups_of, summed_by_document
+from metalm.evaluation.losses import POSITION_BANDS
 from metalm.experiments.results import Curve, Results, RunResult, SettingResult
 from metalm.reports.statistics import (
     MOST_SEEDS,
@@ -28,6 +30,7 @@ from metalm.reports.statistics import (
 
 Verdict = Literal["baseline", "better", "worse", "equivalent", "inconclusive", "diverged"]
 _NATS_PER_BIT = math.log(2)
+_TINY = 1e-7
 _TASK_COLUMNS = {"accuracy": "correct", "accuracy_norm": "correct_norm", "bits_per_byte": "nats"}
 
 
@@ -221,20 +224,23 @@ def multiplier(arm: Sums, tokens: float, budgets: Sequence[tuple[float, Sums]], 
         # A run that is no better than a shorter one says nothing of the tokens that a score needs.
         if not improving or (count > improving[-1][0] and sums.scores.mean() < improving[-1][1].scores.mean()):
             improving.append((count, sums))
-    improving.reverse()
+    log_tokens = np.log([count for count, _ in improving])
     scores = np.array([sums.scores.mean() for _, sums in improving])
     score = arm.scores.mean()
-    if len(scores) < 2 or not scores[0] - 1e-6 <= score <= scores[-1] + 1e-6:  # The margin is for rounding.
+    if len(scores) < 2 or not scores[-1] - _TINY <= score <= scores[0] + _TINY:  # The margin is for rounding.
         return Interval(math.nan)
     # A monotone cubic follows the bend of a scaling law, where straight lines would overstate the tokens.
-    log_tokens = PchipInterpolator(scores, np.log([count for count, _ in improving]), extrapolate=False)
-    # The mix of the two nearest budgets that scores as the arm does. Its noise is paired with the arm's.
-    shares = [np.interp(score, scores, row) for row in np.eye(len(scores))]
-    mix = sum(share * sums.values for share, (_, sums) in zip(shares, improving, strict=True))
-    noise = over_both(arm.values - mix, arm.weights, level)
-    ends = score + np.array([noise.high, noise.low], float)
-    estimate, low, high = np.exp(log_tokens([np.clip(score, scores[0], scores[-1]), *ends])) / tokens
-    return Interval(float(estimate), *(None if math.isnan(end) else float(end) for end in (low, high)))
+    curve = PchipInterpolator(log_tokens, scores)
+    grid = np.linspace(log_tokens[-1], log_tokens[0], 2001)
+    needed = np.interp(score, curve(grid), grid)
+    # The curve there is a mix of the budgets, each by how far it moves the curve. The arm is paired with that mix.
+    moved = PchipInterpolator(log_tokens, scores[:, None] + _TINY * np.eye(len(scores)))
+    shares = (moved(needed) - curve(needed)) / _TINY
+    mix = np.tensordot(shares / shares.sum(), [sums.values for _, sums in improving], axes=1)
+    difference = over_both(arm.values - mix, arm.weights, level)
+    end_scores = score - difference.mean + np.array([difference.high, difference.low], float)
+    ends = np.exp(np.interp(end_scores, curve(grid), grid, left=math.nan, right=math.nan)) / tokens
+    return Interval(math.exp(needed) / tokens, *(None if math.isnan(end) else float(end) for end in ends))
 
 
 class _Setting:
@@ -297,11 +303,14 @@ class _Setting:
         documents = self._setting.splits["validation"].documents
         if measure == "loss" or not self._finished:
             return self._nats(runs, "validation", condition)
-        if measure == "tasks":
+        if measure == "tasks" and self._tasks:
             return self._task_mean(runs)
         if measure in self._tasks:
             return self._answers(runs, measure, "bits_per_byte")
-        return self._nats(runs, "validation", condition, np.flatnonzero(documents[SET] == measure))
+        rows = np.flatnonzero(documents.get(SET) == measure)
+        if not len(rows):
+            raise MetalmError(f"measure is {measure}, but the runs have no scores for it. Set measure to loss.")
+        return self._nats(runs, "validation", condition, rows)
 
     def _counts(self, split: str) -> tuple[np.ndarray, np.ndarray]:
         """Each record's tokens by band, and its bytes. All runs have the same."""
@@ -310,7 +319,8 @@ class _Setting:
                 if scored_split == split:
                     return scores.tokens, scores.text_bytes
         records = len(self._setting.splits[split].documents)
-        return np.ones((records, 1)), np.ones(records)  # Every run diverged, so nothing is divided by these.
+        # Every run diverged, so only NaN is divided by these.
+        return np.ones((records, len(POSITION_BANDS))), np.ones(records)
 
     def _nats(
         self,

@@ -27,9 +27,8 @@ from metalm.reports.exhibits import Cell, Number, Plot, Point, Table, intervals,
 from metalm.reports.report import Report
 from metalm.reports.statistics import POWER, Interval, over_seeds
 
-_VIEWS = {"with_metadata": "each arm with the metadata it was trained on", "without_metadata": "without metadata"}
+_VIEWS = ("with_metadata", "without_metadata")
 _TASK_METRICS = {"accuracy": "accuracy", "bits_per_byte": "bits per byte"}
-_CONDITIONS = {"absent": "without metadata", "real": "with its metadata"}
 _DIFFERENCES = ["difference [95%, seeds]", "overall [interval]", "verdict"]
 _SUMMARY_COLUMNS = (
     *("setting", "arm", "difference", "low", "high", "verdict"),
@@ -129,8 +128,8 @@ class Findings(Report):
         clauses = [self._leading_clause(name) for name, _ in shown[:1]]
         by_verdict: dict[str, list[str]] = {}
         for name in dict.fromkeys(name for _, name, _ in self._others if not shown or name != shown[0][0]):
-            verdict, *other_verdicts = {arm.verdict for _, each, arm in self._others if each == name}
-            by_verdict.setdefault("mixed" if other_verdicts else verdict, []).append(name)
+            verdicts = {arm.verdict for _, each, arm in self._others if each == name}
+            by_verdict.setdefault(verdicts.pop() if len(verdicts) == 1 else "mixed", []).append(name)
         for verdict, names in by_verdict.items():
             be = "is" if len(names) == 1 else "are"
             predicates = {
@@ -172,8 +171,7 @@ class Findings(Report):
 
     def _arm_sentences(self) -> Iterator[str]:
         for setting, name, arm in self._others:
-            scoring = _CONDITIONS.get(arm.scored_under, f"under {arm.scored_under}")
-            sentence = f"{_in(name, setting)}, scored {scoring}: {arm.verdict}{_needs([arm])}."
+            sentence = f"{_in(name, setting)}, scored {_scoring(arm.scored_under)}: {arm.verdict}{_needs([arm])}."
             if arm.verdict != "diverged" and not math.isnan(arm.difference.mean):
                 sentence += f" The difference in {self._measure} is {arm.difference_overall} {self._unit}{_worth(arm)}."
             yield sentence
@@ -198,20 +196,8 @@ class Findings(Report):
                 yield f"The sign of the effect of {name} does not hold across the settings: it is {_listed(signs)}."
             elif trend.change.sign:
                 yield f"The effect of {name} changes by {trend.change} from the first setting to the last."
-        for name, setting in self._results.settings.items():
-            for key in _at_edge(setting):
-                best = _in(f"The best {key}", name)
-                yield f"{best}, {setting.tuned[key]}, is at the edge of the grid. Extend the grid in tune."
-            for multiple, runs in setting.budgets.items():
-                if any(run.diverged for run in runs):
-                    yield f"{_in(f'The budget {multiple:g}', name)} diverged, and is left out of the multipliers."
-            if setting.budgets and any(
-                run.text_tokens and not run.tokens for a in setting.arms.values() for run in a.runs
-            ):
-                yield "Runs from an earlier metalm did not count their metadata tokens, so they give no multiplier."
-            for task, effects in self._settings[name].tasks.items():
-                if effects.cut:
-                    yield f"{_in(f'{effects.cut:,} items of {task}', name)} lost their start to fit data.seq_len."
+        for setting, result in self._results.settings.items():
+            yield from _setting_warnings(setting, result, self._settings[setting])
         for setting, name, arm in self._arms:
             if arm.diverged_seeds:
                 yield f"{_in(name, setting)} diverged with seed {_listed(list(map(str, arm.diverged_seeds)))}."
@@ -242,11 +228,11 @@ class Findings(Report):
                 entries[f"Arm {arm}"] = "; ".join([_assignments(result.settings) or "no changes", *result.history])
             for label, text in (entries | {"Versions": setting.setup.get("versions", "")}).items():
                 texts.setdefault(label, {})[name] = text
-        lines = []
+        shown: dict[str, str] = {}
         for label, by_setting in texts.items():
-            shared = set(by_setting.values())
-            lines += [(label, *shared)] if len(shared) == 1 else [(_in(label, k), v) for k, v in by_setting.items()]
-        return [(label, text) for label, text in lines if text]
+            is_shared = len(set(by_setting.values())) == 1
+            shown |= {label if is_shared else _in(label, name): text for name, text in by_setting.items() if text}
+        return list(shown.items())
 
     # Tables
 
@@ -254,7 +240,7 @@ class Findings(Report):
         tables = [self._summary(), *self._across_tables(), self._budget_table(), self._tuning_table()]
         for split in self._split_names:
             tables += [self._loss_table(split, view) for view in _VIEWS]
-            tables += [self._grid(split, field) for field in self._fields(split)]
+            tables += [self._grid(split, field) for field in self._group_fields(split)]
         tables += [self._task_table(task, metric) for task in self._tasks for metric in _TASK_METRICS]
         means = [(setting, *arm) for setting, each in self._settings.items() for arm in each.task_mean.items()]
         rows = [[setting, name, Number(arm.values.mean()), *_difference_cells(arm)] for setting, name, arm in means]
@@ -292,7 +278,8 @@ class Findings(Report):
             records.append(dict(zip(_SUMMARY_COLUMNS, record, strict=True)) | tasks)
         columns = [key for key in max(rows, key=len) if key == "setting" or any(str(row.get(key, "")) for row in rows)]
         cells = [[row.get(key, Number(None)) for key in columns] for row in rows]
-        title = f"Each arm against {self._baseline}, with the seeds {', '.join(map(str, self._results.seeds))}"
+        seeds = len(self._results.seeds)
+        title = f"Each arm against {self._baseline}, over {seeds} {'seed' if seeds == 1 else 'seeds'}"
         options = {"in_terminal": True, "records": pd.DataFrame(records)}
         return self._table(title, columns[1:], cells, "summary", self._summary_note(), **options)
 
@@ -300,6 +287,8 @@ class Findings(Report):
         levels = sorted({arm.level for *_, arm in self._others if arm.bound is not None})
         note = f"Differences are in {self._measure}, in {self._unit}"
         note += f", with {_listed([f'{100 * level:.4g}%' for level in levels])} intervals." if levels else "."
+        if levels and len(self.data["looks"]) > 1:
+            note += " Levels rise each time the study is extended."
         if self._tasks:
             note += " Tasks are in bits per byte."
         if any(each.budgets for each in self._settings.values()):
@@ -312,6 +301,10 @@ class Findings(Report):
         return name + "†" * self._is_cooled(name)
 
     def _footnote(self) -> str:
+        """How the arms are scored, unless each is scored as it was trained."""
+        condition, *others = {arm.scored_under for *_, arm in self._arms}
+        if not others:
+            return f" Every arm is scored {_scoring(condition)}."
         return " † Scored without metadata." if any(self._is_cooled(name) for _, name, _ in self._arms) else ""
 
     def _across_tables(self) -> list[Table]:
@@ -357,12 +350,12 @@ class Findings(Report):
             for name, arm in effects.views.get(view, {}).items()
         ]
         columns = ["arm", "scored under", "loss", "bits per byte", *self._difference_columns()]
-        return self._table(f"{split.capitalize()} loss, {_VIEWS[view]}", columns, rows, f"{split}_{view}")
+        return self._table(f"{split.capitalize()} loss, {view.replace('_', ' ')}", columns, rows, f"{split}_{view}")
 
     def _difference_columns(self) -> list[str]:
         return [f"minus {self._baseline} [95%, seeds]", *_DIFFERENCES[1:]]
 
-    def _fields(self, split: str) -> list[str | None]:
+    def _group_fields(self, split: str) -> list[str | None]:
         """None stands for the position in the chunk."""
         fields = dict.fromkeys(field for _, effects in self._splits(split) for field in effects.by_field)
         return [*[None] * (self._results.unit == "token"), *fields]
@@ -469,7 +462,7 @@ class Findings(Report):
             self._tuning_plot(),
         ]
         for split in self._split_names:
-            plots += [plot for field in self._fields(split) for plot in self._group_plots(split, field)]
+            plots += [plot for field in self._group_fields(split) for plot in self._group_plots(split, field)]
         for metric, words in _TASK_METRICS.items():
             effects = [
                 (_in(task, setting), name, arm)
@@ -487,7 +480,7 @@ class Findings(Report):
         baselines = {panel: effect.values for panel, arm, effect in effects if arm == self._baseline}
         points = []
         for panel, arm, effect in effects:
-            if arm != self._baseline:
+            if arm != self._baseline and not math.isnan(effect.difference.mean):
                 points.append(Point(label, panel, "", self._named(arm), effect.difference_overall))
                 for seed, value in zip(self._results.seeds, effect.values - baselines[panel], strict=True):
                     points.append(Point(label, panel, f"seed {seed}", self._named(arm), Interval(value)))
@@ -587,6 +580,20 @@ def _setting_data(setting: SettingResult, effects: SettingEffects) -> dict[str, 
     }
 
 
+def _setting_warnings(name: str, setting: SettingResult, effects: SettingEffects) -> Iterator[str]:
+    for key in _at_edge(setting):
+        yield f"The best {_in(key, name)}, {setting.tuned[key]}, is at the edge of the grid. Extend the grid in tune."
+    for multiple, runs in setting.budgets.items():
+        if any(run.diverged for run in runs):
+            yield f"The budget {_in(f'{multiple:g}', name)} diverged, and is left out of the multipliers."
+    uncounted = (math.isnan(arm.trained_tokens) and not arm.diverged_seeds for arm in effects.arms.values())
+    if setting.budgets and any(uncounted):
+        yield "Runs from an earlier metalm did not count their metadata tokens, so they give no multiplier."
+    for task, task_effects in effects.tasks.items():
+        if task_effects.cut:
+            yield f"{task_effects.cut:,} items of {_in(task, name)} lost their start to fit data.seq_len."
+
+
 def _at_edge(setting: SettingResult) -> list[str]:
     """The tuned keys whose best value is the grid's least or greatest, so that a better one may lie beyond it."""
     grids = {key: [trial.values[key] for trial in setting.trials] for key in setting.tuned}
@@ -631,6 +638,10 @@ def _needs(arms: Sequence[ArmEffect]) -> str:
     if not needed:
         return ""
     return " (more seeds alone would not do)" if max(needed) == math.inf else f" (about {max(needed)} seeds are needed)"
+
+
+def _scoring(condition: str) -> str:
+    return {"absent": "without metadata", "real": "with its metadata"}.get(condition, f"under {condition}")
 
 
 def _worth(arm: ArmEffect) -> str:

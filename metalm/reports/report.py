@@ -51,6 +51,7 @@ align-items:start;margin:.8em 0}.metalm figure{margin:0}.metalm img{width:100%}.
 .metalm details{border-top:1px solid #dde2e8;padding:.4em 0}.metalm summary{cursor:pointer;font-weight:600}
 .metalm pre{font:13px/1.7 ui-monospace,monospace;white-space:pre-wrap;overflow-wrap:anywhere;color:inherit;
 background:#fff;border-left:3px solid #dde2e8;padding-left:1em}.metalm .metadata{color:#66707e;font-style:italic}
+@media(max-width:500px){.metalm table{font-size:.72em}.metalm td,.metalm th{padding:.2em .3em}}
 """
 
 
@@ -241,7 +242,7 @@ def _image(figure: Figure, format: str) -> bytes:
 
 
 def _figure_files(plots: Sequence[Plot]) -> dict[str, bytes]:
-    files = {}
+    files: dict[str, bytes] = {}
     for stem, plot in zip(_stems([plot.name for plot in plots]), plots, strict=True):
         files |= {f"{stem}.{format}": _image(plot.figure, format) for format in ("pdf", "png")}
         files[f"{stem}.csv"] = csv_text(plot.frame).encode()

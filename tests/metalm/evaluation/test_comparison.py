@@ -16,6 +16,7 @@ from metalm.evaluation.losses import score_split
 from metalm.reports.statistics import Interval
 from tests import tiny
 from tests.batches import data_module, epoch_chunks, span
+from tests.metalm.reports.keys import undocumented
 from tests.metalm.studies.corpora import records
 from tests.training import trainer
 
@@ -70,6 +71,25 @@ def test_few_documents_get_no_interval_and_the_report_says_why(gpt2):
     real = report.tables["documents"].query("condition == 'real'")
     assert real["id"].tolist() == ["doc-0", "doc-1", "doc-2"]
     assert real["bytes"].tolist() == [len(record["text"].encode()) for record in texts]
+
+
+def test_records_that_share_an_id_are_one_document_and_scores_come_in_buckets(gpt2):
+    texts = [
+        record | {"page": number // 10, "score": number / 30} for number, record in enumerate(tiny.records(30, 0, 5))
+    ]
+    report = compare(gpt2, data_module(None, ["title"], validation=texts), id_field="page", by=["score", "score:0.5"])
+    assert "needs 20 documents, and this has 3" in report.data["answer"]
+    assert len(report.data["by_field"]["score"]) == 5
+    halves = report.data["by_field"]["score:0.5"]
+    assert {name: half["documents"] for name, half in halves.items()} == {"<0.5": 2, "0.5+": 2}
+    assert len(report.tables["documents"].query("condition == 'real'")) == 30
+
+
+def test_the_answer_is_given_once_and_the_keys_are_documented(result):
+    assert repr(result).count("The model uses") == result._repr_html_().count("The model uses") == 1
+    names = {*result.data["conditions"], *result.data["by_position"], *result.data["passages"]}
+    names |= {name for field, groups in result.data["by_field"].items() for name in (field, *groups)}
+    assert undocumented(result.data | {"metadata": {}}, names) == set()
 
 
 def test_scoring_keeps_a_row_only_for_each_document_that_it_scores(gpt2):

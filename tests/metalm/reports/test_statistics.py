@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from metalm.experiments.analysis import Sums, paired
+from metalm.experiments.analysis import Sums, level_of, multiplier, paired, with_this_look
 from metalm.experiments.findings import mean_curve, relative_to
 from metalm.reports import statistics
 from metalm.reports.statistics import (
@@ -17,6 +17,7 @@ from metalm.reports.statistics import (
     over_seeds,
     why_no_interval,
 )
+from tests.metalm.reports import synthetic
 
 # Each has a mean of zero.
 NOISES = {
@@ -117,6 +118,13 @@ def test_the_seeds_that_a_pilot_asks_for_find_the_effect_four_times_in_five():
     assert Noise(0.01, document_error=0.01, documents=100, level=0.95).seeds_needed(0.01) is None
 
 
+@pytest.mark.parametrize("seeds", [2, 3, 8])
+def test_the_smallest_effect_is_found_four_times_in_five_even_with_few_seeds(seeds):
+    effect = Noise(seed_deviation=1, document_error=0, documents=100, level=0.95).smallest_effect(seeds)
+    studies = np.random.default_rng(0).normal(effect, 1, (20_000, seeds))
+    assert np.mean(stats.ttest_1samp(studies, 0, axis=1).pvalue < 0.05) == pytest.approx(0.8, abs=0.01)
+
+
 def test_a_pilot_tells_the_noise_of_seeds_from_that_of_documents():
     differences = study(np.random.default_rng(0), 200, by_seed=0.5, by_document=2, by_both=3, documents=400)
     noise = Noise.measure(differences, np.ones(400), 0.95)
@@ -146,6 +154,83 @@ def test_a_bound_on_accuracy_allows_for_items_that_seldom_differ(items, effect):
     arms = [Sums(nothing.values + gain, nothing.weights) for gain in gains]
     bounds = [paired(arm, nothing, 0.95, 0.01, is_accuracy=True).bound for arm in arms]
     assert np.mean(np.array(bounds) < effect) <= 0.05
+
+
+def looks_after(*extensions):
+    """The looks at a study that has these arms, beside the baseline, and this many seeds, one after another."""
+    looks = []
+    for arms, seeds in extensions:
+        results = synthetic.results(dict.fromkeys(arms, 0.0), seeds=range(seeds), count=1)
+        looks = with_this_look(looks, results)
+        yield results, looks
+
+
+@pytest.mark.parametrize(
+    "extensions",
+    [
+        [("a", 5), ("a", 8), ("a", 13)],
+        [("a", seeds) for seeds in range(2, 41)],
+        [("abcdefghijkl"[:arms], 4) for arms in range(1, 13)],
+        [("ab", 3), ("abc", 3), ("abc", 5), ("cd", 5), ("abcd", 9)],
+    ],
+    ids=["three looks", "after every seed", "after every arm", "arms and seeds"],
+)
+def test_a_study_that_is_extended_and_looked_at_again_seldom_finds_what_is_not_there(extensions):
+    losses = {arm: np.random.default_rng(ord(arm)).normal(size=(6000, 40)) for arm in "0abcdefghijkl"}
+    fooled = np.zeros(6000, bool)
+    for (arms, seeds), (results, looks) in zip(extensions, looks_after(*extensions), strict=True):
+        for arm in arms:
+            chance = stats.ttest_rel(losses[arm][:, :seeds], losses["0"][:, :seeds], axis=1).pvalue
+            fooled |= chance < 1 - level_of("", arm, looks, results)
+    assert 0.04 < fooled.mean() <= 0.07
+
+
+@pytest.mark.slow
+def test_that_holds_for_the_verdicts_too_where_documents_add_noise(few_resamples):
+    rng = np.random.default_rng(0)
+    levels = {len(r.seeds): level_of("", "a", looks, r) for r, looks in looks_after(*(("a", n) for n in range(3, 13)))}
+
+    def is_fooled():
+        differences = study(rng, 12, 1, 1, 0.1)
+        pairs = [(Sums(differences[:n], np.ones(30)), Sums(np.zeros((n, 30)), np.ones(30))) for n in levels]
+        return any(
+            paired(*pair, level, 0).verdict != "inconclusive"
+            for pair, level in zip(pairs, levels.values(), strict=True)
+        )
+
+    assert np.mean([is_fooled() for _ in range(500)]) <= 0.07
+
+
+def test_the_chances_of_any_number_of_looks_add_up_to_seven_percent():
+    assert 0.0699 < sum(1 - level_for(1, look) for look in range(1, 10_000)) <= 0.07
+
+
+@pytest.mark.parametrize(
+    ("worth", "budgets", "seeds", "by_seed", "by_document"),
+    [
+        (0.85, (0.7, 1.4), 8, 0.02, 0.0),
+        pytest.param(1.18, (0.7, 1.4), 3, 0.01, 0.02, marks=pytest.mark.slow),
+        pytest.param(1.0, (0.7, 1.4), 5, 0.002, 0.1, marks=pytest.mark.slow),
+        pytest.param(1.5, (0.5, 2), 5, 0.005, 0.01, marks=pytest.mark.slow),
+        pytest.param(1.2, (1.4,), 2, 0.005, 0.01, marks=pytest.mark.slow),
+    ],
+)
+def test_the_multipliers_interval_holds_the_truth(few_resamples, worth, budgets, seeds, by_seed, by_document):
+    rng = np.random.default_rng(0)
+
+    def runs(tokens):
+        return Sums(synthetic.scaling_law(tokens) + study(rng, seeds, by_seed, by_document, 0.02), np.ones(30))
+
+    lengths = synthetic.TOKENS * np.array([1, *budgets])
+    tokens = 1.05 * synthetic.TOKENS
+    estimates = [
+        multiplier(runs(worth * tokens), tokens, [(length, runs(length)) for length in lengths], 0.95)
+        for _ in range(400)
+    ]
+    means, lows, highs = np.array(estimates, float).T
+    assert np.mean((lows > worth) | (highs < worth)) <= 0.07
+    assert np.nanmedian(means) == pytest.approx(worth, rel=0.01)
+    assert np.mean(np.isfinite(lows)) > 0.5
 
 
 def test_curves_are_compared_at_the_same_tokens_and_averaged_by_step():
