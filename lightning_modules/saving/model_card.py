@@ -1,6 +1,5 @@
 """The README of an export: its metadata, how it was trained, what it scored, and how to use it without metalm."""
 
-import copy
 import dataclasses
 import importlib.metadata
 import json
@@ -17,7 +16,6 @@ import yaml
 from datamodules.description import DataDescription, Usage
 from datamodules.redaction import shareable
 from lightning_modules.devices import needs_fixed_shapes
-from lightning_modules.models.loading import quiet_transformers
 from lightning_modules.saving.checkpoint import Trained
 from lightning_modules.settings import Settings
 
@@ -135,16 +133,14 @@ def _continuations(trained: Trained, prompts: list[list[int]]) -> list[str]:
     """What the card's code prints."""
     model: Any = trained.model
     tokenizer = trained.data.load_decoder()
-    config: Any = copy.copy(trained.generation_config)
-    vars(config).update(max_new_tokens=_NEW_TOKENS, max_length=None, do_sample=False)
+    options = {"max_new_tokens": _NEW_TOKENS, "max_length": None, "do_sample": False}
     modes = {layer: layer.training for layer in model.modules()}
     model.eval()
     try:
         texts = []
         for prompt in prompts:
             ids = torch.tensor([prompt], device=model.device)
-            with quiet_transformers():
-                output = model.generate(ids, config, attention_mask=torch.ones_like(ids))
+            output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
             texts.append(tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True))
         return texts
     finally:
@@ -156,7 +152,7 @@ def _outcome(outcome: Mapping[str, Any]) -> list[str]:
     if not outcome:
         return []
     tokens = f", on {outcome['text_tokens']:,} text tokens" if outcome["text_tokens"] else ""
-    length = f"It took {outcome['steps']:,} steps{tokens}, with {outcome['devices']} in {outcome['precision']}."
+    length = f"It took {outcome['steps']:,} steps{tokens}, with {outcome['devices']} at `{outcome['precision']}`."
     rows = [
         f"| `{name}` | {value:{',.0f' if value >= 1000 or value.is_integer() else '.4g'}} |"
         for name, value in sorted(outcome["scores"].items())
