@@ -162,6 +162,14 @@ def test_compare_scores_the_assistants_tokens(folder):
     report.save("report")
 
 
+def test_compare_scores_every_example_of_a_conversation(folder):
+    model, data = build(folder, chat_template=chat_templates.tokenizer("qwen 3").chat_template)
+    (validated,) = trainer().validate(model, data, verbose=False)
+    real = metalm.compare(model, data).data["conditions"]["real"]
+    assert len(data.pipeline.required_split("validation")) > len(VALIDATION)
+    assert (real["loss"], real["tokens"]) == pytest.approx((validated["val/loss"], validated["val/tokens"]), rel=1e-5)
+
+
 def test_an_experiment_scores_its_arms_on_the_assistants_tokens(tmp_path, folder, monkeypatch):
     monkeypatch.setattr(Findings, "save", lambda report, folder: None)
     data = {"seq_len": 192, "batch_size": 2, "metadata": {"keys": ["source"]}}

@@ -189,8 +189,13 @@ class ChatCorpus(Corpus):
 
     @functools.cached_property
     def _format_digests(self) -> dict[str, str]:
-        tokens = [sorted(self.variables.items()), sorted(self.control_tokens.items())]
-        return {name: digest_of([source, *tokens]) for name, source in self.templates.items()}
+        digests = {}
+        for name, source in self.templates.items():
+            # Only the tokens that the template can write, so that adding a marker tokenises nothing again.
+            written = "".join([source, *self.variables.values()])
+            controls = sorted((index, text) for index, text in self.control_tokens.items() if text in written)
+            digests[name] = digest_of([source, sorted(self.variables.items()), controls])
+        return digests
 
 
 @functools.lru_cache(maxsize=1)

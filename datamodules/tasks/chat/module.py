@@ -119,11 +119,8 @@ class ChatSpec(DataSpec):
                 "To resume with the same tokens, keep data.cache_dir.",
                 stacklevel=1,
             )
-        # Only the tokens that the template can write, so that adding a marker tokenises nothing again.
-        written = "".join([template.sources["default"], *template.variables.values()])
-        controls = {index: text for index, text in template.controls.texts.items() if text in written}
         return dataclasses.replace(
-            corpus, templates=template.sources, variables=template.variables, control_tokens=controls
+            corpus, templates=template.sources, variables=template.variables, control_tokens=template.controls.texts
         )
 
     def policy(self, vocabulary: Vocabulary, split: str) -> TurnPolicy:
