@@ -27,6 +27,7 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    "†": r"$\dagger$",  # As text it may come from a bitmap font, which publishers refuse.
     # After the \\ that ends a row, these would be read as its options.
     "[": "{[}",
     "]": "{]}",
