@@ -14,6 +14,7 @@ from datamodules.files import resolve_url, write_file
 from metalm.evaluation.breakdowns import GIVEAWAY, why_some_have_no_interval
 from metalm.experiments.analysis import (
     ArmEffect,
+    Budget,
     Effect,
     Group,
     Look,
@@ -517,7 +518,7 @@ class Findings(Report):
     def _budget_points(self) -> Iterator[Point]:
         for setting, name, arm in self._arms:
             budgets = self._settings[setting].budgets
-            runs: Sequence[Any] = budgets if name == self._baseline else [arm] * bool(budgets)
+            runs: Sequence[Budget | ArmEffect] = budgets if name == self._baseline else [arm] * bool(budgets)
             for run in runs:
                 if not math.isnan(run.trained_tokens):
                     yield Point(self._unit, setting, self._named(name), run.trained_tokens, Interval(run.values.mean()))
