@@ -1,8 +1,9 @@
 """`TaskModule`: what every task shares, and the one place where Lightning's hooks are implemented."""
 
 import abc
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -20,6 +21,7 @@ from datamodules.errors import MetalmError
 from datamodules.redaction import without_secrets
 from lightning_modules import devices, optimizers, subclassing
 from lightning_modules.attention.packed import require_positions
+from lightning_modules.graphs import StepGraphs
 from lightning_modules.metrics import Scoreboard, logs_now
 from lightning_modules.models import cpu_kernels, loading, lora, vocabulary
 from lightning_modules.models.generation import GenerationChoices
@@ -54,6 +56,7 @@ class TaskModule(L.LightningModule, abc.ABC):
         call = subclassing.keep_arguments(self, TaskModule, arguments, settings)
         self._factories = {name: arguments[name] for name in ("optimizer", "lr_scheduler")}
         self.scoreboard = Scoreboard(self._metric)
+        self.cuda_graphs = StepGraphs()
 
         self._opened, base = open_with_base(self.auto_class, settings, arguments, saved)
         self._history = RunHistory(call, base)
@@ -85,6 +88,10 @@ class TaskModule(L.LightningModule, abc.ABC):
 
     @abc.abstractmethod
     def _hidden_states(self, batch: Any) -> Tensor: ...
+
+    def _step_shape(self, batch: Any) -> Hashable:
+        """What a step takes from the host besides its tensors' shapes, or None if no CUDA graph can hold it."""
+        return None
 
     def _adapt(self, data: DataDescription) -> None:
         """Once, on the host and before any adapters: fit the model to the data."""
@@ -216,6 +223,20 @@ class TaskModule(L.LightningModule, abc.ABC):
                 "Fit the model first, or give a trained one: its export as model.name_or_path, or its ckpt_path."
             )
 
+    @contextlib.contextmanager
+    def on_run_device(self) -> Iterator[None]:
+        """For a while, put the model back on the GPU of its last run. Lightning moves it to the host as a run ends."""
+        trainer = internals.attached_trainer(self)
+        device = trainer.strategy.root_device if trainer else self.device
+        moves = device.type == "cuda" and self.model.device.type == "cpu"
+        try:
+            if moves:
+                self.to(device)
+            yield
+        finally:
+            if moves:
+                self.cpu()
+
     # Setting up a run.
 
     @always_runs
@@ -265,9 +286,8 @@ class TaskModule(L.LightningModule, abc.ABC):
 
     @always_runs
     def teardown(self, stage: str) -> None:
-        cpu_kernels.restore_linear_layers(
-            self.model
-        )  # Not all of torch's tools can take a layer with its own `forward`.
+        # Not all of torch's tools can take a layer with its own `forward`.
+        cpu_kernels.restore_linear_layers(self.model)
 
     def configure_optimizers(self) -> Any:
         trained = self if self._trains_own_weights else self.model
@@ -286,6 +306,9 @@ class TaskModule(L.LightningModule, abc.ABC):
     def on_train_start(self) -> None:
         optimizers.allocate_state(self.trainer.optimizers[0])
         devices.keep_heap_between_steps(self.device)
+        self.cuda_graphs.start(self)
+        if isinstance(optimizer := self.trainer.optimizers[0], optimizers.FusedOptimizer):
+            optimizer.graphs = self.cuda_graphs
         self.scoreboard.start_training(self.global_step)
         if internals.is_finding_learning_rate(self.trainer):
             # The search has its own number of steps, which a run of one epoch would cut short.
@@ -304,13 +327,22 @@ class TaskModule(L.LightningModule, abc.ABC):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         internals.log_at_global_step(self.trainer)  # Resumed at a validation, Lightning counts one too many.
+        metric = self.scoreboard["train"]
+        loss = None
+        if self.cuda_graphs.reason is None:
+            loss = self.cuda_graphs.loss(self, batch, self._step_shape(batch), self._training_loss, metric)
+        if loss is None:
+            loss = self._training_loss(batch, metric)
+        self.scoreboard.note_loss(loss)
+        return loss
+
+    def _training_loss(self, batch: Any, metric: Metric) -> Tensor:
         self._batch = batch
         try:
-            loss = self._summed_loss(batch, self.scoreboard["train"])
+            loss = self._summed_loss(batch, metric)
             extra = self.extra_loss(batch)
         finally:
             self._batch = self._hidden = None
-        self.scoreboard.note_loss(loss)
         if extra is not None:
             targets = batch.scored if isinstance(batch, ClassificationBatch) else batch.labels != IGNORE
             loss = loss + extra * targets.sum()  # As a sum, it counts for nothing in a batch of filler rows.
@@ -343,9 +375,13 @@ class TaskModule(L.LightningModule, abc.ABC):
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         limit = self.settings.max_grad_norm if gradient_clip_val is None else gradient_clip_val
-        norm = optimizers.clip_gradients(self.trainer, optimizer, limit, by_value=gradient_clip_algorithm == "value")
+        # A subclass's hook may go on to read the gradients, and fp16's scaler may skip the update.
+        is_overridden = type(self).configure_gradient_clipping is not TaskModule.configure_gradient_clipping
+        has_scaler = optimizers.scales_loss(self.trainer)
+        by_value = gradient_clip_algorithm == "value"
+        norm = optimizers.clip_gradients(self.trainer, optimizer, limit, by_value, not (is_overridden or has_scaler))
         learning_rate = optimizer.param_groups[0]["lr"] or 0.0
-        self.scoreboard.note_step(learning_rate, norm, may_overflow=optimizers.scales_loss(self.trainer))
+        self.scoreboard.note_step(learning_rate, norm, may_overflow=has_scaler)
 
     @always_runs
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -355,6 +391,7 @@ class TaskModule(L.LightningModule, abc.ABC):
 
     @always_runs
     def on_train_end(self) -> None:
+        self.cuda_graphs.stop()
         if internals.is_finding_learning_rate(self.trainer):
             self.scoreboard.start_training(0)  # The search is meant to diverge, and its weights are thrown away.
             self.trainer.fit_loop.max_epochs = self._max_epochs
@@ -480,9 +517,13 @@ class TaskModule(L.LightningModule, abc.ABC):
 
 
 class _PrepareFirst(L.Callback):
-    """Lightning runs `Callback.setup` before the module's. Add LoRA first, so that weight averaging sees it."""
+    """What the module must do before any other callback runs, or after an exception, for which it has no hook."""
+
+    def __init__(self) -> None:
+        self._during_batch = contextlib.ExitStack()
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        # Lightning runs `Callback.setup` before the module's. Add LoRA first, so that weight averaging sees it.
         if isinstance(pl_module, TaskModule):
             pl_module._prepare_for_trainer()
 
@@ -490,6 +531,21 @@ class _PrepareFirst(L.Callback):
         if isinstance(pl_module, TaskModule):
             is_overridden = type(pl_module).configure_optimizers is not TaskModule.configure_optimizers
             pl_module._history.compare_optimizers(trainer, pl_module.settings, is_overridden)
+
+    def on_train_batch_start(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
+        # Only training takes TF32. Whatever is scored between its batches gets true float32.
+        self._during_batch.enter_context(devices.tf32_matmuls(pl_module.device))
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self._during_batch.close()
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        self._during_batch.close()  # A hook may end an epoch in the middle of a batch.
+
+    def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
+        self._during_batch.close()
+        if isinstance(pl_module, TaskModule):
+            pl_module.cuda_graphs.stop()
 
 
 def _note_loaded(module: TaskModule, keys: object) -> None:

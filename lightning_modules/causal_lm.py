@@ -1,5 +1,6 @@
 """Next-token prediction."""
 
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -85,6 +86,9 @@ class CausalLM(TaskModule):
 
     def _hidden_states(self, batch: TokenBatch) -> Tensor:
         return self.runner(self.model.base_model, batch)
+
+    def _step_shape(self, batch: TokenBatch) -> Hashable:
+        return self.runner.chunk_slots(batch) if self.runner.packed and isinstance(batch, TokenBatch) else None
 
     def _generation_settings(self, data: DataDescription) -> dict[str, Any]:
         return causal_settings(self.model, data)

@@ -114,7 +114,7 @@ def uses_whole_mesh() -> bool:
 @contextlib.contextmanager
 def exact_matmuls(device: torch.device) -> Iterator[None]:
     """Turn TF32 off for a while. A probe of a model on a GPU would take its rounding errors for a fault."""
-    if device.type != "cuda":
+    if device.type != "cuda" or not torch.backends.cuda.matmul.allow_tf32:
         yield
         return
     before = torch.get_float32_matmul_precision()
@@ -123,6 +123,23 @@ def exact_matmuls(device: torch.device) -> Iterator[None]:
         yield
     finally:
         torch.set_float32_matmul_precision(before)
+
+
+@contextlib.contextmanager
+def tf32_matmuls(device: torch.device) -> Iterator[None]:
+    """Turn TF32 on for a while, unless the process has chosen a precision, which torch records from 2.9 on."""
+    matmul = torch.backends.cuda.matmul
+    records_choice = hasattr(matmul, "fp32_precision")
+    if device.type != "cuda" or (matmul.fp32_precision != "none" if records_choice else matmul.allow_tf32):
+        yield
+        return
+    matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = False
+        if records_choice:
+            matmul.fp32_precision = "none"
 
 
 def autocast_dtype(device: torch.device, default: torch.dtype) -> torch.dtype:

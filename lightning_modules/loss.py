@@ -23,6 +23,7 @@ _MOST_ROWS_ON_CPU = 512  # More would only push a small vocabulary's logits out 
 # Logits per block.
 BLOCK_ON_CPU = 2**24
 BLOCK_ELSEWHERE = 2**27
+_LARGEST_BLOCK = 2**30  # Kernels index a larger one with 64 bits, which is slower.
 _ALIGNMENT = 64
 _FP16_GAIN = 2.0**14
 _CUBLAS_WIDENS = torch.__version__ >= "2.8" and torch.version.hip is None
@@ -214,7 +215,10 @@ class _HeadLoss(torch.autograd.Function):
             wants_gradient=wants_hidden or wants_weight or wants_bias,
             wants_bias_gradient=wants_bias,
         )
-        score = score_compiled if head.compiled and device.type == "cuda" and not excluded else score_in_place
+        score = score_in_place
+        if device.type == "cuda" and not excluded:
+            is_plain = bias is None and head.scale == 1 and head.cap is None and not smoothing
+            score = score_compiled if head.compiled else score_plain if is_plain else score_in_place
         multiply = cpu_kernels.long_matmul if by_onednn else _wide_matmul
         add_matmul = cpu_kernels.add_matmul if by_onednn else _add_matmul
         totals = []
@@ -270,9 +274,20 @@ class _HeadLoss(torch.autograd.Function):
         return *gradients, None, None, None, None, None
 
 
+def block_logits(device_type: str, capacity: float | None) -> int:
+    """How many logits a block has. Each block rereads the head and its gradient, so a GPU takes a few large ones.
+
+    The size follows the card's `capacity` in bytes, and not what is free, so that equal runs sum in the same order.
+    """
+    if device_type == "cuda" and capacity:
+        return min(max(int(capacity) // 128, BLOCK_ELSEWHERE), _LARGEST_BLOCK)
+    return BLOCK_ON_CPU if device_type == "cpu" else BLOCK_ELSEWHERE
+
+
 def _block_tokens(device: torch.device, vocabulary: int) -> int:
     if device.type != "cpu":
-        return max(_LEAST_ROWS, BLOCK_ELSEWHERE // vocabulary // 16 * 16)
+        capacity = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+        return max(_LEAST_ROWS, block_logits(device.type, capacity) // vocabulary // 16 * 16)
     fitting = BLOCK_ON_CPU // vocabulary // cpu_kernels.ROW_STEP * cpu_kernels.ROW_STEP
     return max(_LEAST_ROWS, min(fitting, _MOST_ROWS_ON_CPU))
 
@@ -319,8 +334,8 @@ def _join(blocks: list[Tensor], shards: int) -> Tensor:
     return torch.cat(by_shard, dim=1).flatten(0, 1)
 
 
-# One block's cross-entropy and gradient, in two forms that give the same numbers. One reuses memory, for eager runs.
-# The other writes to nothing, so that a compiler can fuse it into a few kernels.
+# One block's cross-entropy and gradient, in three forms that give the same numbers. Two reuse memory, for eager runs.
+# The third writes to nothing, so that a compiler can fuse it into a few kernels.
 
 
 class Rule(NamedTuple):
@@ -390,6 +405,29 @@ def _finish_in_place(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[T
     if rule.scale == 1:
         return logits, None
     return logits.mul_(rule.scale), rule.scale
+
+
+def score_plain(raw_logits: Tensor, bias: Tensor | None, targets: Tensor, rule: Rule) -> Scored:
+    """As `score_in_place`, where the raw logits are final. On a GPU the time goes on passes over the block, so each
+    change of dtype is part of another pass.
+    """
+    logits = raw_logits[:, : rule.vocabulary]
+    sum_dtype = torch.promote_types(logits.dtype, torch.float32)
+    is_target = targets != IGNORE
+    column = targets.clamp(min=0)
+    max_logit = logits.amax(dim=1).to(sum_dtype)
+    below_max = logits.gather(1, column[:, None])[:, 0] - max_logit
+    shifted = logits.sub_(max_logit[:, None]) if logits.dtype == sum_dtype else logits - max_logit[:, None]
+    sums = shifted.exp_().sum(dim=1)
+    each = (sums.log() - below_max) * is_target
+    correct = (below_max == 0) & is_target
+    if not rule.wants_gradient:
+        return Scored(each.sum(), each, correct)
+    gains = is_target.to(sum_dtype) * rule.gain
+    torch.mul(shifted, (gains / sums)[:, None], out=logits)
+    at_target = gains * torch.expm1(-each)  # The target's probability minus 1, before any rounding to 16 bits.
+    raw_logits[torch.arange(len(column), device=column.device), column] = at_target.to(logits.dtype)
+    return Scored(each.sum(), each, correct, raw_logits)
 
 
 def score_compiled(raw_logits: Tensor, bias: Tensor | None, targets: Tensor, rule: Rule) -> Scored:

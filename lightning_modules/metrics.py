@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from datamodules.errors import MetalmError
+from datamodules.errors import Diverged
 from lightning_modules import devices
 from lightning_modules.devices import needs_fixed_shapes, readable, sum_dtype
 
@@ -341,13 +341,13 @@ class Scoreboard(nn.Module):
     def require_finite(self) -> None:
         counts = self._read_counts()
         if not counts.healthy:
-            raise MetalmError(
+            raise Diverged(
                 f"The loss or its gradient was not finite at step {self._first_step + counts.steps + 1}, so the run "
                 "stops, and its checkpoints stay as they were.\n"
                 "Lower model.learning_rate, or use bf16-mixed or 32-true precision."
             )
         if counts.skipped >= _MOST_SKIPPED:
-            raise MetalmError(
+            raise Diverged(
                 f"The gradient has overflowed fp16 in each of the last {counts.skipped} steps, however the loss was "
                 "scaled, so the run stops, and its checkpoints stay as they were.\n"
                 "Use bf16-mixed or 32-true precision."
@@ -372,7 +372,8 @@ class Scoreboard(nn.Module):
         log_scalars(trainer, metrics)
 
     def log_evaluation(self, module: L.LightningModule, stage: str) -> None:
-        has_ranks = module.trainer.world_size > 1
+        # Lightning warns of a value that is not synchronised even in a group of one rank.
+        has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
         metrics = self._take(stage)
         for set_name, metric in self._sets.items():
             if metric.update_called:

@@ -11,15 +11,18 @@ import lightning as L
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
-from torch.optim import AdamW, Optimizer
+from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from datamodules.description import DescribedData
 from datamodules.errors import MetalmError
 from datamodules.lightning_internals import is_finding_learning_rate, refresh_learning_rates
+from lightning_modules.graphs import StepGraphs
 from lightning_modules.models.loading import blocks
 from lightning_modules.settings import ScheduleName, Settings, find_factory
+
+_FUSING = ("cpu", "cuda")  # The devices that have a fused AdamW.
 
 
 @dataclass(frozen=True)
@@ -92,27 +95,32 @@ def scales_loss(trainer: L.Trainer) -> bool:
 
 def allocate_state(optimizer: torch.optim.Optimizer) -> None:
     """Make AdamW's moments now, on the CPU. Made after a step, they would lie scattered over the heap for good."""
-    if type(optimizer) is not torch.optim.AdamW:
+    if type(optimizer) not in (AdamW, torch.optim.AdamW):
         return
     for group in optimizer.param_groups:
         for weight in group["params"]:
             if type(weight) is nn.Parameter and weight.is_cpu and not optimizer.state.get(weight):
-                moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-                optimizer.state[weight] = {"step": torch.zeros((), dtype=torch.float32), **moments}
+                optimizer.state[weight] = _new_adamw_state(weight)
 
 
-def clip_gradients(trainer: L.Trainer, optimizer: torch.optim.Optimizer, limit: float, by_value: bool) -> torch.Tensor:
-    """Clip, unless `limit` is 0, and give the norm from before."""
+def clip_gradients(trainer: L.Trainer, optimizer: Optimizer, limit: float, by_value: bool, may_defer: bool) -> Tensor:
+    """Clip, unless `limit` is 0, and give the norm from before.
+
+    With `may_defer`, nothing reads the gradients before the update, so a fused kernel may clip them as it reads them.
+    """
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    by_norm = limit and not by_value
     wrapper: Any = trainer.strategy.model
     if hasattr(wrapper, "clip_grad_norm_"):  # Lightning's own FSDP, whose gradients are flat shards.
-        norm = wrapper.clip_grad_norm_(limit if limit and not by_value else math.inf)
+        norm = wrapper.clip_grad_norm_(limit if by_norm else math.inf)
     else:
         norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-        if hasattr(norm, "full_tensor"):
+        if isinstance(norm, DTensor):
             norm = norm.full_tensor()
+        if by_norm and may_defer and isinstance(optimizer, FusedOptimizer) and optimizer.takes_tensors:
+            optimizer.divisor = ((norm.float() + 1e-6) / limit).clamp(min=1)
         # On the CPU, a norm within the limit saves a pass over the gradients. Elsewhere, reading it would cost more.
-        if limit and not by_value and (norm.device.type != "cpu" or norm > limit):
+        elif by_norm and (not norm.is_cpu or norm > limit):
             nn.utils.clip_grads_with_norm_(weights, limit, norm)
     if limit and by_value:
         nn.utils.clip_grad_value_(weights, limit)
@@ -147,21 +155,11 @@ def _named_optimizer(settings: Settings, trainer: L.Trainer, trained: nn.Module,
         return Adafactor(groups, lr=learning_rate, relative_step=False, scale_parameter=False)
     if settings.optimizer == "muon":
         return Muon(muon_groups(model, groups), learning_rate, betas)
-    if device.type == "xla":
-        return XLAAdamW(groups, lr=learning_rate, betas=betas)
     # Lightning's plugin lets a fused optimizer unscale fp16 gradients, too late for clipping. With any other
     # optimizer, the scaler reads from the device at each step whether to skip it.
     may_fuse = not scales_loss(trainer) or getattr(trainer.precision_plugin, "unscales_first", False)
-    fused = may_fuse and device.type in ("cpu", "cuda")
-    optimizer = AdamW(groups, lr=learning_rate, betas=betas, fused=fused or None)
-    optimizer.register_load_state_dict_pre_hook(_keep_kernel)
-    return optimizer
-
-
-def _keep_kernel(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    """Whether to fuse depends on this run's device and scaler, not on those of the run that saved the state."""
-    groups = [group | {"fused": optimizer.defaults["fused"]} for group in saved["param_groups"]]
-    return saved | {"param_groups": groups}
+    fused = may_fuse and device.type in _FUSING
+    return AdamW(groups, lr=learning_rate, betas=betas, fused=fused or None)
 
 
 def _users_optimizer(settings: Settings, trained: nn.Module, argument: Any) -> Optimizer:
@@ -244,55 +242,144 @@ def set_peak_learning_rate(trainer: L.Trainer, learning_rate: float) -> None:
             refresh_learning_rates(scheduler)
 
 
-# AdamW for XLA.
+# The optimizers that a setting names.
 
 
-class XLAAdamW(torch.optim.AdamW):
-    """AdamW whose update is one graph for the whole run. Its state and its checkpoints are those of torch's AdamW.
+class FusedOptimizer(Optimizer):
+    """Updates many weights in each call, and never reads from the device. A group marked `muon` follows Muon's rule,
+    and any other AdamW's.
 
-    torch's passes the learning rate and the bias corrections as Python numbers. torch_xla writes a 0 or a 1 into the
-    graph and merges equal numbers, so a new graph is compiled whenever one of them meets another, hundreds of steps
-    in. `capturable=True` divides by the learning rate, which is 0 at the start of a warm-up.
+    On a GPU the numbers that change from step to step are passed as tensors, so that a CUDA graph can hold the update.
+    The groups keep plain learning rates, for schedulers, loggers and checkpoints.
     """
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    divisor: Tensor | None = None  # The next step first divides the gradients by this, which clips them.
+    graphs: StepGraphs | None = None
+
+    @property
+    def _is_fused(self) -> bool:
+        """This run's device and scaler decide, not those of a run whose groups were loaded."""
+        return bool(self.defaults.get("fused", True)) and self.param_groups[0]["params"][0].device.type in _FUSING
+
+    @property
+    def takes_tensors(self) -> bool:
+        weight = self.param_groups[0]["params"][0]
+        is_plain = not isinstance(weight, DTensor) and weight.dtype != torch.float64
+        return self._is_fused and weight.is_cuda and is_plain
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():
-            for group in self.param_groups:
-                update_group(group, self.state)
+            weights = [weight for group in self.param_groups for weight in self._with_state(group)]
+            scalars = [group["lr"] for group in self.param_groups]
+            if self.takes_tensors and weights:
+                scalars = [weights[0].new_full((), rate, dtype=torch.float32) for rate in scalars]
+                scalars += [] if self.divisor is None else [self.divisor]
+                self.divisor = None
+                if self.graphs and self.graphs.update(self, weights, scalars):
+                    return loss
+            self.update(*scalars)
         return loss
 
+    def _with_state(self, group: dict[str, Any]) -> list[Tensor]:
+        """The group's weights that have gradients, each with its state ready."""
+        weights = _with_gradients(group)
+        is_fused = self._is_fused
+        for weight in weights:
+            state = self.state[weight]
+            if not state and group.get("muon"):
+                state["momentum_buffer"] = torch.zeros_like(weight)
+            elif not state:
+                state.update(_new_adamw_state(weight))
+            if "step" in state:  # The fused kernel wants the count on its device. Elsewhere reading it would wait.
+                state["step"] = state["step"].to(weight.device if is_fused else "cpu")
+        return weights
 
-def update_group(group: dict[str, Any], states: Any) -> None:
-    """One AdamW step for a parameter group, with `states` as the optimizer keeps them."""
+    def update(self, *scalars: Any) -> None:
+        """`scalars` are each group's learning rate, and then the gradients' divisor if they have one."""
+        divisor = scalars[-1] if len(scalars) > len(self.param_groups) else None
+        for group, learning_rate in zip(self.param_groups, scalars, strict=False):
+            weights = _with_gradients(group)
+            states = [self.state[weight] for weight in weights]
+            if not weights:
+                continue
+            if group.get("muon"):
+                _muon_update(group, weights, self.state, learning_rate, divisor)
+            elif weights[0].device.type == "xla":
+                _adamw_update_on_xla(group, weights, states)
+            else:
+                adamw(
+                    weights,
+                    [weight.grad for weight in weights],
+                    [state["exp_avg"] for state in states],
+                    [state["exp_avg_sq"] for state in states],
+                    [],
+                    [state["step"] for state in states],
+                    fused=self._is_fused or None,
+                    grad_scale=divisor,
+                    found_inf=getattr(self, "found_inf", None),  # fp16's scaler sets it, to skip the step.
+                    amsgrad=False,
+                    beta1=group["betas"][0],
+                    beta2=group["betas"][1],
+                    lr=learning_rate,
+                    weight_decay=group["weight_decay"],
+                    eps=group["eps"],
+                    maximize=False,
+                )
+
+
+class AdamW(FusedOptimizer, torch.optim.AdamW):
+    """Its groups, its state and its checkpoints are those of torch's AdamW."""
+
+
+class Muon(FusedOptimizer):
+    """Groups marked `muon` follow their Nesterov momentum, made orthogonal. The others follow AdamW.
+
+    It is one optimizer, so that schedules, clipping, loss scaling and checkpoints need know nothing of the two rules.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], lr: float, betas: tuple[float, float]) -> None:
+        super().__init__(groups, {"lr": lr, "betas": betas, "eps": 1e-8, "weight_decay": 0.0, "momentum": _MOMENTUM})
+
+
+def _with_gradients(group: dict[str, Any]) -> list[Any]:
+    return [weight for weight in group["params"] if weight.grad is not None]
+
+
+def _new_adamw_state(weight: Tensor) -> dict[str, Tensor]:
+    moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+    return {"step": torch.zeros((), dtype=torch.float32), **moments}
+
+
+def _adamw_update_on_xla(group: dict[str, Any], weights: list[Any], states: list[dict[str, Tensor]]) -> None:
+    """One XLA graph for the whole run.
+
+    torch passes the learning rate and the bias corrections as Python numbers. torch_xla writes a 0 or a 1 into the
+    graph and merges equal numbers, so a new graph is compiled whenever one of them meets another, hundreds of steps
+    in. `capturable=True` divides by the learning rate, which is 0 at the start of a warm-up.
+    """
     learning_rate = float(group["lr"])
     beta1, beta2 = group["betas"]
-    factors: dict[int, tuple[torch.Tensor, ...]] = {}
-    for weight in group["params"]:
-        gradient = weight.grad
-        if gradient is None:
-            continue
-        state = states[weight]
-        if not state:
-            state.update(step=torch.tensor(0.0), exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
-        # A checkpoint of fused AdamW puts the count on the device, where reading it would wait for each step.
-        state["step"] = state["step"].cpu() + 1
+    factors: dict[int, tuple[Tensor, ...]] = {}
+    for weight, state in zip(weights, states, strict=True):
+        state["step"] = state["step"] + 1
         step = int(state["step"])
         if step not in factors:
-            numbers = [
-                1 - learning_rate * group["weight_decay"],
-                learning_rate / (1 - beta1**step),
-                (1 - beta2**step) ** 0.5,
-            ]
-            factors[step] = torch.tensor(numbers, dtype=torch.float32).to(weight.device).unbind()
-        decay, step_size, correction = factors[step]
-        mean = state["exp_avg"].lerp_(gradient, 1 - beta1)
-        square = state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-        weight.mul_(decay).sub_(step_size * mean / (square.sqrt() / correction + group["eps"]))
+            decay = 1 - learning_rate * group["weight_decay"]
+            factors[step] = _sent([decay, learning_rate / (1 - beta1**step), (1 - beta2**step) ** 0.5], weight.device)
+        kept, step_size, correction = factors[step]
+        mean = state["exp_avg"].lerp_(weight.grad, 1 - beta1)
+        square = state["exp_avg_sq"].mul_(beta2).addcmul_(weight.grad, weight.grad, value=1 - beta2)
+        weight.mul_(kept).sub_(step_size * mean / (square.sqrt() / correction + group["eps"]))
 
 
-# Muon for the hidden matrices and AdamW for everything else, as one optimizer.
+def _sent(numbers: list[float], device: torch.device) -> tuple[Tensor, ...]:
+    """As Python numbers they would be written into XLA's graph, which would then be compiled again and again."""
+    return torch.tensor(numbers, dtype=torch.float32).to(device).unbind()
+
+
+# Muon's rule, for the hidden matrices.
 
 
 _MOMENTUM = 0.95
@@ -336,86 +423,25 @@ def hidden_matrices(model: nn.Module) -> Iterator[Tensor]:
                 yield from (weight for weight in layer.parameters(recurse=False) if weight.ndim == 3)
 
 
-class Muon(torch.optim.Optimizer):
-    """Groups marked `muon` follow their Nesterov momentum, made orthogonal. The others follow AdamW.
-
-    It is one optimizer, so that schedules, clipping, loss scaling and checkpoints need know nothing of the two rules.
-    """
-
-    def __init__(self, groups: list[dict[str, Any]], lr: float, betas: tuple[float, float]) -> None:
-        super().__init__(groups, {"lr": lr, "betas": betas, "eps": 1e-8, "weight_decay": 0.0, "momentum": _MOMENTUM})
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        with torch.no_grad():
-            for group in self.param_groups:
-                weights = [weight for weight in group["params"] if weight.grad is not None]
-                if not weights:
-                    continue
-                if group["muon"]:
-                    self._muon_step(group, weights)
-                elif weights[0].device.type == "xla":
-                    update_group(group, self.state)
-                else:
-                    self._adamw_step(group, weights)
-        return loss
-
-    def _muon_step(self, group: dict[str, Any], weights: list[Tensor]) -> None:
-        learning_rate: Any = float(group["lr"])
-        decay: Any = 1 - learning_rate * group["weight_decay"]
-        if weights[0].device.type == "xla":
-            # As Python numbers they would be written into the graph, which would then be compiled again and again.
-            learning_rate, decay = (
-                torch.tensor([learning_rate, decay], dtype=torch.float32).to(weights[0].device).unbind()
-            )
-        for batch in _same_shapes(weights):
-            gradients = [weight.grad for weight in batch]
-            averages = [self._momentum(weight) for weight in batch]
-            torch._foreach_lerp_(averages, gradients, 1 - group["momentum"])
-            directions = torch.stack(gradients).lerp_(torch.stack(averages), group["momentum"])
-            if isinstance(directions, DTensor):
-                updates = _orthogonalise_shards(directions)
-            else:
-                updates = orthogonalise(directions)
-            scale = _UPDATE_RMS * math.sqrt(max(directions.shape[-2:]))
-            updates = (updates.to(directions.dtype) * (scale * learning_rate)).contiguous()
-            if group["weight_decay"]:
-                torch._foreach_mul_(batch, decay)
-            torch._foreach_sub_(batch, updates.unbind())
-
-    def _momentum(self, weight: Tensor) -> Tensor:
-        state = self.state[weight]
-        if not state:
-            state["momentum_buffer"] = torch.zeros_like(weight)
-        return state["momentum_buffer"]
-
-    def _adamw_step(self, group: dict[str, Any], weights: list[Any]) -> None:
-        fused = weights[0].device.type in ("cpu", "cuda")
-        states = [self.state[weight] for weight in weights]
-        for weight, state in zip(weights, states, strict=True):
-            if not state:
-                state["step"] = torch.zeros((), dtype=torch.float32)
-                state["exp_avg"] = torch.zeros_like(weight)
-                state["exp_avg_sq"] = torch.zeros_like(weight)
-            # The fused kernel wants the count on its device, and a checkpoint brings it back on the host.
-            state["step"] = state["step"].to(weight.device if fused else "cpu")
-        adamw(
-            weights,
-            [weight.grad for weight in weights],
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
-            [],
-            [state["step"] for state in states],
-            fused=fused or None,
-            amsgrad=False,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            lr=group["lr"],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            maximize=False,
-        )
+def _muon_update(
+    group: dict[str, Any], weights: list[Any], states: Any, learning_rate: Any, divisor: Tensor | None
+) -> None:
+    kept = 1 - learning_rate * group["weight_decay"]
+    if weights[0].device.type == "xla":
+        learning_rate, kept = _sent([learning_rate, kept], weights[0].device)
+    if divisor is not None:
+        torch._foreach_div_([weight.grad for weight in weights], divisor)
+    if group["weight_decay"]:
+        torch._foreach_mul_(weights, kept)
+    for batch in _same_shapes(weights):
+        gradients = [weight.grad for weight in batch]
+        averages = [states[weight]["momentum_buffer"] for weight in batch]
+        torch._foreach_lerp_(averages, gradients, 1 - group["momentum"])
+        directions = torch.stack(gradients).lerp_(torch.stack(averages), group["momentum"])
+        updates = _orthogonalise_shards(directions) if isinstance(directions, DTensor) else orthogonalise(directions)
+        scale = _UPDATE_RMS * math.sqrt(max(directions.shape[-2:]))
+        updates = (updates.to(directions.dtype) * (scale * learning_rate)).contiguous()
+        torch._foreach_sub_(batch, updates.unbind())
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -458,7 +484,7 @@ def _orthogonalise_shards(directions: DTensor) -> Tensor:
     return distribute_tensor(updates, mesh, directions.placements, src_data_rank=None)
 
 
-def _same_shapes(weights: list[Tensor]) -> Iterator[list[Tensor]]:
+def _same_shapes(weights: list[Tensor]) -> Iterator[list[Any]]:
     """Batches of weights of one shape, so that many small matmuls become a few large ones."""
     by_shape = defaultdict(list)
     for weight in weights:

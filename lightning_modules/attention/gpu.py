@@ -1,12 +1,12 @@
-"""torch's two variable-length attention kernels, and the probe that chooses between them.
+"""A GPU's attention kernels for packed rows, and the probe that chooses among them.
 
-These are the operators behind sdpa on nested tensors. The public `varlen_attn` has no dropout, and no kernel for
-float32 or for a GPU older than Ampere.
+Flash and memory-efficient attention are called as the operators behind sdpa on nested tensors. The public
+`varlen_attn` has no dropout, and no kernel for float32 or for a GPU older than Ampere.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,10 @@ from torch import Tensor, nn
 from lightning_modules.attention.chunks import Chunks, Heads, one_by_one
 
 Kernel = Callable[..., Tensor]
+# The chunks lie end to end; or they keep their padding, and empty ones fill their list; or each is a whole row.
+Layout = Literal["ragged", "padded", "rows"]
 _PROBE_LENGTHS = [5, 1, 300, 130]  # Some are longer than a kernel's tiles.
+_PROBE_ROWS = [200, 200]
 _PROBE_WINDOW = 20
 _TOLERANCE = 0.03
 _OPERATOR = "metalm::efficient_attention"
@@ -29,6 +32,42 @@ _BACKWARD_SCHEMA = (
 class Choice(NamedTuple):
     kernel: Kernel | None
     description: str
+
+
+class _Unsuitable(Exception):
+    """Why a kernel does not apply, in words for the user."""
+
+
+def whole_rows(
+    query: Tensor, key: Tensor, value: Tensor, chunks: Chunks, scale: float, dropout: float, window: int | None
+) -> Tensor:
+    """Each row is one causal chunk. sdpa takes cuDNN's kernel where torch knows it to be the faster, as on Hopper."""
+    rows = [tensor.unflatten(0, (-1, chunks.longest)).transpose(1, 2) for tensor in (query, key, value)]
+    options: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": key.shape[1] < query.shape[1]}
+    output = nn.functional.scaled_dot_product_attention(rows[0], rows[1], rows[2], is_causal=True, **options)
+    return output.transpose(1, 2).flatten(0, 1)
+
+
+def cudnn(
+    query: Tensor, key: Tensor, value: Tensor, chunks: Chunks, scale: float, dropout: float, window: int | None
+) -> Tensor:
+    """Without dropout or a window. The inputs are made contiguous, which is the layout that the probe tries."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    bounds = chunks.starts, chunks.starts, chunks.longest, chunks.longest
+    sides = (-1, 0 if chunks.causal else -1)
+    options: dict[str, Any] = {"scale": scale, "window_size": sides, "enable_gqa": key.shape[1] < query.shape[1]}
+    output: Any = varlen_attn(query.contiguous(), key.contiguous(), value.contiguous(), *bounds, **options)
+    return output
+
+
+def varlen_prefers_cudnn(device: torch.device) -> bool:
+    """Whether torch's `varlen_attn` takes cuDNN's kernel on this card. In torch 2.13 and before it never does."""
+    try:
+        from torch.nn.attention.varlen import _should_use_cudnn
+    except ImportError:
+        return False
+    return torch.backends.cuda.cudnn_sdp_enabled() and _should_use_cudnn(device.index)
 
 
 def flash(
@@ -52,7 +91,7 @@ def efficient(
 ) -> Tensor:
     """Any GPU, and float32 too."""
     if window is not None and not chunks.causal:
-        raise NotImplementedError("it has no window that looks both ways")
+        raise _Unsuitable("it has no window that looks both ways")
     groups = query.shape[1] // key.shape[1]
     shared = [tensor.repeat_interleave(groups, dim=1) if groups > 1 else tensor for tensor in (key, value)]
     inputs = [_widened(tensor, tensor.shape[2])[None] for tensor in (query, *shared)]
@@ -69,11 +108,34 @@ def _widened(tensor: Tensor, width: int) -> Tensor:
 
 
 @functools.cache
-def choose(device: torch.device, dtype: torch.dtype, layers: frozenset[Heads], causal: bool, dropout: bool) -> Choice:
+def choose(
+    device: torch.device,
+    dtype: torch.dtype,
+    layers: frozenset[Heads],
+    causal: bool,
+    dropout: bool,
+    layout: Layout,
+    deterministic: bool,
+) -> Choice:
     """The fastest kernel that gives the plain result for all of a model's layers. Support varies by GPU and version."""
-    reasons: list[str] = []
-    for name, kernel in (("flash", flash), ("memory-efficient", efficient)):
-        failures = (failure(kernel, device, dtype, heads, causal, dropout) for heads in layers)
+    kernels: dict[str, Kernel] = {}
+    reasons = []
+    if dtype.itemsize != 2:
+        reasons.append("The flash kernel does not apply: it needs bf16 or fp16.")
+    elif torch.cuda.get_device_capability(device) < (8, 0):
+        reasons.append("The flash kernel does not apply: it needs an Ampere card or a later one.")
+    else:
+        # For other heads sdpa would fall back to a kernel that keeps each row's whole square.
+        is_plain = all(heads.window is None and heads.width == heads.value_width <= 128 for heads in layers)
+        if is_plain and layout == "rows":
+            kernels["plain causal"] = whole_rows
+        # cuDNN plans anew for each shape, and its backward pass sums in any order.
+        if is_plain and layout != "ragged" and not (dropout or deterministic) and varlen_prefers_cudnn(device):
+            kernels["cuDNN"] = cudnn
+        kernels["flash"] = flash
+    kernels["memory-efficient"] = efficient
+    for name, kernel in kernels.items():
+        failures = (failure(kernel, device, dtype, heads, causal, dropout, layout) for heads in layers)
         reason = next(filter(None, failures), None)
         if reason is None:
             return Choice(kernel, " ".join([f"within each chunk, by the {name} kernel.", *reasons]))
@@ -82,29 +144,38 @@ def choose(device: torch.device, dtype: torch.dtype, layers: frozenset[Heads], c
 
 
 def failure(
-    kernel: Kernel, device: torch.device, dtype: torch.dtype, heads: Heads, causal: bool, dropout: bool
+    kernel: Kernel,
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: Heads,
+    causal: bool,
+    dropout: bool,
+    layout: Layout = "ragged",
 ) -> str | None:
     """Why a kernel cannot be used, if it cannot. The probe leaves the random state as it is."""
     # The hooks keep this probe out of the count of saved tensors that activation checkpointing checks.
     untracked = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
     same_draws = torch.random.fork_rng([device] if device.type == "cuda" else [])
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        chunks = Chunks.of(_PROBE_ROWS if kernel is whole_rows else _PROBE_LENGTHS, causal, device)
+        if layout != "ragged":
+            chunks.starts = torch.cat([chunks.starts, chunks.starts[-1:].expand(3)])
         try:
             with untracked, same_draws:
-                return _compare(kernel, device, dtype, heads, causal, dropout)
+                return _compare(kernel, chunks, dtype, heads, dropout)
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError as error:
-            return str(error).strip().partition("\n")[0][:100].rstrip(".")
+        except _Unsuitable as reason:
+            return str(reason)
+        except (RuntimeError, TypeError, ValueError):
+            return f"torch cannot run it on this card for heads of width {heads.width}"
 
 
-def _compare(
-    kernel: Kernel, device: torch.device, dtype: torch.dtype, heads: Heads, causal: bool, dropout: bool
-) -> str | None:
-    chunks = Chunks.of(_PROBE_LENGTHS, causal, device)
+def _compare(kernel: Kernel, chunks: Chunks, dtype: torch.dtype, heads: Heads, dropout: bool) -> str | None:
+    device = chunks.starts.device
     generator = torch.Generator().manual_seed(0)
     shapes = (heads.query_count, heads.width), (heads.key_count, heads.width), (heads.key_count, heads.value_width)
-    drawn = [torch.randn(sum(_PROBE_LENGTHS), *shape, generator=generator) for shape in shapes]
+    drawn = [torch.randn(sum(chunks.lengths), *shape, generator=generator) for shape in shapes]
     inputs = [tensor.to(device, dtype).requires_grad_() for tensor in drawn]
     scale = 0.8 * heads.width**-0.5
     window = heads.window and min(heads.window, _PROBE_WINDOW)

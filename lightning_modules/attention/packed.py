@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor
+from torch import Tensor, nn
 
 from datamodules.batches import BatchInfo
 from datamodules.errors import MetalmError
@@ -83,6 +83,7 @@ class PackedRunner:
         isolates: Whether the model can take several chunks in a row.
         per_chunk: Whether it can also drop the padding and attend chunk by chunk, where that is faster than a mask.
         branches: Whether it can take rows of prefix trees.
+        packed: Whether the data is packed. Such batches have little padding, and train in one shape on a GPU.
         path: How the last training batch attended on a GPU, in words.
     """
 
@@ -90,6 +91,7 @@ class PackedRunner:
         config = model.config.get_text_config()
         self.causal = causal
         self.path: str | None = None
+        self.packed = False
         self._compiled = compiled
         self._reported: set[str] = set()
         self._seen: list[Heads] | None = None  # During `_try_chunks` alone: the layers that have attended so far.
@@ -129,6 +131,7 @@ class PackedRunner:
         self._passes_windows = [heads.window for heads in seen] == windows
 
     def require_isolation(self, model: "PreTrainedModel", packed: bool) -> None:
+        self.packed = packed
         if packed and not self.isolates:
             raise MetalmError(
                 f"A mask cannot keep the chunks of a packed row apart in this {model.config.model_type} model. "
@@ -161,7 +164,7 @@ class PackedRunner:
 
         # The rows are joined into one without their padding, and the output is scattered back afterwards.
         index = None
-        if sum(chunks.lengths) < rows * length:
+        if 0 < sum(chunks.lengths) < rows * length:
             filled = np.flatnonzero(np.arange(length) < batch.info.row_lengths[:, None])
             index = send(torch.from_numpy(filled), device)
         with self._rotating(network, batch, lambda tensor: _in_one_row(tensor, index)):
@@ -192,16 +195,39 @@ class PackedRunner:
         if device.type != "cuda" or not lengths:
             return None
         layers = self._layers if slides else frozenset(heads._replace(window=None) for heads in self._layers)
-        choice = gpu.choose(device, dtype, layers, self.causal, self._has_dropout and network.training)
+        # In one shape, a CUDA graph, a compiled layer or a plan of cuDNN's serves every batch.
+        one_shape = self._compiled or (self.packed and network.training)
+        slots = self.chunk_slots(batch) if one_shape else None
+        layout: gpu.Layout = "ragged" if slots is None else "padded" if slots else "rows"
+        dropout = self._has_dropout and network.training
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        choice = gpu.choose(device, dtype, layers, self.causal, dropout, layout, deterministic)
         self._report(network, device, choice.description)
         if choice.kernel is None:
             return None
-        if not self._compiled:
+        if slots is None:
             return dataclasses.replace(Chunks.of(lengths, self.causal, device), slides=slides, kernel=choice.kernel)
-        # One graph for all batches: the padding stays, and only the number of chunks varies.
-        chunks = Chunks.of(_with_padding(batch.info, length), self.causal, device)
-        torch._dynamo.maybe_mark_dynamic(chunks.starts, 0)
-        return dataclasses.replace(chunks, longest=length, slides=slides, kernel=choice.kernel)
+        starts = chunk_starts(batch.segment_ids, slots or 2 * len(batch.input_ids))
+        if self._compiled:
+            torch._dynamo.maybe_mark_dynamic(starts, 0)
+        # The padding stays, and the host need not know the chunks' lengths.
+        return Chunks([], starts, length, self.causal, slides, choice.kernel)
+
+    def chunk_slots(self, batch: PackedRows) -> int:
+        """How long the list of chunks is made: 4 for each row, doubled until it holds them and each row's padding.
+
+        It depends on the batch alone, so a resumed run sums and drops out as the unbroken one did. It is 0 where each
+        row is one causal chunk, which never sees the padding after it.
+        """
+        rows, length = batch.input_ids.shape
+        info = batch.info
+        if self.causal and len(info.lengths) == rows and info.row_lengths.all():
+            return 0
+        needed = len(info.lengths) + np.count_nonzero(info.row_lengths < length)
+        slots = 4 * rows
+        while slots < needed:
+            slots *= 2
+        return slots
 
     def _report(self, network: "PreTrainedModel", device: torch.device, path: str) -> None:
         if device.type != "cuda" or not network.training:
@@ -290,11 +316,15 @@ def _in_one_row(rows: Tensor, index: Tensor | None) -> Tensor:
     return tokens[None]
 
 
-def _with_padding(info: BatchInfo, length: int) -> list[int]:
-    """The lengths of a batch's chunks, with each row's padding as one more."""
-    after = np.searchsorted(info.lengths.cumsum(), info.row_lengths.cumsum(), side="right")
-    lengths = np.insert(info.lengths, after, length - info.row_lengths)
-    return lengths[lengths > 0].tolist()
+def chunk_starts(segment_ids: Tensor, slots: int) -> Tensor:
+    """Where each chunk starts when the rows are joined. A row's padding is a chunk, and empty chunks fill the list.
+
+    >>> chunk_starts(torch.tensor([[1, 1, 2, 0], [1, 1, 1, 1]]), slots=6).tolist()
+    [0, 2, 3, 4, 8, 8, 8]
+    """
+    is_first = segment_ids != nn.functional.pad(segment_ids[:, :-1], (1, 0), value=-1)
+    numbers = torch.arange(1, slots + 2, device=segment_ids.device)
+    return torch.searchsorted(is_first.flatten().cumsum(0), numbers, out_int32=True)
 
 
 def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,5 @@
 """Turn the Trainer's device settings into Lightning's arguments, or refuse. Nothing here falls back."""
 
-import functools
 import sys
 from collections.abc import Iterable
 from typing import Any, cast
@@ -9,14 +8,23 @@ import torch
 from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.plugins import ClusterEnvironment, Precision
 from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from datamodules.errors import MetalmError
-from datamodules.lightning_internals import unified_precision
+from datamodules.lightning_internals import HookedDDPStrategy, unified_precision
 from metalm.accelerators.common import AutocastPrecision, Devices, MixedName, device_indices
 from metalm.accelerators.launchers import check_process_count, launched_per_node
 from metalm.accelerators.mlu import MLUAccelerator, MLUDDPStrategy, MLUPrecision, SingleMLUStrategy, require_mlu_bf16
 
 _DEVICE_TYPES = {"tpu": "xla", "xla": "xla", "gpu": "cuda", "cuda": "cuda", "cpu": "cpu", "mlu": "mlu"}
+
+
+class CUDADDPStrategy(HookedDDPStrategy):
+    """Lightning wraps the model on a side stream, and torch then warns that gradients are accumulated on that one."""
+
+    def wrap_model(self, model: nn.Module, options: dict[str, Any]) -> DistributedDataParallel:
+        return DistributedDataParallel(model, device_ids=self.determine_ddp_device_ids(), **options)
 
 
 def device_arguments(
@@ -76,8 +84,6 @@ def device_arguments(
         mixed = cast(MixedName, name)
         plugins.append(MLUPrecision(mixed) if device_type == "mlu" else AutocastPrecision(mixed, device_type))
         arguments["precision"] = None
-    if device_type == "cuda":
-        _allow_tf32()
     return arguments
 
 
@@ -85,13 +91,6 @@ def _as_list(plugins: Any) -> list[Any]:
     if plugins is None:
         return []
     return list(plugins) if isinstance(plugins, Iterable) else [plugins]
-
-
-@functools.cache
-def _allow_tf32() -> None:
-    """Once a process, so that a user who turns it off again is not overruled by the next Trainer."""
-    if torch.get_float32_matmul_precision() == "highest":
-        torch.set_float32_matmul_precision("high")
 
 
 def automatic_device_type() -> str:
@@ -186,7 +185,7 @@ def _strategy(device_type: str, name: str, indices: list[int], num_nodes: int) -
         return "auto"
     if name in ("auto", "ddp"):
         # Without the view, DDP keeps a second copy of every gradient.
-        return DDPStrategy(gradient_as_bucket_view=True)
+        return (CUDADDPStrategy if device_type == "cuda" else DDPStrategy)(gradient_as_bucket_view=True)
     if name not in StrategyRegistry:
         raise MetalmError(f"trainer.strategy={name} is not known. Choose auto, ddp or fsdp.")
     return name

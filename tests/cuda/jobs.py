@@ -36,16 +36,20 @@ class NoWaits(lightning.Callback):
     def on_exception(self, *_):
         torch.cuda.set_sync_debug_mode("default")
 
+    on_validation_start = on_exception
+
 
 @contextlib.contextmanager
-def _simulating(card):
+def simulating(card):
     if card is None:
         yield
         return
     from simulated_cuda import runtime
 
     gpu.choose.cache_clear()
-    with mock.patch.object(runtime.card, "capability", getattr(runtime, card)):
+    # This torch's `varlen_attn` never takes cuDNN's kernel, so on Hopper its flash kernel plays that part.
+    prefers_cudnn = mock.patch.object(gpu, "varlen_prefers_cudnn", lambda device: card == "H100")
+    with mock.patch.object(runtime.card, "capability", getattr(runtime, card)), prefers_cudnn:
         yield
     gpu.choose.cache_clear()
 
@@ -60,7 +64,7 @@ def rehearse(name, card=None, **arguments):
         made.append(metalm.Trainer(**settings | usual, callbacks=[watch, *callbacks]))
         return made[0]
 
-    with _simulating(card):
+    with simulating(card):
         result = fit(**arguments, make_trainer=make_trainer, export=f"{name}-export")
     made[0].save_checkpoint(f"{name}.ckpt")
     module = made[0].lightning_module
@@ -69,8 +73,9 @@ def rehearse(name, card=None, **arguments):
     return result | {"watched": watch.batches, "attention": path}
 
 
-def rehearse_compiled(name, model, **arguments):
-    """Also gives the operators of each graph that was traced. No kernel is generated."""
+@contextlib.contextmanager
+def tracing():
+    """Gives the operators of each graph that was traced. No kernel is generated."""
     graphs = []
 
     def backend(graph, inputs):
@@ -83,9 +88,13 @@ def rehearse_compiled(name, model, **arguments):
     # The simulated GPU has a random state, and no generator object.
     by_state = torch._functorch.config.patch(graphsafe_rng_functionalization=False)
     with by_state, mock.patch.object(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True)):
-        result = rehearse(name, model=model | {"compile": True}, **arguments)
+        yield graphs
     loss._compiled.cache_clear()
-    return result | {"graphs": graphs}
+
+
+def rehearse_compiled(name, model, **arguments):
+    with tracing() as graphs:
+        return rehearse(name, model=model | {"compile": True}, **arguments) | {"graphs": graphs}
 
 
 def prepare_a_model_that_is_on_the_gpu(task, model, data, trainer):
@@ -93,8 +102,33 @@ def prepare_a_model_that_is_on_the_gpu(task, model, data, trainer):
     module, data = tiny_tasks.build(task, model, data)
     seen = []
     module.model.base_model.register_forward_hook(lambda *_: seen.append(torch.get_float32_matmul_precision()))
+    torch.set_float32_matmul_precision("high")
     metalm.Trainer(**QUIET | trainer, max_steps=1, limit_val_batches=0).fit(module.cuda(), data)
+    torch.set_float32_matmul_precision("highest")
     return seen[0], seen[-1], module.runner.path
+
+
+def errors_of_large_loss_blocks(vocabulary=50257):
+    """The relative errors of the loss and its two gradients over one and a half blocks, against full logits."""
+    tokens = int(1.5 * loss.block_logits("cuda", torch.cuda.get_device_properties(0).total_memory)) // vocabulary
+    head = torch.nn.Linear(64, vocabulary, bias=False).cuda()
+    hidden = torch.randn(tokens, 64).cuda().requires_grad_()
+    labels = torch.randint(vocabulary, (tokens,)).cuda()
+    with torch.autocast("cuda", torch.bfloat16):
+        totals = [loss.head_loss(hidden, loss.Head(head), labels).total]
+    totals.append(torch.nn.functional.cross_entropy(head(hidden), labels, reduction="sum"))
+    ours, plain = ([total.detach(), *torch.autograd.grad(total, [hidden, head.weight])] for total in totals)
+    return [float((one - other).norm() / other.norm()) for one, other in zip(ours, plain, strict=True)]
+
+
+def place_after_a_fit(task, model, data, trainer):
+    """Where the model is after a fit, inside `on_run_device`, and after that."""
+    module, data = tiny_tasks.build(task, model, data)
+    metalm.Trainer(**QUIET | trainer, max_steps=1, limit_val_batches=0).fit(module, data)
+    places = [str(module.model.device)]
+    with module.on_run_device():
+        places.append(str(module.model.device))
+    return [*places, str(module.model.device)]
 
 
 class _Interrupt(lightning.Callback):

@@ -12,11 +12,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from lightning_modules.attention.gpu import varlen_prefers_cudnn
 from metalm.accelerators.mlu import MLUAccelerator
 from metalm.accelerators.runtimes import count_tpu_chips
 from tests import tiny
-from tests.cuda import cases
-from tests.cuda.jobs import rehearse
+from tests.cuda import cases, graph_cases
+from tests.cuda.jobs import errors_of_large_loss_blocks, rehearse
 from tests.distributed.fits import fit
 from tests.distributed.processes import launch, run_jobs
 
@@ -159,6 +160,49 @@ def test_the_flash_kernel_passes_its_trial_with_dropout(tmp_path, machine, preci
     trainer = {"accelerator": "gpu", "devices": 1, "precision": "bf16-mixed"}
     (result,) = run_jobs(tmp_path, {"dropout": partial(rehearse, name="dropout", **case, trainer=trainer)})["dropout"]
     assert "by the flash kernel" in result["attention"]
+
+
+@pytest.fixture(scope="module")
+def ampere(machine, precisions):
+    if machine[0] != "gpu" or "bf16-mixed" not in precisions:
+        pytest.skip("It needs a GPU of Ampere or later.")
+
+
+@pytest.fixture(scope="module")
+def with_and_without_graphs(tmp_path_factory, ampere):
+    folder = tmp_path_factory.mktemp("graphs")
+    planned = graph_cases.plan(graph_cases.models(folder), graph_cases.REPLAYED | graph_cases.EAGER)
+    return {name: result for name, (result,) in run_jobs(folder, planned).items()}
+
+
+@pytest.mark.parametrize("name", graph_cases.REPLAYED | graph_cases.EAGER)
+def test_a_run_is_the_same_to_the_bit_with_cuda_graphs_and_after_giving_them_up(with_and_without_graphs, name):
+    graph_cases.assert_as_without_graphs(with_and_without_graphs, name)
+
+
+def test_only_training_takes_tf32(with_and_without_graphs):
+    assert with_and_without_graphs["float32"]["tf32"] == [[("training", True), ("validation", False)], "highest"]
+
+
+def test_the_fused_optimizers_clip_to_the_limit(with_and_without_graphs):
+    for name in ("float32", "muon"):
+        norms = with_and_without_graphs[name]["outcome"]["after clipping"]
+        torch.testing.assert_close(norms, torch.full_like(norms, 0.5), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("model", ["full", "llama"])
+def test_whole_rows_and_packed_ones_take_the_fastest_kernel_that_torch_has_for_the_card(tmp_path, ampere, model):
+    case = graph_cases.models(tmp_path)[model]
+    trainer = {"accelerator": "gpu", "devices": 1, "precision": "bf16-mixed"}
+    (result,) = run_jobs(tmp_path, {"run": partial(rehearse, name="run", **case, trainer=trainer)})["run"]
+    packed = "cuDNN" if varlen_prefers_cudnn(torch.device("cuda", 0)) else "flash"
+    assert result["attention"] == f"within each chunk, by the {'plain causal' if model == 'full' else packed} kernel."
+    cases.assert_near(result, fit(**case, trainer={"accelerator": "cpu"}), "bf16-mixed")
+
+
+def test_the_loss_is_right_over_several_blocks_of_the_cards_own_size(tmp_path, ampere):
+    (errors,) = run_jobs(tmp_path, {"blocks": partial(errors_of_large_loss_blocks)})["blocks"]
+    assert max(errors) < 0.01
 
 
 def test_the_doctor_finds_the_device_and_no_problem(tmp_path, machine, environment):

@@ -1,15 +1,14 @@
 """The parts of the GPU path that can be checked on CPU tensors."""
 
-import numpy as np
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from datamodules.batches import IGNORE, BatchInfo
+from datamodules.batches import IGNORE
 from lightning_modules import loss
 from lightning_modules.attention import gpu
 from lightning_modules.attention.chunks import Chunks, Heads, one_by_one
-from lightning_modules.attention.packed import _with_padding
+from lightning_modules.attention.packed import chunk_starts
 from lightning_modules.loss import Head, head_loss
 
 CPU = torch.device("cpu")
@@ -93,7 +92,7 @@ def forgetful(*arguments):
         (leaky, "its results differ"),
         (without_window, "its results differ"),
         (forgetful, "its dropout differs"),
-        (gpu.flash, "_flash_attention_forward"),
+        (gpu.flash, "torch cannot run it on this card for heads of width 8"),
     ],
 )
 def test_a_kernel_is_used_only_if_it_gives_the_plain_result(kernel, reason):
@@ -103,6 +102,24 @@ def test_a_kernel_is_used_only_if_it_gives_the_plain_result(kernel, reason):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_a_compiled_batch_keeps_each_rows_padding_as_a_chunk():
-    info = BatchInfo(0, 0, 0, np.arange(4), lengths=np.array([3, 4, 8, 2]), row_lengths=np.array([7, 8, 2, 0, 0]))
-    assert _with_padding(info, 8) == [3, 4, 1, 8, 2, 6, 8, 8]
+def test_a_batch_of_one_shape_keeps_each_rows_padding_as_a_chunk():
+    segments = torch.tensor([[1, 1, 1, 2, 2, 2, 2, 0], [1] * 8, [1, 1, 0, 0, 0, 0, 0, 0], [0] * 8, [0] * 8])
+    assert chunk_starts(segments, slots=10).diff().tolist() == [3, 4, 1, 8, 2, 6, 8, 8, 0, 0]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-8)])
+def test_a_plain_heads_block_has_an_exact_loss_and_rounds_its_gradient_once(dtype, tolerance):
+    products, targets = block(9, dtype)
+    products[0, targets[0]] = 16  # Its probability rounds to 1 in bfloat16, and its gradient is not 0.
+    exact = products.double().requires_grad_()
+    each = cross_entropy(exact[:, :50], targets, reduction="none")
+    scored = loss.score_plain(products, None, targets, loss.Rule(50, 1.0, None, 0.0, (), 4.0, True, False))
+    torch.testing.assert_close(scored.each, each.float())
+    assert torch.equal(scored.correct, exact[:, :50].argmax(dim=1) == targets)
+    (gradient,) = torch.autograd.grad(4 * each.sum(), exact)
+    torch.testing.assert_close(scored.gradient.double(), gradient, atol=1e-6, rtol=tolerance)
+
+
+def test_a_gpus_loss_block_follows_the_size_of_the_card():
+    sizes = [loss.block_logits("cuda", gigabytes * 2**30) for gigabytes in (8, 16, 64, 256)]
+    assert sizes == [2**27, 2**27, 2**29, 2**30]

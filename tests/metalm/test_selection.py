@@ -18,7 +18,7 @@ from metalm.accelerators.common import AutocastPrecision, device_indices, map_te
 from metalm.accelerators.fsdp import ShardedStrategy
 from metalm.accelerators.mlu import MLUAccelerator
 from metalm.accelerators.runtimes import torch_mlu_is_installed
-from metalm.accelerators.selection import _allow_tf32, device_arguments
+from metalm.accelerators.selection import device_arguments
 from tests.distributed.processes import needs_fsdp
 
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "1", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}
@@ -53,9 +53,6 @@ def two_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: [(8, 0), (7, 5)][index])
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: ["A100", "Tesla T4"][index])
-    _allow_tf32.cache_clear()
-    yield
-    torch.set_float32_matmul_precision("highest")
 
 
 def test_auto_takes_one_cpu_process_when_there_is_nothing_else():
@@ -64,11 +61,11 @@ def test_auto_takes_one_cpu_process_when_there_is_nothing_else():
     assert torch.get_float32_matmul_precision() == "highest"
 
 
-def test_auto_takes_every_gpu_and_turns_on_tf32(two_gpus):
+def test_auto_takes_every_gpu_and_leaves_the_precision_of_the_process_alone(two_gpus):
     arguments = device_arguments()
     assert (arguments["accelerator"], arguments["devices"]) == ("cuda", [0, 1])
-    assert type(arguments["strategy"]) is DDPStrategy
-    assert torch.backends.cuda.matmul.allow_tf32
+    assert isinstance(arguments["strategy"], DDPStrategy)
+    assert not torch.backends.cuda.matmul.allow_tf32
 
 
 def test_auto_prefers_a_tpu_and_keeps_the_callers_plugins(two_gpus, monkeypatch):

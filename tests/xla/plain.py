@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 from lightning_modules import devices
-from lightning_modules.optimizers import XLAAdamW
+from lightning_modules.optimizers import AdamW
 
 
 class Info(NamedTuple):
@@ -53,7 +53,7 @@ class PlainLM(lightning.LightningModule):
         return self(batch)
 
     def configure_optimizers(self):
-        kind = XLAAdamW if self.device.type == "xla" else torch.optim.AdamW
+        kind = AdamW if self.device.type == "xla" else torch.optim.AdamW
         # With a smaller epsilon, Adam turns the rounding noise in a gradient of zero into a full step.
         return kind(self.parameters(), lr=1e-2, eps=1e-4)
 

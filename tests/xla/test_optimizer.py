@@ -1,7 +1,7 @@
 import torch
 
 from lightning_modules.devices import cut_graph
-from lightning_modules.optimizers import Muon, XLAAdamW
+from lightning_modules.optimizers import AdamW, Muon
 from tests.xla.harness import counters
 
 STEPS = 400
@@ -26,7 +26,7 @@ def descend(kind, device, state=None):
 
 
 def test_adamw_matches_torchs_and_never_recompiles_or_reads():
-    weight, history, _ = descend(XLAAdamW, "xla")
+    weight, history, _ = descend(AdamW, "xla")
     torch.testing.assert_close(weight, descend(torch.optim.AdamW, "cpu")[0], atol=1e-5, rtol=0)
     assert history[-1] == history[1]
 
@@ -35,7 +35,7 @@ def test_adamw_continues_from_the_state_of_fused_adamw():
     def fused(*arguments, **settings):
         return torch.optim.AdamW(*arguments, fused=True, **settings)
 
-    weight, history, _ = descend(XLAAdamW, "xla", descend(fused, "cpu")[2])
+    weight, history, _ = descend(AdamW, "xla", descend(fused, "cpu")[2])
     torch.testing.assert_close(weight, descend(fused, "cpu", descend(fused, "cpu")[2])[0], atol=1e-5, rtol=0)
     assert history[-1] == history[1]
 

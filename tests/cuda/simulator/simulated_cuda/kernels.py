@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 
+from simulated_cuda.graphs import call_kernel
 from simulated_cuda.runtime import A100, card
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -40,7 +41,7 @@ def _as_kernel(function):
         with _may_wait(), torch.autocast("cuda", enabled=False):
             return function(*arguments, **options)
 
-    return kernel
+    return lambda *arguments, **options: call_kernel(kernel, arguments, options)
 
 
 @contextlib.contextmanager
@@ -90,8 +91,9 @@ def _attend(inputs, starts, longest, dropout, causal, scale, before, after, seed
 
     allowed = torch.zeros(len(like), len(like), dtype=torch.bool)
     for start, stop in itertools.pairwise(bounds):
-        _require(0 < stop - start <= longest, "got a sequence that is empty, or longer than it was told")
+        _require(0 <= stop - start <= longest, "got a sequence that is longer than it was told")
         allowed[start:stop, start:stop] = True
+    before, after = (None if side == -1 else side for side in (before, after))
     if causal or after is not None:
         allowed.tril_(0 if causal else after)
     if before is not None:

@@ -6,8 +6,10 @@ import types
 
 import torch
 
+from simulated_cuda import graphs
+
 _ops = torch.ops.cuda_simulator
-A100, T4 = (8, 0), (7, 5)
+H100, A100, T4 = (9, 0), (8, 0), (7, 5)
 card = types.SimpleNamespace(capability=A100)
 
 
@@ -67,6 +69,12 @@ def _resize(storage, size):
     return storage
 
 
+def _sync_debug_mode():
+    refuses = _ops.refuse_waits(False)
+    _ops.refuse_waits(refuses)
+    return "error" if refuses else "default"
+
+
 def install():
     replacements = {
         "_lazy_init": lambda: None,
@@ -80,14 +88,16 @@ def install():
         "get_device_name": lambda device=None: _properties().name,
         "get_device_capability": lambda device=None: card.capability,
         "is_bf16_supported": lambda including_emulation=True: True,
-        "is_current_stream_capturing": lambda: False,
+        "is_current_stream_capturing": graphs.is_capturing,
+        "CUDAGraph": graphs.CUDAGraph,
+        "graph_pool_handle": lambda: (0, 1),
         "Stream": Stream,
         "Event": Event,
-        "stream": lambda stream: contextlib.nullcontext(),
+        "stream": graphs.stream,
         "current_stream": Stream,
         "default_stream": Stream,
         "set_stream": lambda stream: None,
-        "synchronize": lambda device=None: None,
+        "synchronize": graphs.synchronize,
         "empty_cache": lambda: None,
         "max_memory_allocated": lambda device=None: _ops.memory(_index(device))[1],
         "reset_peak_memory_stats": lambda device=None: _ops.reset_peak(_index(device)),
@@ -96,8 +106,11 @@ def install():
         "set_rng_state": lambda state, device=None: _ops.set_rng_state(_index(device), state),
         "set_rng_state_all": lambda states: [_ops.set_rng_state(*pair) for pair in enumerate(states)],
         "manual_seed_all": _seed_all,
+        "get_sync_debug_mode": _sync_debug_mode,
         "set_sync_debug_mode": lambda mode: _ops.refuse_waits(mode == "error"),
     }
     vars(torch.cuda).update(replacements)
+    torch._C._cuda_clearCublasWorkspaces = lambda: None
+    torch._C._cuda_endAllocateToPool = lambda device, pool: None
     torch.UntypedStorage.resize_ = _resize
     _seed_all(0)
