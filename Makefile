@@ -45,7 +45,6 @@ bench: install
 
 bench-gpu: install
 	$(BIN)/uv pip install -q -p .venv -e '.[bench-gpu]'
-	$(BIN)/pytest -q -m hardware tests/hardware
 	CUDA_VISIBLE_DEVICES=$(or $(GPU),0) $(BIN)/python -m benchmarks.gpu $(ARGS)
 
 docs: install

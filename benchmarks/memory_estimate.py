@@ -3,12 +3,14 @@
     python benchmarks/memory_estimate.py [--accelerator gpu]
 
 Each fit has a process of its own. On CPU the peak is that process's resident memory. On a GPU or an MLU it is the
-allocator's, so the estimate's allowance for the runtime is left out. The exit status is 1 if an estimate is off by
-more than 25%. The models have random weights and nothing is downloaded.
+allocator's, so the estimate's allowance for the runtime is left out, and so are CUDA graphs, which take only memory
+that is spare. The exit status is 1 if an estimate is off by more than 25%. The models have random weights and nothing
+is downloaded.
 """
 
 import argparse
 import json
+import os
 import random
 import subprocess
 import sys
@@ -31,7 +33,7 @@ CONFIGS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         {"config": _LLAMA | _DEPTH, "optimizer": "adafactor", "activation_checkpointing": True},
         {"batch_size": 4, "seq_len": 256},
     ),
-    "GPT-NeoX, LoRA": ({"config": _NEOX | _DEPTH, "lora": {"rank": 8}}, {"batch_size": 4, "seq_len": 512}),
+    "GPT-NeoX, LoRA": ({"name_or_path": "neox", "lora": {"rank": 8}}, {"batch_size": 4, "seq_len": 512}),
 }
 
 
@@ -45,6 +47,13 @@ def write_corpus(folder: Path) -> None:
     rng = random.Random(0)
     texts = (" ".join(rng.choices(WORDS, k=rng.randint(50, 1500))) for _ in range(40))
     (folder / "train.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+
+
+def write_model(folder: Path) -> None:
+    """LoRA freezes only weights that were loaded. In a model made from a config, all of them train."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(**_NEOX | _DEPTH)).save_pretrained(folder / "neox")
 
 
 def measure(path: str) -> None:
@@ -74,11 +83,13 @@ def main() -> int:
 
     trainer = {"accelerator": arguments.accelerator, "devices": 1, "max_steps": 4, "limit_val_batches": 0}
     trainer |= {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    os.environ["METALM_CUDA_GRAPHS"] = "0"
     errors = []
     print("| Config | Batch | Estimate | Measured | Error |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_corpus(folder)
+        write_model(folder)
         for title, (model, shape) in CONFIGS.items():
             data = shape | {"train": "train.jsonl", "tokenizer": "tokenizer", "cache_dir": "cache"}
             config = {"model": {"init_args": model}, "data": {"init_args": data}, "trainer": trainer}
