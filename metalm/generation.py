@@ -1,5 +1,6 @@
 """Generate under given metadata, in exactly the format of training."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,7 @@ def generate(
         top_p: Sample among the likeliest tokens that make up this share.
         guidance: Classifier-free guidance. 1 is none, and more pushes away from what is likely without metadata.
         seed: The same seed gives the same text.
-        device: Where to run, such as `cuda`. By default the model stays where it is.
+        device: Where to run, such as `cuda`. By default a module runs on the GPU of its last run, or else where it is.
     """
     try:
         torch.empty(0, device=device)
@@ -75,13 +76,14 @@ def generate(
         turns.append({"role": "user", "content": prompt})
     template = chat_template(vocabulary) if is_chat else None
     writer = Writer(module.model, vocabulary, config, stored["seq_len"], template)
-    return writer.write(
-        metadata or {},
-        {"messages": turns, **context} if is_chat else prompt,
-        announce=announce,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        guidance=guidance,
-        seed=seed,
-    )
+    with contextlib.nullcontext() if device else module.on_run_device():
+        return writer.write(
+            metadata or {},
+            {"messages": turns, **context} if is_chat else prompt,
+            announce=announce,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            guidance=guidance,
+            seed=seed,
+        )
