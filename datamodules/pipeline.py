@@ -17,13 +17,24 @@ from datamodules.batching.loader import EpochLoader, Loader, Placement
 from datamodules.batching.packing import Cursor, Measures, Order, WholeEpochOrder
 from datamodules.batching.run import Run, RunSettings, StageShare
 from datamodules.batching.streams import MixtureOrder, SourceOrder
+from datamodules.batching.widening import Overflow, WiderRows, measure_overflow
 from datamodules.description import DataDescription, ModelDefaults
 from datamodules.errors import MetalmError
 from datamodules.identity import RunIdentity
 from datamodules.metadata.config import format_settings, trained_format
 from datamodules.metadata.formats import is_custom
 from datamodules.spec import DataSpec
-from datamodules.split import Scored, Split, built_sources, choose_hold_out, prepare, without_copies, without_documents
+from datamodules.split import (
+    Scored,
+    Split,
+    built_sources,
+    choose_hold_out,
+    has_unpinned_format,
+    prepare,
+    thinned,
+    without_copies,
+    without_documents,
+)
 from datamodules.store.builder import StoreBuilder
 from datamodules.store.cache import cache_folder
 from datamodules.store.examples import common_values, share_below
@@ -96,7 +107,7 @@ class Pipeline:
     def evaluation_loader(self, name: str, indices: np.ndarray, devices: int, placement: Placement) -> Loader:
         """These examples of a split, in their own order and always with the same draws."""
         split = self.required_split(name)
-        objective = self.objective(split, split.assembler(self.spec.written_metadata))
+        (objective,) = self._widened([self.objective(split, split.assembler(self.spec.written_metadata))])
         order = WholeEpochOrder(self._measures(split, [objective]), indices, seed=None)
         text_tokens = split.table.total("text_tokens")
         run = Run(order, [StageShare(1.0, (1.0,))], RunSettings(devices=devices), self.spec.batch_size, text_tokens)
@@ -110,6 +121,8 @@ class Pipeline:
                 self._scored[name] = without_documents(split, (self.spec.unscored or {}).get(name, ()))
             else:
                 self._scored[name] = without_copies(split, self._seen_text(split))
+            if self.spec.scored_rows:
+                self._scored[name] = thinned(split, self._scored[name], self.spec.scored_rows)
         return self._scored[name]
 
     def require_answers(self, name: str) -> None:
@@ -191,10 +204,30 @@ class Pipeline:
     def _training_objectives(self) -> list[Objective]:
         split = self.required_split("train")
         stages = self.spec.stage_settings()
-        return [
-            self.objective(split, split.assembler(stage.metadata, stage.weights if self.spec.mixture else None))
-            for stage in stages
-        ]
+        assemblers = [split.assembler(stage.metadata, stage.weights if self.spec.mixture else None) for stage in stages]
+        return self._widened([self.objective(split, assembler) for assembler in assemblers])
+
+    def _widened(self, objectives: list[Objective]) -> list[Objective]:
+        overflow = self._overflow([objective.assembler for objective in objectives])
+        return [WiderRows(objective, overflow) for objective in objectives] if overflow.widens else objectives
+
+    def _overflow(self, assemblers: Sequence[Assembler]) -> Overflow:
+        spec = self.spec
+        return measure_overflow(assemblers, spec.seq_len, spec.rows == "packed", has_unpinned_format(spec))
+
+    def longest_example(self, name: str) -> int:
+        """No example of the split is longer. That is `seq_len`, except in an arm that an experiment gained later."""
+        split = self.required_split(name)
+        assemblers = [split.assembler(stage.metadata) for stage in self.spec.stage_settings()]
+        return self._overflow(assemblers).longest_example
+
+    def tokens_per_text_token(self, settings: RunSettings, steps: int) -> float:
+        """What a run's first steps hold beside padding, metadata included, for each of their text tokens."""
+        tokens = 0
+        for step in itertools.islice(self.run(settings).all_steps(), steps):
+            assembler = self._training_objectives[step.stage].assembler
+            tokens += int(assembler.shown_lengths(assembler.table.take(step.rows.indices, step.rows.epochs)).sum())
+        return tokens / step.after.text_tokens
 
     @functools.cached_property
     def _training_order(self) -> Order:

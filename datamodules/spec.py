@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
-from datamodules.batching.assembly import Assembler
+from datamodules.batching.assembly import Assembler, WholeValues
 from datamodules.batching.collation import Objective
 from datamodules.batching.packing import RowMode, Shape, Weights
 from datamodules.description import SeenText
@@ -32,7 +32,7 @@ from datamodules.upgrading import chunk_digests
 
 SPLITS = ("train", "validation", "test")
 # Checkpoints record which order of the data they follow, and a resumed run keeps it, with its hold-out and tokenizer.
-ORDER = 3
+ORDER = 4
 _MINIMUMS = {"seq_len": 8, "batch_size": 1, "buckets": 1, "seed": 0, "num_workers": 0}
 
 _SHARES_TOLERANCE = 1e-6
@@ -79,6 +79,9 @@ class DataSpec(abc.ABC):
     unscored: Mapping[str, Sequence[int]] | None = None
     seen_by_model: SeenText | None = None  # Where a trained model is being scored.
     characters: Sequence[str] | None = None  # Those to add in place of the data's own. An experiment's arms share them.
+    # An experiment's chunks and steps leave space for `matched_with` alone. Rows are widened for what needs more.
+    pinned: bool = False
+    scored_rows: int | None = None  # Score only about so many rows of a split, spread evenly over it.
     inherited: Sequence[str] = ()  # The settings that were taken from a trained model.
 
     task: ClassVar[str]  # The kind of Lightning module that takes its batches.
@@ -187,7 +190,9 @@ class DataSpec(abc.ABC):
     def assembler(
         self, table: ExampleTable, affixes: Affixes, vocabulary: Vocabulary, config: MetadataConfig
     ) -> Assembler:
-        return Assembler(table, affixes, vocabulary, config, self.seed, self.controlled_keys)
+        # Runs before order 4 cut or repeated a shuffled value to the length of the real one.
+        whole_values = WholeValues(self.seq_len, may_grow=self.pinned) if self.order >= 4 else None
+        return Assembler(table, affixes, vocabulary, config, self.seed, self.controlled_keys, whole_values)
 
     def encoder(self, vocabulary: Vocabulary) -> Encoder:
         return vocabulary

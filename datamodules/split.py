@@ -7,6 +7,7 @@ that a tokenizer lacks.
 import dataclasses
 import functools
 import itertools
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
@@ -23,7 +24,7 @@ from datamodules.store.builder import Origin, PreparedShard, PreparedSource, Rec
 from datamodules.store.cache import cache_folder, local_folder
 from datamodules.store.characters import CharacterCorpus, CharacterManifest
 from datamodules.store.checks import Account, empty_filter_error, missing_key, reading_counts, refuse_spans
-from datamodules.store.cutting import Affixes
+from datamodules.store.cutting import Affixes, Policy
 from datamodules.store.examples import (
     ExampleTable,
     HashRange,
@@ -35,6 +36,7 @@ from datamodules.store.examples import (
     metadata_digest,
     usual_edge,
 )
+from datamodules.store.pinning import PinnedCuts, format_digest
 from datamodules.store.text import TextManifest
 from datamodules.store.tokenising import Encoder
 from datamodules.store.vocabulary import Vocabulary, lacking_characters, layout_in, may_lack_characters
@@ -177,7 +179,7 @@ def prepare(
         if is_held_out:
             _report_hold_out(spec, sources, hold_out.edge)
         ranges = hold_out.scored if is_held_out else hold_out.trained
-        sources = builder.recut(sources, spec.policy(vocabulary, role), ranges)
+        sources = builder.recut(sources, _policy(spec, role, vocabulary), ranges)
     split = Split(role, spec, vocabulary, sources)
     if not is_held_out:
         for origin, shards in sources:
@@ -233,12 +235,25 @@ def _recipe(spec: DataSpec, role: str, vocabulary: Vocabulary) -> Recipe:
     return Recipe(
         formats=_formats(spec, role),
         matched=spec.matched_with,
-        policy=spec.policy(vocabulary, role),
+        policy=_policy(spec, role, vocabulary),
         # The exact edge of the hold-out is known only once all shards are read. If it differs, they are cut again.
         hashes=HashRange(low=usual_edge(held_out)),
         max_documents=spec.max_documents,
         stop_at_bad_records=spec.on_bad_record == "error",
     )
+
+
+def _policy(spec: DataSpec, role: str, vocabulary: Vocabulary) -> Policy:
+    policy = spec.policy(vocabulary, role)
+    if not has_unpinned_format(spec):
+        return policy
+    return PinnedCuts(policy, tuple(sorted(set(map(format_digest, spec.matched_with)))))
+
+
+def has_unpinned_format(spec: DataSpec) -> bool:
+    """Whether this is the data of an arm that writes metadata in a way that its experiment left no space for."""
+    pinned = set(map(format_digest, spec.matched_with))
+    return spec.pinned and any(format_digest(config) not in pinned for config in _formats(spec, "train"))
 
 
 def _formats(spec: DataSpec, role: str) -> list[MetadataConfig]:
@@ -307,6 +322,19 @@ def without_documents(split: Split, numbers: Sequence[int] | np.ndarray) -> Scor
     if len(numbers):
         by_source = [indices[~np.isin(split.table[indices]["number"], numbers)] for indices in by_source]
     return Scored(by_source, [])
+
+
+def thinned(split: Split, scored: Scored, rows: int) -> Scored:
+    """Evenly spaced examples of each source, which together fill about so many rows."""
+    all_rows: float = sum(map(len, scored.by_source))
+    if split.spec.rows == "packed":
+        all_rows *= split.table.total("full_tokens") / len(split) / split.spec.seq_len
+    share = min(rows / all_rows, 1)
+    by_source = []
+    for indices in scored.by_source:
+        count = math.ceil(share * len(indices))
+        by_source.append(indices[(2 * np.arange(count) + 1) * len(indices) // max(2 * count, 1)])
+    return scored._replace(by_source=by_source)
 
 
 def without_copies(split: Split, train: Split) -> Scored:

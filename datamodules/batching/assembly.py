@@ -1,10 +1,12 @@
 """Put examples together: BOS, prefix, text with tags, suffix, EOS. Conditions act here, and leave the order alone."""
 
 import collections
+import copy
+import dataclasses
 import functools
 import itertools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +21,7 @@ from datamodules.store.metadata import GLOBAL, LOCAL
 from datamodules.store.vocabulary import Vocabulary
 
 _TRIES = 16
+_TRIES_FOR_A_WHOLE_VALUE = 64
 
 # A token's code is its kind, with this added when it is a training target.
 _TARGET = 8
@@ -48,6 +51,20 @@ class Occurrence(NamedTuple):
     epoch: int
 
 
+class WholeValues(NamedTuple):
+    """`shuffled` writes a donor's whole value, so the donor must be one whose value the example has space for.
+
+    If no longer value fitted, the donor's would tell how long the real one is. So where rows can be widened, an example
+    `may_grow` by a quarter, up to `seq_len`.
+    """
+
+    seq_len: int
+    may_grow: bool
+
+    def growth(self, packed_lengths: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        return np.clip(self.seq_len - lengths, 0, packed_lengths // 4) * self.may_grow
+
+
 class _WeightedSource(NamedTuple):
     weight: float
     first_document: int  # Its index in the split.
@@ -75,7 +92,7 @@ class Noise:
 
 
 class Shuffled:
-    """Another document's tokens for the same key, cut or repeated to fit. The donor is of the same split."""
+    """Another document's tokens for the same key. The donor is of the same split."""
 
     def __init__(self, table: ExampleTable, keys: list[str], seed: int) -> None:
         self._shards = table.shards
@@ -85,9 +102,18 @@ class Shuffled:
         self._mixture = None if table.weights is None else self._sources_in_use(table.weights)
         self._holders: dict[tuple[int, bool], np.ndarray] = {}
 
-    def tokens(self, count: int, occurrence: Occurrence) -> np.ndarray:
+    def whole_value(self, most: int, occurrence: Occurrence) -> np.ndarray:
+        """A value of up to `most` tokens. Where hardly any document has so short a one, a longer one is cut."""
         # Every key tries the same candidates, so that a document gets one donor wherever that is possible.
-        draws = _draws(self._seed, occurrence.epoch, occurrence.number)
+        for draw in _draws(self._seed, occurrence.epoch, occurrence.number):
+            number, tokens = self._donor(self._candidate(draw), occurrence.key, local=False)
+            if number != occurrence.number and 0 < len(tokens) <= most:
+                return tokens
+        return self.tokens(most, occurrence)
+
+    def tokens(self, count: int, occurrence: Occurrence) -> np.ndarray:
+        """Cut or repeated to `count`, as tags must be to keep their places."""
+        draws = _draws(self._seed, occurrence.epoch, occurrence.number)[:_TRIES]
         for draw in draws:
             number, tokens = self._donor(self._candidate(draw), occurrence.key, occurrence.local)
             if number != occurrence.number and len(tokens):
@@ -150,7 +176,7 @@ class Shuffled:
 
 @functools.lru_cache(maxsize=8)
 def _draws(seed: int, epoch: int, number: int) -> list[float]:
-    return generator(seed, Purpose.DONOR, epoch, number).random(_TRIES).tolist()
+    return generator(seed, Purpose.DONOR, epoch, number).random(_TRIES_FOR_A_WHOLE_VALUE).tolist()
 
 
 class Assembled(NamedTuple):
@@ -176,7 +202,9 @@ class Assembler:
         config: MetadataConfig,
         seed: int,
         controlled_keys: Sequence[str] | None = None,
+        whole_values: WholeValues | None = None,
     ) -> None:
+        self.whole_values = whole_values if config.condition == "shuffled" else None
         self.table = table
         self.affixes = affixes
         self.config = config
@@ -202,6 +230,18 @@ class Assembler:
         tags = (examples["tag_counts"] * drawn.keys).sum(axis=1)
         return examples["bare_length"] + self.affixes.budget(examples, drawn) + tags
 
+    def full_lengths(self, examples: np.ndarray) -> np.ndarray:
+        """As `drawn_lengths`, if all metadata is drawn."""
+        undrawn = copy.copy(self)
+        undrawn.config = dataclasses.replace(self.config, probability=1.0, dropout={})
+        return undrawn.drawn_lengths(examples)
+
+    def shown_lengths(self, examples: np.ndarray) -> np.ndarray:
+        """Each example's tokens under this condition. A shuffled value counts as long as the real one."""
+        shown = self.shown(examples)
+        tags = (examples["tag_counts"] * shown.keys).sum(axis=1)
+        return examples["bare_length"] + self.affixes.lengths(examples, shown).total + tags
+
     def target_count(self, examples: np.ndarray) -> int:
         """What `assemble` would mark as targets, without assembling."""
         count = (examples["stop"] - examples["start"] + examples["ends"]).sum()
@@ -214,7 +254,8 @@ class Assembler:
     def assemble(self, examples: np.ndarray) -> Assembled:
         shown = self.shown(examples)
         keep = np.asarray(shown.keys)
-        affix = self.affixes.lengths(examples, shown)
+        as_written, donated = self._with_donors(examples, keep)
+        affix = self.affixes.lengths(as_written, shown)
         tag_counts = (examples["tag_counts"] * keep).sum(axis=1)
         texts = self.table.text(examples)
         columns = [examples[name].tolist() for name in _Example._fields]
@@ -225,7 +266,7 @@ class Assembler:
         parts: list[_Part] = [(self._bos[:0], _BOS)]  # An empty part, for the case that there are no examples.
         tagged: list[tuple[int, np.ndarray]] = []  # The index of each part that has tags, and its tokens' own codes.
         for index, example in enumerate(rows):
-            prefix, suffix = self._entries(example, entries[index], first[index])
+            prefix, suffix = self._entries(example, entries[index], first[index], donated[index])
             parts += [(self._bos, _BOS), *prefix, (self.affixes.end[: affix.end[index]], _PREFIX)]
             body = texts[index]
             if tag_counts[index]:
@@ -262,7 +303,28 @@ class Assembler:
         is_present = self.config.condition != "absent"
         return Shown(drawn.keys & self._allowed & is_present, drawn.any & is_present)
 
-    def _entries(self, example: Any, counts: list[int], first: list[bool]) -> tuple[list[_Part], list[_Part]]:
+    def _with_donors(self, examples: np.ndarray, keep: np.ndarray) -> tuple[np.ndarray, list[dict[int, np.ndarray]]]:
+        """The examples with the lengths of their shuffled values, and for each example those values by key."""
+        donated: list[dict[int, np.ndarray]] = [{} for _ in examples]
+        if self.whole_values is None:
+            return examples, donated
+        spare = self.whole_values.growth(examples["full_length"], self.drawn_lengths(examples))
+        examples = examples.copy()
+        lengths = examples["value_lengths"]
+        for index, key in np.argwhere(keep & (examples["presence"] == GLOBAL) & (lengths > 0)).tolist():
+            control = self.controls[key]
+            if isinstance(control, Shuffled):
+                number, start, epoch = examples[["number", "start", "epoch"]][index].tolist()
+                space = int(lengths[index, key] + spare[index])
+                value = control.whole_value(space, Occurrence(key, False, number, start, epoch))
+                donated[index][key] = value
+                lengths[index, key] = len(value)
+                spare[index] = space - len(value)
+        return examples, donated
+
+    def _entries(
+        self, example: Any, counts: list[int], first: list[bool], donated: Mapping[int, np.ndarray]
+    ) -> tuple[list[_Part], list[_Part]]:
         """The heads and values of the prefix, and those of the suffix."""
         prefix: list[_Part] = []
         suffix: list[_Part] = []
@@ -275,9 +337,9 @@ class Assembler:
             if self.trained[key] and presence == GLOBAL:
                 code += _TARGET
             head = self.affixes.heads[key][presence][first[key]][:count]
-            value = self._value(example, key, count - len(head))
+            value = donated[key] if key in donated else self._value(example, key, count - len(head))
             affix = suffix if in_suffix else prefix
-            affix.extend([(head, code), (value, code)])
+            affix.extend([(head, code), (value[: count - len(head)], code)])
         return prefix, suffix
 
     def _value(self, example: Any, key: int, count: int) -> np.ndarray:

@@ -85,6 +85,10 @@ class Run:
         """From `start` to the end of its epoch."""
         return self._steps(start, self.stage_starts)
 
+    def all_steps(self) -> Iterator[Step]:
+        """From the run's start, epoch after epoch, whatever its limits."""
+        return self._all_steps(self.stage_starts)
+
     def start_of_epoch(self, cursor: Cursor, epoch: int) -> Cursor:
         """Where `epoch` starts if it follows at once on `cursor`."""
         carries_on = self._order.is_endless and not self.settings.repeats_first_epoch

@@ -68,6 +68,7 @@ class Affixes:
         self.width = len(config.keys)
         self.in_suffix = np.array([entry.in_suffix for entry in prefix.entries], bool)
         self._order = np.argsort(self.in_suffix, kind="stable")
+        self.config = config
         self._announce = config.announce
         # Indexed by the key, then by its presence (MISSING, GLOBAL or LOCAL), then by whether it is the first entry.
         self.heads = [self._heads(entry, encoder) for entry in prefix.entries]
