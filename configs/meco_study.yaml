@@ -42,4 +42,5 @@ data:
       transforms: {url: domain}
       prefix_end: "\n\n"
 trainer:
+  devices: 1  # For each run. Workers then share the GPUs.
   max_steps: 450

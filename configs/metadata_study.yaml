@@ -37,4 +37,5 @@ data:
       keys: [url, title, timestamp]
       transforms: {url: domain, timestamp: year}
 trainer:
+  devices: 1  # For each run. Workers then share the GPUs.
   max_steps: 450

@@ -18,7 +18,6 @@ from datamodules.batching.run import RunSettings
 from datamodules.description import DataDescription, ModelDefaults, SeenText
 from datamodules.errors import MetalmError, printable, require_at_least, require_choice
 from datamodules.identity import RunIdentity
-from datamodules.metadata.config import MetadataConfig
 from datamodules.pipeline import Pipeline, preview
 from datamodules.settings import SpecModule
 from datamodules.spec import SPLITS
@@ -53,12 +52,6 @@ SHARED_ARGUMENTS = """
         cache_dir: Where token stores are kept. The default is $METALM_CACHE, or ~/.cache/metalm.
         seed: Decides the order of the data, and every draw.
 """
-
-
-class StageStart(NamedTuple):
-    first_step: int
-    weights: dict[str, float]  # Empty for a plain source.
-    metadata: MetadataConfig
 
 
 class _VocabularyArguments(NamedTuple):
@@ -294,14 +287,6 @@ class DataModule(SpecModule):
     def total_steps(self) -> int:
         """The optimizer steps of the whole run."""
         return self.pipeline.run(self._run_settings()).total_steps
-
-    def stage_starts(self) -> list[StageStart]:
-        """Each stage of the run, with its first step."""
-        starts = self.pipeline.run(self._run_settings()).stage_starts
-        return [
-            StageStart(start, dict(zip(self.spec.mixture or (), stage.weights, strict=False)), stage.metadata)
-            for start, stage in zip(starts, self.spec.stage_settings(), strict=False)
-        ]
 
     @property
     def cursor(self) -> Cursor:

@@ -49,9 +49,9 @@ if TYPE_CHECKING:
     from metalm.evaluation.comparison import compare as compare
     from metalm.evaluation.harness import harness_model as harness_model
     from metalm.evaluation.losses import score as score
+    from metalm.experiments.running import experiment as experiment
     from metalm.generation import generate as generate
     from metalm.predictions import predict as predict
-    from metalm.studies.experiment import experiment as experiment
     from metalm.trainer import Trainer as Trainer
 
 # Each name is loaded on first use, because importing torch takes seconds and `metalm --help` should not.

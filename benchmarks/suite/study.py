@@ -18,7 +18,7 @@ import yaml
 import metalm
 from benchmarks.suite import kernels, ours, peers
 from benchmarks.suite.measure import Bench, Result, corpus, lines, now
-from metalm.studies.tokenizer import train_tokenizer
+from metalm.experiments.tokenizer import train_tokenizer
 
 _RECIPE = yaml.safe_load((Path(__file__).parents[2] / "configs/metadata_study.yaml").read_text())
 _MODEL = _RECIPE["model"]["init_args"]

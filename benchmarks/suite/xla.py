@@ -34,7 +34,7 @@ def _fit(bench: Bench, ours: bool) -> Result:
     import metalm
     from benchmarks.suite.measure import peak
     from callbacks.xla_report import XLACounts
-    from metalm.studies.tokenizer import train_tokenizer
+    from metalm.experiments.tokenizer import train_tokenizer
 
     records, folder, tokens = corpus(bench, paragraphs=True, count=100), bench.scratch / "tokenizer", []
     train_tokenizer((record["text"] for record in records), _CONFIG["vocab_size"], folder)

@@ -27,6 +27,7 @@ _COMMANDS = {
     "inspect": _Command("runs", "Summarise the data, and show sample rows in colour."),
     "compare": _Command("studies", "What does this model use? Score it under each condition."),
     "experiment": _Command("studies", "What helps training? Train matched arms over several seeds."),
+    "report": _Command("studies", "Write an experiment's report again, from its folder alone."),
     "score": _Command("evaluation", "Write each record's loss, as a table."),
     "evaluate": _Command("evaluation", "Score a model on multiple choice, cloze and minimal pairs."),
     "attribute": _Command("evaluation", "Rank the values of a key by how likely each makes a text."),

@@ -1,5 +1,6 @@
-"""`metalm compare` and `metalm experiment`."""
+"""`metalm compare`, `metalm experiment` and `metalm report`."""
 
+import argparse
 from collections.abc import Sequence
 from typing import Literal
 
@@ -8,11 +9,13 @@ from lightning.pytorch.utilities import rank_zero_only
 from rich.console import Console
 
 from metalm.evaluation import comparison
+from metalm.experiments.collecting import read_results
+from metalm.experiments.findings import write_report
+from metalm.experiments.running import run_experiment
 from metalm.models import open_model, stored_description
 from metalm.reports.report import model_text
 from metalm.run_config import RunConfig, add_checkpoint_option, build_data, class_flags, task_flags
 from metalm.runs.folder import new_folder
-from metalm.studies.experiment import run_experiment
 
 
 def compare(arguments: Sequence[str]) -> None:
@@ -53,8 +56,21 @@ def compare(arguments: Sequence[str]) -> None:
 
 
 def experiment(arguments: Sequence[str]) -> None:
-    print_on_first_rank = rank_zero_only(Console().print)
-    print_on_first_rank(run_experiment(arguments))
+    findings = run_experiment(arguments)
+    if findings is not None:
+        rank_zero_only(Console().print)(findings)
+
+
+def report(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("metalm report", description="Write an experiment's report again.")
+    parser.add_argument("folder", help="The experiment's folder. Nothing else is read.")
+    parser.add_argument("--baseline", help="The arm that the others are measured against. Default: as it was run.")
+    parser.add_argument("--by", nargs="*", help="Fields to break the result down by. Default: as it was run.")
+    parser.add_argument("--output", help="The report's folder. Default: the experiment's.")
+    options = parser.parse_args(arguments)
+    root = options.folder.rstrip("/")
+    Console().print(write_report(read_results(root, options.baseline, options.by), root, options.output))
+    print(f"The report is {options.output or root}/report.html")
 
 
 def _compare_options(parser: LightningArgumentParser) -> None:

@@ -106,7 +106,6 @@ def test_a_stage_changes_weights_and_metadata_at_its_exact_step(rows):
     counts = tokens_by_source(data, batches)
     assert [bool((batch.kinds == Kind.PREFIX).any()) for batch in batches] == [True] * 30 + [False] * 10
     assert counts[:30].sum(axis=0).all() and counts[30:].sum(axis=0).nonzero()[0].tolist() == [1]
-    assert [(stage.first_step, stage.weights["mid"]) for stage in data.stage_starts()] == [(0, 0.2), (30, 1)]
 
 
 def test_a_stage_may_have_other_keys_and_another_format():

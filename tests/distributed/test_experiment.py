@@ -5,7 +5,7 @@ import pytest
 import metalm
 from tests import tiny
 from tests.distributed.processes import run_jobs
-from tests.metalm.studies.corpora import documents_file
+from tests.metalm.experiments.corpora import documents_file
 
 pytestmark = pytest.mark.slow
 

@@ -12,13 +12,11 @@ from callbacks.checkpointing import writers
 from datamodules.store.jobs import ShardJob
 from lightning_modules.saving.checkpoint import read_checkpoint
 from metalm import Checkpoints
+from metalm.experiments import folders, running, training
 from metalm.reports.report import Report
-from metalm.studies.run_folder import RunFolder
-from metalm.studies.scoring import Scoring
-from metalm.studies.study import Study
 from tests import tiny
 from tests.faults import runs
-from tests.metalm.studies.corpora import documents_file
+from tests.metalm.experiments.corpora import documents_file
 
 TOKENISING = {"tokenising": (ShardJob, "run")}
 TRAINING = {"training": (_TrainingEpochLoop, "advance"), "saving": (Checkpoints, "_save")}
@@ -64,9 +62,9 @@ JOBS = {
         _branched_experiment,
         TRAINING
         | {
-            "branching": (Study, "_begin"),
-            "recording": (RunFolder, "_put"),
-            "scoring": (Scoring, "complete"),
+            "branching": (training, "_begin"),
+            "recording": (folders, "write_for_all_ranks"),
+            "scoring": (running, "score"),
             "reporting": (Report, "save"),
         },
     ),

@@ -20,7 +20,7 @@ from metalm.runs.folder import claiming
 from tests import tiny
 from tests.faults import runs
 from tests.faults.processes import Child, run, run_ranks
-from tests.metalm.studies import corpora
+from tests.metalm.experiments import corpora
 
 pytestmark = pytest.mark.slow
 

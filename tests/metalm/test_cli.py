@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM
 
 import metalm
 from metalm.cli.main import main
+from metalm.experiments.config import ExperimentConfig
 from metalm.recipes import recipe_names
 from metalm.run_config import load_config
-from metalm.studies.arms import Arms
 from tests import tiny
 from tests.batches import tagged_records
 
@@ -118,7 +118,8 @@ def test_a_mistake_gets_a_short_message_and_no_traceback(options, mistake, messa
 @pytest.mark.parametrize("name", recipe_names())
 def test_every_recipe_parses(name):
     if "arms" in yaml.safe_load((ROOT / f"configs/{name}.yaml").read_text()):
-        assert len(Arms(["--config", name]).configs) > 1
+        config = ExperimentConfig.parse(["--config", name])
+        assert len([config.run_config(arm) for arm in config.arms.values()]) > 1
     else:
         assert load_config(name).model.class_path
 

@@ -11,7 +11,7 @@ import metalm
 from datamodules.errors import log
 from datamodules.files import signed_name, whole_file
 from metalm.cli.main import main
-from metalm.studies.tokenizer import train_tokenizer
+from metalm.experiments.tokenizer import train_tokenizer
 from tests import tiny
 from tests.faults import runs
 

@@ -14,7 +14,7 @@ from datamodules.store.cache import local_folder
 from metalm.cli.main import main
 from tests import tiny
 from tests.faults import runs
-from tests.metalm.studies import corpora
+from tests.metalm.experiments import corpora
 from tests.remote.test_reading import examples, lines
 
 pytestmark = pytest.mark.slow

@@ -13,7 +13,7 @@ from callbacks.generation import Writer
 from datamodules.errors import printable
 from datamodules.tasks.chat.prefix import chat_template
 from metalm.cli.main import main
-from metalm.studies.findings import Findings
+from metalm.experiments.findings import Findings
 from tests import chat_templates, tiny, tiny_chat, tiny_tasks
 from tests.training import Gradients, trainer
 

@@ -15,7 +15,7 @@ import metalm
 from datamodules.batches import Kind
 from metalm import MetalmError, SpanCorruptionDataModule, TextToTextDataModule
 from metalm.cli.main import main
-from metalm.studies.findings import Findings
+from metalm.experiments.findings import Findings
 from tests import tiny, tiny_tasks
 from tests.training import Gradients, trainer
 

@@ -1,8 +1,8 @@
 import pytest
 
 import metalm
-from metalm.studies.findings import Findings
-from tests.metalm.studies.corpora import documents_file
+from metalm.experiments.findings import Findings
+from tests.metalm.experiments.corpora import documents_file
 
 
 def test_an_experiment_that_branches_gives_the_losses_of_the_cpu(tmp_path, gpt2, monkeypatch):

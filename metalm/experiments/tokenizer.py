@@ -3,15 +3,14 @@
 import contextlib
 import itertools
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from filelock import FileLock
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from tqdm.auto import tqdm
 
-from datamodules.errors import RecordError, require_at_least
-from datamodules.files import PARTIAL, atomic_write, explaining_disks
+from datamodules.errors import MetalmError, RecordError, require_at_least
+from datamodules.files import atomic_write, explaining_disks, locked
 from datamodules.metadata.dates import AmbiguousDate
 from datamodules.metadata.transforms import passes_filter
 from datamodules.read.reader import read_records
@@ -19,17 +18,25 @@ from datamodules.read.records import Record
 from datamodules.read.shards import digest_of, list_shards
 from datamodules.spec import DataSpec
 from datamodules.store.builder import Origin
+from metalm.run_config import RunConfig
 
 _END = "<|endoftext|>"
 _MAX_CHARACTERS = 200_000_000  # The trainer keeps its counts in memory, and more text changes little.
 
 
-def tokenizer_for(spec: DataSpec, size: int, root: Path, has_runs: bool) -> Path:
-    """The folder, in an experiment's `root`, of a tokenizer for the training text.
+def tokenizer_for(spec: DataSpec, size: int, configs: Sequence[RunConfig], root: str, has_runs: bool = False) -> Path:
+    """The folder, in `root`, of a tokenizer for the training text and the models of these configs.
 
-    Earlier runs keep theirs, wherever the text has been moved to.
+    An experiment's earlier runs keep theirs, wherever the text has been moved to.
     """
-    trained = [path for path in root.glob(f"tokenizer-{size}-*") if path.is_dir()]
+    if "://" in root:
+        raise MetalmError("train_tokenizer needs a local trainer.default_root_dir.")
+    settings = [config.config.model.init_args for config in configs]
+    if any(model.get("name_or_path") and model.get("pretrained", True) for model in settings):
+        raise MetalmError(
+            "A pretrained model needs its own tokenizer. Remove train_tokenizer, or set model.pretrained=false."
+        )
+    trained = [path for path in Path(root).glob(f"tokenizer-{size}-*") if path.is_dir()]
     if has_runs and len(trained) == 1:
         return trained[0]
     sources = []
@@ -40,7 +47,7 @@ def tokenizer_for(spec: DataSpec, size: int, root: Path, has_runs: bool) -> Path
             shard_digests = [shard.digest for shard in shards]
             sources.append([shard_digests, origin.where])
     corpus = spec.origins("train")[0].corpus
-    folder = root / f"tokenizer-{size}-{digest_of([sources, corpus.settings(), spec.max_documents])[:8]}"
+    folder = Path(root, f"tokenizer-{size}-{digest_of([sources, corpus.settings(), spec.max_documents])[:8]}")
     train_tokenizer(_texts(spec), size, folder)
     return folder
 
@@ -51,7 +58,7 @@ def train_tokenizer(texts: Iterable[str], size: int, folder: Path) -> None:
 
     require_at_least("train_tokenizer", size, 257)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
+    with locked(folder):
         if folder.exists():
             return
         backend = Tokenizer(models.BPE())
@@ -65,8 +72,7 @@ def train_tokenizer(texts: Iterable[str], size: int, folder: Path) -> None:
             tqdm(texts, "Training a tokenizer", unit=" documents", delay=1, disable=None), trainer
         )
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=_END, eos_token=_END, pad_token=_END)
-        partial = f"{folder.parent}/.{folder.name}{PARTIAL}"  # The next attempt writes over a killed one's.
-        with explaining_disks(str(folder)), atomic_write(folder, partial=partial):
+        with explaining_disks(str(folder)), atomic_write(folder) as partial:
             tokenizer.save_pretrained(partial)
 
 

@@ -5,11 +5,11 @@ import pytest
 
 from metalm import CausalLM, MetalmError, experiment
 from metalm.cli.main import main
-from metalm.studies.arms import Arms
-from metalm.studies.summary import settings_texts
+from metalm.experiments.collecting import settings_texts
+from metalm.experiments.config import ExperimentConfig
 from tests import tiny
-from tests.metalm.studies.corpora import experiment_file
-from tests.metalm.studies.watching import Watch
+from tests.metalm.experiments.corpora import experiment_file
+from tests.metalm.experiments.watching import Watch
 
 pytestmark = pytest.mark.usefixtures("unsaved_reports")
 SHORT = {"seeds": [0], "trainer.max_steps": 4}
@@ -124,7 +124,10 @@ def test_a_mistake_stops_it_before_any_training(tmp_path, gpt2, settings, messag
 
 def test_an_arms_mappings_merge_with_the_files(tmp_path, gpt2):
     arms = {"a": "absent", "b": {"data": {"metadata": {"labels": {"junk": "x"}}}, "model": {"config": {"n_layer": 1}}}}
-    config = Arms(["--config", str(experiment_file(tmp_path, gpt2, arms=arms)), "--model.config.n_head=1"]).configs["b"]
+    parsed = ExperimentConfig.parse(
+        ["--config", str(experiment_file(tmp_path, gpt2, arms=arms)), "--model.config.n_head=1"]
+    )
+    config = parsed.run_config(parsed.arms["b"])
     assert config.build("data").metadata.labels == {"topic": "at", "junk": "x"}
     assert config.config.model.init_args.config == {"n_head": 1, "n_layer": 1}
 

@@ -6,10 +6,10 @@ import yaml
 
 from metalm import MetalmError, experiment
 from metalm.cli.main import main
-from metalm.studies import branching
+from metalm.experiments import branching
 from tests import tiny
-from tests.metalm.studies.corpora import documents_file
-from tests.metalm.studies.watching import Watch, final_checkpoint, final_weights
+from tests.metalm.experiments.corpora import documents_file
+from tests.metalm.experiments.watching import Watch, final_checkpoint, final_weights
 
 pytestmark = pytest.mark.usefixtures("unsaved_reports")
 

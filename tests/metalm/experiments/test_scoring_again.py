@@ -12,8 +12,8 @@ import pytest
 import metalm
 from metalm import MetalmError, experiment
 from tests import tiny
-from tests.metalm.studies.corpora import documents_file
-from tests.metalm.studies.watching import final_checkpoint
+from tests.metalm.experiments.corpora import documents_file
+from tests.metalm.experiments.watching import final_checkpoint
 
 # The second and third would have collided with the report's own files, and been left out of its legends.
 ARMS = {"none": "absent", "report_events": "real", "_cooled": {"data.metadata.cooldown": 0.5}}
@@ -56,7 +56,7 @@ def test_the_report_says_what_was_run_and_leaves_files_for_a_paper(finished):
     assert page.index(report.data["answer"][:30]) < page.index("What was run")
     for fact in ("gpt2, 4", "documents.jsonl", "in 8 steps", "data.metadata.cooldown = 0.5", "transformers"):
         assert fact in page
-    assert page.count("data:image/svg+xml") == 2
+    assert page.count("data:image/svg+xml") == 3
     assert json.loads((root / "report.json").read_text()) == report.data
     table = pd.read_csv(root / "report_tables/validation_with_metadata.csv")
     assert table["loss"][1] == pytest.approx(np.mean(report.data["arms"]["report_events"]["loss"]))

@@ -1,7 +1,7 @@
 import pytest
 
-from metalm.studies.findings import Findings
-from tests.metalm.studies.watching import Watch
+from metalm.experiments.findings import Findings
+from tests.metalm.experiments.watching import Watch
 
 
 @pytest.fixture

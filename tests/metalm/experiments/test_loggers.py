@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 
 from metalm import experiment
-from metalm.studies.arms import Arms
-from metalm.studies.loggers import name_loggers
-from tests.metalm.studies.corpora import documents_file
+from metalm.experiments.config import ExperimentConfig
+from metalm.experiments.training import name_loggers
+from tests.metalm.experiments.corpora import documents_file
 
 pytestmark = pytest.mark.usefixtures("unsaved_reports")
 RUNS = [("absent", 0), ("real", 0), ("absent", 1), ("real", 1)]
@@ -31,8 +31,8 @@ def test_each_run_has_a_folder_that_names_its_arm_and_seed(tmp_path, gpt2):
 
 def test_mlflow_gets_a_run_name(tmp_path, gpt2):
     arguments = ["--config", str(documents_file(tmp_path, gpt2)), "--trainer.logger=MLFlowLogger"]
-    settings = Arms(arguments).settings.trainer.logger
-    name_loggers(settings, "runs/titles", "real", 3)
+    settings = ExperimentConfig.parse(arguments).base.config.trainer.logger
+    name_loggers(settings, "runs/titles/real/seed-3", "real/seed-3")
     assert settings.init_args.run_name == "titles/real/seed-3"
 
 

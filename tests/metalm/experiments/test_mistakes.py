@@ -5,9 +5,9 @@ import pytest
 
 from metalm import MetalmError, experiment
 from metalm.evaluation.breakdowns import SET
-from metalm.studies.arms import Arms
+from metalm.experiments.config import ExperimentConfig
 from tests import tiny
-from tests.metalm.studies.corpora import documents_file
+from tests.metalm.experiments.corpora import documents_file
 
 pytestmark = pytest.mark.usefixtures("unsaved_reports")
 AVERAGING = {"class_path": "lightning.pytorch.callbacks.EMAWeightAveraging", "init_args": {"decay": 0.5}}
@@ -34,7 +34,8 @@ def test_it_is_refused_before_any_training(tmp_path, gpt2, change, message):
 def test_an_arm_may_name_a_class(tmp_path, gpt2):
     sgd = {"class_path": "torch.optim.SGD", "init_args": {"momentum": 0.5}}
     path = documents_file(tmp_path, gpt2, arms={"a": {"trainer.callbacks": [AVERAGING]}, "b": {"model.optimizer": sgd}})
-    configs = Arms(["--config", str(path)]).configs
+    parsed = ExperimentConfig.parse(["--config", str(path)])
+    configs = {name: parsed.run_config(arm) for name, arm in parsed.arms.items()}
     assert configs["a"].config.trainer.callbacks[0].init_args.decay == 0.5
     assert configs["b"].config.model.init_args.optimizer.init_args.momentum == 0.5
 
