@@ -70,8 +70,6 @@ def write_results(plan: Plan, settings: Sequence[Setting]) -> None:
 def _list_setting(plan: Plan, setting: Setting) -> Record:
     config = plan.config
     results = {run: run.folder.read(FINISHED) for run in setting.runs if not _has_diverged(run)}
-    if not results:
-        raise MetalmError("Every run diverged. Lower model.learning_rate, and give the experiment a new name.")
     notes: list[str] = []
     files = _reported_files(setting, list(results), notes)
     for run, result in results.items():  # Formats 1 and 2 did not count the metadata's tokens.
@@ -89,7 +87,7 @@ def _list_setting(plan: Plan, setting: Setting) -> Record:
 
     by_arm = {name: [results[run] for run in runs if run in results] for name, runs in setting.arms.items()}
     baseline = by_arm[config.baseline] or list(results.values())
-    scored = {split for entry in files.values() for split, _, _ in entry["scores"]}
+    scored = {split for entry in files.values() for split, _, _ in entry["scores"]} | {"validation"}
     return {
         "arms": {
             name: {
@@ -214,9 +212,9 @@ def _setup(
     prefix = f"with {values} in the arms that trained with it" if values else "without metadata"
     scored = dict.fromkeys(setting.overlap, setting.baseline.scoring.as_intended)
     return {
-        "model": _model_text(baseline),
+        "model": _model_text(baseline) if baseline else "not recorded",
         "data": data_text({"train": setting.baseline.data} | scored),
-        "training": _training_text(baseline),
+        "training": _training_text(baseline) if baseline else "every run diverged",
         "tasks": f"{options.shots}-shot, {prefix}",
         "versions": "; or ".join(sorted({result.get("versions", "an earlier metalm") for result in results})),
     }
@@ -320,7 +318,7 @@ def _read_setting(root: str, listing: Record, by: Sequence[str], id_field: str |
     notes = []
     splits = {}
     for name, split in listing["splits"].items():
-        scored = reference[name].documents
+        scored = reference[name].documents if name in reference else np.array(split["documents"]["number"])
         kept = scored[~np.isin(scored, split["left_out"])]
         if not len(kept):
             raise MetalmError(

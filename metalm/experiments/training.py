@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import lightning as L
+import torch
 from jsonargparse import Namespace
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_info
@@ -130,6 +131,8 @@ def _trainer_settings(run: Run) -> dict[str, Any]:
     is_on_a_gpu = isinstance(trainer.accelerator, str) and named_device_type(trainer.accelerator) == "cuda"
     if trainer.deterministic is None and is_on_a_gpu:
         settings["deterministic"] = True  # Otherwise two equal runs differ by as much as a small effect.
+        # Filling each new tensor would cost a kernel, and nothing here reads one before it is written.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     return settings
 
 

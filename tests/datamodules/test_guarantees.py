@@ -1,7 +1,9 @@
 """G1 to G3: the same text, all of it, under every condition."""
 
+from collections import Counter
+
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from datamodules.batches import IGNORE, Kind
@@ -96,8 +98,10 @@ def test_conditions_share_chunks_and_steps(corpus, metadata, options):
     assert text["real"] == text["absent"] == text["noise"] == text["shuffled"]
     real, absent, noise, shuffled = ([chunk for step in run for chunk in step] for run in steps.values())
     assert not any(chunk.of(*METADATA) for chunk in absent)
+    assert [chunk.kinds for chunk in noise] == [chunk.kinds for chunk in real]
+    assert all(len(a.of(Kind.TAG)) == len(b.of(Kind.TAG)) for a, b in zip(shuffled, real, strict=True))
+    assert all(len(a.tokens) <= len(b.tokens) for a, b in zip(shuffled, real, strict=True))
     for control in (noise, shuffled):
-        assert [chunk.kinds for chunk in control] == [chunk.kinds for chunk in real]
         assert all(
             kind in (Kind.TEXT, Kind.EOS) for c in control for kind, t in zip(c.kinds, c.targets, strict=True) if t
         )
@@ -109,15 +113,46 @@ def test_noise_changes_the_values_and_uses_no_special_token(kind):
     assert all(a.of(kind) != b.of(kind) and 0 not in b.of(kind) for a, b in zip(real, noise, strict=True) if a.of(kind))
 
 
-def test_shuffled_takes_another_documents_values_cut_or_repeated():
+@pytest.mark.parametrize(("order", "title"), [(4, "dawn"), (3, "dawn dawn dawn")])
+def test_shuffled_takes_another_documents_value_whole_if_it_fits_and_an_old_run_repeats_it(order, title):
     records = [
         {"text": "x", "title": "ferry salt marsh", "metadata": [span("entity", 0, 1, "Oban")]},
         {"text": "y", "title": "dawn", "metadata": [span("entity", 0, 1, "Ober")]},
     ]
-    first, second = epoch_chunks(data_module(records, ["title", "entity"], {"condition": "shuffled"}))
-    assert (first.text(Kind.PREFIX), second.text(Kind.PREFIX)) == ("Title: dawn dawn dawn ||| ", "Title: ferry ||| ")
+    first, second = epoch_chunks(
+        data_module(records, ["title", "entity"], {"condition": "shuffled"}).replace(order=order)
+    )
+    assert (first.text(Kind.PREFIX), second.text(Kind.PREFIX)) == (f"Title: {title} ||| ", "Title: ferry ||| ")
     assert first.text(Kind.TAG).startswith(" [[Ober")
     assert second.text(Kind.TAG).startswith(" [[Oban")
+
+
+def test_in_an_experiment_a_shuffled_value_is_whole_and_says_nothing_of_the_real_one():
+    titles = ["dawn", "ferry salt marsh"]
+    records = [
+        {"text": f"{number} " + "the ferry left Oban " * 3, "title": titles[number % 2]} for number in range(200)
+    ]
+    data = data_module(records, ["title"], {"condition": "shuffled"}, seq_len=128)
+    chunks = epoch_chunks(data.replace(pinned=True, matched_with=[data.metadata]))
+    pairs = Counter((int(chunk.text(Kind.TEXT).split()[0]) % 2, chunk.text(Kind.PREFIX)) for chunk in chunks)
+    assert set(pairs) == {(real, f"Title: {title} ||| ") for real in (0, 1) for title in titles}
+    assert min(pairs.values()) > 35
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 5), usage, shapes, st.sampled_from(["real", "shuffled"]))
+def test_more_metadata_than_was_pinned_changes_no_step_and_is_written_in_full(corpus, metadata, options, condition):
+    records = tagged_records(8, corpus)
+    first = data_module(records, ["url"], **options)
+    pins = {"pinned": True, "matched_with": [first.metadata]}
+    later = data_module(records, KEYS, metadata | {"condition": condition}, **options)
+    steps = [[chunks_of(batch) for batch in epoch_batches(data.replace(**pins))] for data in (first, later)]
+    old, new = ([[(chunk.index, chunk.of(Kind.TEXT)) for chunk in step] for step in run] for run in steps)
+    assert old == new
+    if condition == "real" and options["seq_len"] >= 64:
+        pinned, whole = later.replace(**pins), later.replace(seq_len=4096)
+        tags = [[token for chunk in epoch_chunks(data) for token in chunk.of(Kind.TAG)] for data in (pinned, whole)]
+        assert tags[0] == tags[1]
 
 
 def test_shuffled_without_a_second_value_is_refused():

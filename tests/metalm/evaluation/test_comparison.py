@@ -16,8 +16,8 @@ from metalm.evaluation.losses import score_split
 from metalm.reports.statistics import Interval
 from tests import tiny
 from tests.batches import data_module, epoch_chunks, span
-from tests.metalm.reports.keys import undocumented
 from tests.metalm.experiments.corpora import records
+from tests.metalm.reports.keys import undocumented
 from tests.training import trainer
 
 FORMAT = {"labels": {"topic": "at", "junk": "left"}, "prefix_end": "<sep>", "special_tokens": ["<sep>"]}
