@@ -59,14 +59,15 @@ def test_each_setting_is_tuned_on_its_own_and_may_be_added_later(tmp_path, gpt2)
     small = trials | {f"{arm}@learning_rate=0.01/seed-0" for arm in FIRST}
     assert finished() == small
 
-    report = experiment(path, {"across": {"small": {}, "deep": {"model.config.n_layer": 2}}})
+    report = experiment(path, {"across": {"small": {}, "deep": {"model.config.n_layer": 3}}})
     assert finished() == small | {f"deep/{name}" for name in small}
     assert report.tables["summary"]["setting"].tolist() == ["small", "small", "deep", "deep"]
     settings = read_results("runs/experiment").settings
     assert settings["deep"].tuned == {"model.learning_rate": 1e-2}
     assert settings["deep"].trials[2].loss is None
-    one, two = (setting.arms["none"].runs[0].weights for setting in settings.values())
-    assert (one, two) == (12 * 8**2 + 13 * 8 + 2 * 8, 2 * (12 * 8**2 + 13 * 8) + 2 * 8)
+    two, three = (setting.arms["none"].runs[0].weights for setting in settings.values())
+    layer, last_norm = 12 * 32**2 + 13 * 32, 2 * 32
+    assert (two, three) == (2 * layer + last_norm, 3 * layer + last_norm)
 
 
 @pytest.mark.slow
