@@ -104,7 +104,7 @@ class SeenText(NamedTuple):
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> "SeenText":
-        return cls(stored.get("training_text", ""), stored.get("held_out", 0.0), stored.get("held_out_by_source", {}))
+        return cls(stored["training_text"], stored["held_out"], stored["held_out_by_source"])
 
     def unseen_share(self, source: str) -> float:
         """The share of a source, by its name, that is safe to hold out and score."""

@@ -59,15 +59,15 @@ def unset_settings(spec: DataSpec, given: Mapping[str, Any]) -> dict[str, Any]:
 def inherited_settings(spec: DataSpec, unset: Collection[str], model: ModelDefaults) -> dict[str, Any]:
     """Further training may be for another purpose, so it takes only what belongs to the vocabulary."""
     stored = model.trained_on
-    if stored is None or (stored["task"], stored.get("objective")) != (spec.task, spec.variant):
+    if stored is None or (stored["task"], stored["objective"]) != (spec.task, spec.variant):
         return {}
-    offered: dict[str, Any] = {"allowed_special": tuple(stored.get("allowed_special", ()))}
+    offered: dict[str, Any] = {"allowed_special": tuple(stored["allowed_special"])}
     if model.stage != "fit":
         offered |= {name: stored[name] for name in _DESCRIBED if stored.get(name) is not None}
-        offered |= stored.get("settings", {})
+        offered |= stored["settings"]
         if spec.rows == "packed" and not stored["packed"]:
             offered["rows"] = "buckets"  # The model may be one that cannot take packed rows.
-        if stored.get("held_out") and spec.holds_out and spec.source("train") is not None:
+        if stored["held_out"] and spec.holds_out and spec.source("train") is not None:
             offered["validation_fraction"] = stored["held_out"]
     settings = spec.inheritable({name: value for name, value in offered.items() if name in unset})
     if model.stage != "fit":

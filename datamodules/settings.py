@@ -60,13 +60,13 @@ class SpecModule(L.LightningDataModule):
         """`arguments` is the `locals()` of a task's constructor, which spells them all out for `help` and editors."""
         super().__init__()
         object.__setattr__(self.hparams, "__class__", _Hyperparameters)
-        given = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
+        settings = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
         # A subclass assigns its own settings after this constructor, and `hparams` must record those too.
-        own = [
+        of_subclass = [
             name for name in inspect.signature(type(self).__init__).parameters if name in _field_names(self.spec_class)
         ]
-        self._argument_names = list(dict.fromkeys([*given, *own]))
-        self.spec = self.spec_class(**given)
+        self._argument_names = list(dict.fromkeys([*settings, *of_subclass]))
+        self.spec = self.spec_class(**settings)
 
     @property
     def spec(self) -> DataSpec:

@@ -5,6 +5,7 @@
 | 1 | No mixtures, stages or token budgets; no record of the adapters; digests of one store for a whole source |
 | 2 | Identities with English keys; no digest of a checkpoint's first weights |
 
+How an earlier release ordered and cut the data is not a format: a run keeps that by its `order` (see `spec.py`).
 Each function leaves what is already in the current format as it is. A token store of an earlier format is not
 upgraded: its folder has another name, so the source is tokenised again.
 """
@@ -52,6 +53,7 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> None:
             checkpoint[name] = upgraded_data_state(state)
     settings = part["settings"]
     part["format_version"] = FORMAT_VERSION
+    part["description"] = upgraded_description(part["description"])
     part["origin"] = {}
     part["identity"] = _subclass_identity(part)
     if not isinstance(settings["optimizer"], str):
@@ -92,6 +94,36 @@ def _optimizer_identity(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     group = checkpoint["optimizer_states"][0]["param_groups"][0]
     options = {"optimizer.lr": group.get("initial_lr"), "optimizer.weight_decay": group.get("weight_decay")}
     return {key: value for key, value in options.items() if value is not None}
+
+
+def upgraded_adapters(checkpoint: Mapping[str, Any], head: Iterable[str], embeddings: Iterable[str]) -> dict[str, Any]:
+    """The fields of a LoRA checkpoint's `Adapters`. `head` and `embeddings` name those weights of its model.
+
+    Format 1 has no record of them. It left fused experts out, and trained the whole embeddings if any token was added.
+    """
+    part = checkpoint["metalm"]
+    if "adapters" in part:
+        return part["adapters"]
+    suffix = ".lora_A.default.weight"
+    adapted = [name.removesuffix(suffix) for name in checkpoint["state_dict"] if name.endswith(suffix)]
+    layers = part["settings"]["lora"]["targets"] or [name.removeprefix("model.") for name in adapted]
+    whole = {*head, *embeddings} if part["description"]["added_tokens"] else set(head)
+    return {"layers": layers, "whole": sorted(whole)}
+
+
+def upgraded_description(description: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's or an export's `DataDescription`, with the fields that are read by name and that it may lack."""
+    unused: dict[str, Any] = {
+        "objective": None,
+        "held_out": 0.0,
+        "held_out_by_source": {},
+        "training_text": "",
+        "allowed_special": [],
+        "adds_characters": False,
+        "settings": {},
+        "stage_metadata": [],
+    }
+    return unused | dict(description)
 
 
 def upgraded_data_state(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -71,7 +71,7 @@ class RunConfig(UnseededCLI):
                     parser_class=_Parser,
                     subclass_mode_model=True,
                     subclass_mode_data=True,
-                    args=without_deep_dots(arguments),
+                    args=_without_deep_dots(arguments),
                     run=False,
                     auto_configure_optimizers=False,
                     load_from_checkpoint_support=False,
@@ -79,7 +79,7 @@ class RunConfig(UnseededCLI):
         except (ArgumentError, UnicodeDecodeError) as error:
             files = [word for before, word in itertools.pairwise(arguments) if before in CONFIG_FLAGS]
             for path in files:
-                require_yaml(path)
+                _require_yaml(path)
             raise MetalmError(explain(str(error), command, files, arguments)) from error
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
@@ -95,13 +95,13 @@ class RunConfig(UnseededCLI):
         """LightningCLI's `--optimizer` and `--lr_scheduler` are the model's arguments of those names."""
         super().parse_arguments(parser, args)
         for name in ("optimizer", "lr_scheduler"):
-            given = self.config.pop(name, None)
-            if given is not None:
-                self.config.model.init_args[name] = given
+            setting = self.config.pop(name, None)
+            if setting is not None:
+                self.config.model.init_args[name] = setting
         for name in ("mixture", "where"):
-            given = self.config.data.init_args.get(name)
-            if given is not None:
-                self.config.data.init_args[name] = merged(name, given)
+            setting = self.config.data.init_args.get(name)
+            if setting is not None:
+                self.config.data.init_args[name] = _merged(name, setting)
 
     def instantiate_classes(self) -> None:
         """LightningCLI would build everything here. `build` does so on demand."""
@@ -130,7 +130,7 @@ class RunConfig(UnseededCLI):
     def data_settings_in(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The data module's arguments that some of this config's flags and files give, without the defaults."""
         classes = [f"--{part}={self.config[part].class_path}" for part in ("model", "data")]
-        words = without_deep_dots(_with_recipes([*classes, *arguments]))
+        words = _without_deep_dots(_with_recipes([*classes, *arguments]))
         return self.parser.parse_args(words, defaults=False).data.as_dict().get("init_args", {})
 
     def dump(self) -> str:
@@ -190,19 +190,19 @@ def task_flags(arguments: Sequence[str]) -> list[str]:
 def class_flags(stored: Mapping[str, Any] | None) -> list[str]:
     if stored is None:
         return []
-    data_module = data_module_class(stored["task"], stored.get("objective"))
+    data_module = data_module_class(stored["task"], stored["objective"])
     return [f"--model=metalm.{module_class(stored['task']).__name__}", f"--data=metalm.{data_module.__name__}"]
 
 
 def build_data(config: RunConfig, arguments: Sequence[str]) -> Any:
     """Flags and the user's own files set a setting. A recipe's value gives way to the trained model's."""
-    own = [
+    users_flags = [
         f"{flag}={value}"
         for flag, value in _flags(arguments)
         if flag.startswith("--data") or (flag in CONFIG_FLAGS and (Path(value).is_file() or "://" in value))
     ]
     data = config.build("data")
-    data.leave_to_model(config.data_settings_in(own))
+    data.leave_to_model(config.data_settings_in(users_flags))
     data.tokenizer = config.config.data.init_args.tokenizer  # Without one, the trained model's is used.
     return data
 
@@ -221,7 +221,7 @@ _FLAG = re.compile(r"(--data\.(?:init_args\.)?(?:mixture|where)\.)([^=]+)(.*)", 
 _DOT = "\u2192"  # An arrow, which stands in for a dot while jsonargparse reads the flag.
 
 
-def without_deep_dots(arguments: Sequence[str]) -> list[str]:
+def _without_deep_dots(arguments: Sequence[str]) -> list[str]:
     return [_hide_dots(word) for word in arguments]
 
 
@@ -233,14 +233,14 @@ def _hide_dots(word: str) -> str:
     return setting + key.replace(".", _DOT) + value
 
 
-def merged(name: str, given: dict[Any, Any]) -> dict[Any, Any]:
+def _merged(name: str, setting: dict[Any, Any]) -> dict[Any, Any]:
     """The `mixture` or the `where`, with those keys in their places.
 
-    >>> merged("mixture", {"web": {"source": "a", "where": {"x.y": {"min": 1}}}, "web→where→x→y→max": 3})
+    >>> _merged("mixture", {"web": {"source": "a", "where": {"x.y": {"min": 1}}}, "web→where→x→y→max": 3})
     {'web': {'source': 'a', 'where': {'x.y': {'min': 1, 'max': 3}}}}
     """
-    result = {key: value for key, value in given.items() if _DOT not in str(key)}
-    for key, value in given.items():
+    result = {key: value for key, value in setting.items() if _DOT not in str(key)}
+    for key, value in setting.items():
         if _DOT not in str(key):
             continue
         parts = key.split(_DOT)
@@ -276,7 +276,7 @@ _UNKNOWN = re.compile(
 _WRONG_VALUE = re.compile(r'Parser key "([\w.]+)"')
 
 
-def require_yaml(path: str) -> None:
+def _require_yaml(path: str) -> None:
     """jsonargparse parses a file's text, and so its errors do not name the file."""
     try:
         settings = yaml.safe_load(Path(path).read_text(encoding="utf-8"))
@@ -290,13 +290,13 @@ def require_yaml(path: str) -> None:
 
 
 def explain(message: str, command: str, files: Sequence[str], arguments: Sequence[str]) -> str:
-    found = list(_UNKNOWN.finditer(message))
-    if not found:
+    unknown = list(_UNKNOWN.finditer(message))
+    if not unknown:
         keys = _WRONG_VALUE.findall(message)
         place = _place(keys[-1], files, arguments) if keys else ""
         cause = message.strip().replace('in "<unicode string>", ', "at ")
         return f"{place}{cause}\nSee metalm {command} --help."
-    key = next(group for group in found[-1].groups() if group).replace("init_args.", "")
+    key = next(group for group in unknown[-1].groups() if group).replace("init_args.", "")
     name = key.rpartition(".")[2]
     names = _setting_names()
     remedy = suggestion(name, names)
@@ -317,7 +317,7 @@ def _place(key: str, files: Sequence[str], arguments: Sequence[str]) -> str:
 def _setting_names() -> set[str]:
     public = [getattr(metalm, name) for name in metalm.__all__]
     classes: list[Any] = [value for value in public if inspect.isclass(value)]
-    constructors = [base.__init__ for kind in classes for base in kind.__mro__ if inspect.isfunction(base.__init__)]
+    constructors = [base.__init__ for cls in classes for base in cls.__mro__ if inspect.isfunction(base.__init__)]
     names = {name for constructor in constructors for name in inspect.signature(constructor).parameters}
     top_level = {"model", "data", "trainer", "seed_everything", "ckpt_path"}
     return (names - {"self", "args", "kwargs"}) | top_level

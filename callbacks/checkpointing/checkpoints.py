@@ -96,7 +96,6 @@ class Checkpoints(Checkpoint):
         if state is not None:
             state.require_resumable(trainer, step)
             self._state = state
-            state.started_from = without_secrets(state.started_from)  # An earlier release kept them.
         if self._folder.holds(path):
             self.last_model_path = path
         else:

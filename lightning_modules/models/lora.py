@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -60,24 +60,6 @@ def plan_adapters(
         raise MetalmError("No layer of model.lora.targets could be adapted. Name others, or leave targets out.")
     tokens = [new_tokens.start, new_tokens.stop] if new_tokens else []
     return Adapters(layers=layers, fused=sorted(set(fused)), whole=sorted(set(whole)), new_tokens=tokens)
-
-
-def adapters_of_version_1(model: "PreTrainedModel", checkpoint: Mapping[str, Any], head: Sequence[str]) -> Adapters:
-    """Work out the adapters of a checkpoint of format version 1, which has no record of them.
-
-    That version left fused experts out, and trained the whole embeddings if any token was added.
-    """
-    own = checkpoint["metalm"]
-    suffix = ".lora_A.default.weight"
-    adapted = [
-        name.removeprefix("model.").removesuffix(suffix) for name in checkpoint["state_dict"] if name.endswith(suffix)
-    ]
-    whole = set(head)
-    if own["description"]["added_tokens"]:
-        layers = (model.get_input_embeddings(), model.get_output_embeddings())
-        weights = {layer.weight for layer in layers if layer is not None}
-        whole |= {plain_name(name) for name, weight in model.named_parameters() if weight in weights}
-    return Adapters(layers=own["settings"]["lora"]["targets"] or adapted, whole=sorted(whole))
 
 
 def add_adapters(model: "PreTrainedModel", lora: Lora, adapters: Adapters) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 
 from datamodules.description import DataDescription
 from datamodules.errors import MetalmError
+from datamodules.upgrading import upgraded_description
 from lightning_modules.models.cpu_kernels import fuse_gelu, fuse_llama_layers
 from lightning_modules.models.deferred import DeferredBlocks, defer_loaded, defer_new, is_deferring, nothing_deferred
 from lightning_modules.models.loading import (
@@ -95,7 +96,7 @@ def read_description(folder: str) -> dict[str, Any] | None:
     description = json.loads(path.read_text(encoding="utf-8"))
     if description["format_version"] > EXPORT_VERSION:
         raise MetalmError(f"{path} has format version {description['format_version']}. Upgrade metalm to read it.")
-    return description
+    return upgraded_description(description)
 
 
 def _open_pretrained(auto_class: str, name: str, dtype: torch.dtype, settings: Settings) -> Opened:

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from datamodules.description import DataDescription, DescribedData, ModelDefaults
 from datamodules.errors import MetalmError
 from datamodules.lightning_internals import attached_trainer
-from datamodules.upgrading import upgrade_checkpoint
-from lightning_modules.models.lora import Adapters, adapters_of_version_1
+from datamodules.upgrading import upgrade_checkpoint, upgraded_adapters
+from lightning_modules.models.lora import Adapters
 from lightning_modules.models.vocabulary import plain_name, tied_names
 from lightning_modules.saving.archive import INDEX, SHARDS_KEY, is_sharded, with_shards
 from lightning_modules.settings import Settings
@@ -71,11 +71,11 @@ def _load(path: str, mapped: bool) -> dict[str, Any]:
     except FileNotFoundError:
         raise MetalmError(f"There is no checkpoint at {path}. Check the path.") from None
     except pickle.UnpicklingError as error:
-        found = re.search(r"GLOBAL (\S+)", str(error))
-        if found is None:
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        if named is None:
             raise MetalmError(f"{path} is damaged, or is not a checkpoint. Use an earlier one.") from error
         raise MetalmError(
-            f"{path} holds a {found[1]}, and only tensors and plain values are loaded.\n"
+            f"{path} holds a {named[1]}, and only tensors and plain values are loaded.\n"
             "If the file is your own, allow that class with torch.serialization.add_safe_globals."
         ) from error
     except (PermissionError, IsADirectoryError) as error:
@@ -85,7 +85,7 @@ def _load(path: str, mapped: bool) -> dict[str, Any]:
 
 
 def own_part(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The checkpoint's `metalm` part, which the rest of this package calls `own`."""
+    """The checkpoint's `metalm` part. The checkpoint is upgraded in place, since Lightning may have read it."""
     part = checkpoint.get("metalm") if isinstance(checkpoint, Mapping) else None
     if part is None:
         raise MetalmError("This checkpoint was not written by a metalm module. Load it with the code that wrote it.")
@@ -106,10 +106,12 @@ def read_for_task(path: str, task: str, model_alone: bool) -> dict[str, Any]:
 
 
 def saved_adapters(checkpoint: Mapping[str, Any], model: "PreTrainedModel", head: Sequence[str]) -> Adapters | None:
-    own = checkpoint["metalm"]
-    if own["settings"]["lora"] is None:
+    if checkpoint["metalm"]["settings"]["lora"] is None:
         return None
-    return Adapters(**own["adapters"]) if "adapters" in own else adapters_of_version_1(model, checkpoint, head)
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    weights = {layer.weight for layer in layers if layer is not None}
+    embeddings = [plain_name(name) for name, weight in model.named_parameters() if weight in weights]
+    return Adapters(**upgraded_adapters(checkpoint, head, embeddings))
 
 
 def untie_what_differs(module: nn.Module, state: Mapping[str, Any]) -> None:
@@ -158,7 +160,7 @@ def require_saved_characters(module: L.LightningModule, data: DataDescription) -
     if starts_from(module) or module.trainer.state.fn == "fit":
         return
     saved = own_part(read_index(str(module.trainer.ckpt_path)))["description"]
-    if saved.get("adds_characters") and saved["vocab_size"] > data.vocab_size:
+    if saved["adds_characters"] and saved["vocab_size"] > data.vocab_size:
         raise MetalmError(
             "The checkpoint's tokenizer has added characters, which this run lacks. "
             "Use load_from_checkpoint, or metalm.Trainer, which reads the checkpoint first."

@@ -99,7 +99,7 @@ class RunHistory:
 
     def write(self, checkpoint: dict[str, Any], module: L.LightningModule, trained: checkpoints.Trained) -> None:
         settings = trained.settings
-        own = checkpoint["metalm"] = {
+        part = checkpoint["metalm"] = {
             "format_version": FORMAT_VERSION,
             "settings": without_secrets(dict(settings)),
             "constructor": without_secrets(self.call.to_json(settings)),
@@ -111,8 +111,8 @@ class RunHistory:
             "identity": dict(RunIdentity(self.call.identity | self._optimizers)),
         }
         if trained.generation_config is not None:
-            own["generation_config"] = json.loads(trained.generation_config.to_json_string())
-            own["generation"] = trained.chosen_generation
+            part["generation_config"] = json.loads(trained.generation_config.to_json_string())
+            part["generation"] = trained.chosen_generation
         if self.base and _leaves_out_frozen(settings):
             _leave_out_frozen(checkpoint, trained.model, trained.adapters, self.base)
         checkpoint[module.CHECKPOINT_HYPER_PARAMS_KEY] = without_secrets(plain_values(module.hparams))
@@ -122,17 +122,17 @@ class RunHistory:
 
     def follow(self, checkpoint: Mapping[str, Any], module: L.LightningModule, settings: Settings, task: str) -> None:
         """Note a checkpoint that is being loaded, and refuse one that does not belong to this run."""
-        own = checkpoint["metalm"]
+        part = checkpoint["metalm"]
         trainer = attached_trainer(module)
         if trainer is None:
             self._origin = Origin.of_loaded(checkpoint)
         elif trainer.state.fn == "fit":
             self._origin = _require_same_model(checkpoint, module, settings, self._known_origin(settings))
-            self._resumed_identity = RunIdentity(own["identity"])
+            self._resumed_identity = RunIdentity(part["identity"])
             self._resumed_identity.require_resumable_as(RunIdentity(self.call.identity))
             checkpoints.require_same_data(trainer, checkpoint)
-            self._random_states = own["random_states"]
-        elif own["settings"]["lora"] != settings["lora"] or own["description"]["task"] != task:
+            self._random_states = part["random_states"]
+        elif part["settings"]["lora"] != settings["lora"] or part["description"]["task"] != task:
             raise MetalmError("The checkpoint has another task or model.lora. Use the config of the run that saved it.")
 
     def compare_optimizers(self, trainer: L.Trainer, settings: Settings, is_overridden: bool) -> None:
@@ -161,8 +161,8 @@ def _model_files(name: str, with_weights: bool) -> list[Path]:
 
 def _require_same_model(checkpoint: Mapping[str, Any], module: nn.Module, settings: Settings, origin: Origin) -> Origin:
     """Compare the settings and the first weights. Gives the origin of the run that is resumed."""
-    own = checkpoint["metalm"]
-    saved = {name: value for name, value in own["settings"].items() if name not in _FREE_ON_RESUME}
+    part = checkpoint["metalm"]
+    saved = {name: value for name, value in part["settings"].items() if name not in _FREE_ON_RESUME}
     # A function is compared by what it builds. Earlier releases took a class in a config for one.
     for name in ("optimizer", "lr_scheduler"):
         if saved.get(name) == {"callable": "partial"}:
@@ -171,7 +171,7 @@ def _require_same_model(checkpoint: Mapping[str, Any], module: nn.Module, settin
         del saved["learning_rate"]
     if settings.lora and saved["lora"] and _adapts_the_same_layers(checkpoint, module):
         saved["lora"] = saved["lora"] | {"targets": settings.lora.targets}
-    old = Origin(**own["origin"])
+    old = Origin(**part["origin"])
     # A run may also be resumed by a module that was loaded from one of the run's own checkpoints.
     first_weights = origin.earlier_checkpoint if old.checkpoint == origin.earlier_checkpoint else origin.checkpoint
     _identity(saved, old).require_resumable_as(_identity(settings, replace(origin, checkpoint=first_weights)))
@@ -217,19 +217,19 @@ def _leaves_out_frozen(settings: Settings) -> bool:
 
 
 def open_with_base(
-    auto_class: str, settings: Settings, arguments: Mapping[str, Any], own: Mapping[str, Any] | None
+    auto_class: str, settings: Settings, arguments: Mapping[str, Any], part: Mapping[str, Any] | None
 ) -> tuple[Opened, dict[str, str] | None]:
     """Open the model. If it is a pretrained one, also give its source and digest, by which a checkpoint can name it.
 
-    `own` is the `metalm` part of the checkpoint that is being loaded, if any.
+    `part` is the `metalm` part of the checkpoint that is being loaded, if any.
     """
     built = arguments["name_or_path"] if isinstance(arguments["name_or_path"], nn.Module) else None
     settings = replace(settings, config=arguments["config"])  # It may hold objects, which JSON has made text.
-    if own is None:
+    if part is None:
         opened = open_model(auto_class, settings, built)
-    elif "frozen_weights" in own:
-        source = own["frozen_weights"]["source"]
-        if built is None and settings.name_or_path == own["settings"]["name_or_path"] and os.path.isdir(source):
+    elif "frozen_weights" in part:
+        source = part["frozen_weights"]["source"]
+        if built is None and settings.name_or_path == part["settings"]["name_or_path"] and os.path.isdir(source):
             settings = replace(settings, name_or_path=source)  # A relative path need not lead there from this folder.
         try:
             opened = open_model(auto_class, settings, built)
@@ -244,7 +244,7 @@ def open_with_base(
             "Export it, and give the export as model.name_or_path."
         )
     else:
-        return open_model(auto_class, settings, built, own["model_config"]), None
+        return open_model(auto_class, settings, built, part["model_config"]), None
     if opened.is_new or built is not None:
         return opened, None
     return opened, _describe_base(opened, str(settings.name_or_path))

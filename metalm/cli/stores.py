@@ -72,13 +72,13 @@ def _table(entries: Sequence[Entry]) -> Table:
         by_source[entry.source].append(entry)
     table = Table("source", "stores", "size", "last used")
     table.columns[0].overflow = "fold"
-    for source, own in sorted(by_source.items()):
-        last_used = datetime.datetime.fromtimestamp(max(entry.last_used for entry in own))
+    for source, stores in sorted(by_source.items()):
+        last_used = datetime.datetime.fromtimestamp(max(entry.last_used for entry in stores))
         table.add_row(
             Text(printable(source)),
-            f"{sum(len(entry.folders) for entry in own):,}",
-            decimal(sum(entry.bytes for entry in own)),
-            "in use" if any(entry.in_use for entry in own) else f"{last_used:%Y-%m-%d %H:%M}",
+            f"{sum(len(entry.folders) for entry in stores):,}",
+            decimal(sum(entry.bytes for entry in stores)),
+            "in use" if any(entry.in_use for entry in stores) else f"{last_used:%Y-%m-%d %H:%M}",
         )
     return table
 

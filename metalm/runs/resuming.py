@@ -30,17 +30,17 @@ class Start:
     damaged: dict[int, str] = field(default_factory=dict)  # By step, what is wrong with each unusable checkpoint.
 
 
-def find_start(trainer: L.Trainer, folder: CheckpointFolder, given: str | None) -> Start:
-    """`given` is the caller's `ckpt_path`. Every rank finds the same, because nothing is changed here."""
+def find_start(trainer: L.Trainer, folder: CheckpointFolder, ckpt_path: str | None) -> Start:
+    """Every rank finds the same, because nothing is changed here."""
     step, damaged = folder.newest_whole(trainer.strategy)
     if step is None:
-        return Start(path=given, step=None if given else 0, damaged=damaged)
+        return Start(path=ckpt_path, step=None if ckpt_path else 0, damaged=damaged)
     path = folder.at(step)
     state = RunState.read(read_index(path)) or RunState()
     # A run that began from another run's checkpoint is resumed by the same command, with the same `ckpt_path`.
-    if given and without_secrets(given) != without_secrets(state.started_from) and not folder.holds(given, step):
+    if ckpt_path and without_secrets(ckpt_path) != state.started_from and not folder.holds(ckpt_path, step):
         raise MetalmError(
-            f"ckpt_path is {given}, but this run has checkpoints of its own, up to {path}.\n"
+            f"ckpt_path is {ckpt_path}, but this run has checkpoints of its own, up to {path}.\n"
             "Leave ckpt_path out to carry on, or choose a new trainer.run_name to branch off."
         )
     return Start(path, step, state.is_finished_for(trainer), damaged)
@@ -73,15 +73,15 @@ class RunKeeper:
             yield
 
     @contextlib.contextmanager
-    def starting(self, trainer: L.Trainer, model: L.LightningModule, given: str | None) -> Iterator[str | None]:
-        """Give the checkpoint to start from, with the loggers ready for it. `given` is the caller's `ckpt_path`."""
+    def starting(self, trainer: L.Trainer, model: L.LightningModule, ckpt_path: str | None) -> Iterator[str | None]:
+        """Give the checkpoint to start from, with the loggers ready for it."""
         loggers = trainer.loggers
         fits = trainer.state.fn == "fit"
         if fits and trainer.world_size > 1:
             # Connect the ranks before Lightning does, so that the first can say which checkpoint is whole.
             trainer.strategy.connect(model)
             trainer.strategy.setup_environment()
-        self._start = self.start_of_fit(trainer, model, given) if fits else Start(given)
+        self._start = self.start_of_fit(trainer, model, ckpt_path) if fits else Start(ckpt_path)
         if fits:
             self._require_unused(trainer, model)
         if self._start.finished or (fits and self._refusal):
@@ -120,16 +120,16 @@ class RunKeeper:
         self._interrupted = None
         return None
 
-    def start_of_fit(self, trainer: L.Trainer, model: L.LightningModule, given: str | None) -> Start:
+    def start_of_fit(self, trainer: L.Trainer, model: L.LightningModule, ckpt_path: str | None) -> Start:
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
-            return Start(given)
+            return Start(ckpt_path)
         if self.name is not None:
-            return find_start(trainer, CheckpointFolder(str(trainer.log_dir)), given)
+            return find_start(trainer, CheckpointFolder(str(trainer.log_dir)), ckpt_path)
         if self._interrupted is not None:
             interrupted_model, folder = self._interrupted
             if interrupted_model is model:
-                return find_start(trainer, folder, given)
-        return Start(given)
+                return find_start(trainer, folder, ckpt_path)
+        return Start(ckpt_path)
 
     def _require_unused(self, trainer: L.Trainer, model: L.LightningModule) -> None:
         """A Trainer keeps its step count, so without a checkpoint to set it a second fit would train too little."""
