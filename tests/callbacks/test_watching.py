@@ -145,9 +145,12 @@ def test_text_to_text_shows_predictions_beside_their_targets(tmp_path):
     run.fit(
         module, TextToTextDataModule(tiny_tasks.examples(6, max_words=2), validation=pairs, target_len=4, seq_len=16)
     )
+    module.eval()
     (shown,) = texts(run, "predictions").values()
     for pair in pairs:
-        assert re.search(rf"Input: +{pair['text']}\n +Target: +{pair['label']}\n +Prediction:", shown)
+        written = module.model.generate(**module.tokenizer(pair["text"], return_tensors="pt"))
+        output = re.escape(module.tokenizer.decode(written[0], skip_special_tokens=True).strip())
+        assert re.search(rf"Input: +{pair['text']}\n +Target: +{pair['label']}\n +Prediction: +{output} *(\n|$)", shown)
     assert [step for step, _ in points(run, "val/exact_match")] == [4]
 
 

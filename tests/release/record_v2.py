@@ -13,7 +13,6 @@ from pathlib import Path
 
 import lightning as L
 import yaml
-from metalm.run_config.recipes import find_config, recipe_names
 
 import metalm
 from tests import tiny, tiny_chat, tiny_tasks
@@ -120,7 +119,8 @@ if __name__ == "__main__":
     os.chdir(sys.argv[1])
     inputs()
     runs()
-    interface(COMMANDS, find_config, recipe_names)
+    recipes = import_module("metalm.run_config.recipes")  # Its place in that commit.
+    interface(COMMANDS, recipes.find_config, recipes.recipe_names)
     cases_v2.data_module("causal_lm", train=tagged_records(28), cache_dir="cache").setup()
     experiment()
     remove([*Path().rglob("*.lock"), Path("cache/locks")])

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 import yaml
 
@@ -134,6 +135,9 @@ def test_a_run_with_a_misspelt_format_from_before_that_was_refused_is_still_of_u
     with monkeypatch.context() as as_released:
         as_released.setattr("datamodules.metadata.config.suggestion", lambda *_: "")
         fit(1, labels={"titel": "Name"})[0].export("export")
+    checkpoint = torch.load(path := "runs/run/checkpoints/step-00000001.ckpt", weights_only=True)
+    del checkpoint["MetadataDataModule"]["format_version"]  # The releases wrote none.
+    torch.save(checkpoint, path)
     scored = tiny.write_jsonl(Path("scored.jsonl"), tiny.records(4, seed=1))
     main(["compare", "export", f"--data.validation={scored}", "--trainer.accelerator=cpu", "--output=report"])
     main(["test", "--model.name_or_path=export", f"--data.test={scored}", "--trainer.accelerator=cpu"])
