@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import metalm
-from datamodules.base import DataModule
 from datamodules.errors import MetalmError
 from datamodules.files import reaching, resolve_url
 from datamodules.metadata.formats import is_custom
@@ -17,7 +16,7 @@ from lightning_modules.saving.archive import is_sharded
 from lightning_modules.saving.checkpoint import own_part, read_index
 
 
-def module_class(task: str) -> type[TaskModule]:
+def module_class(task: str) -> Any:
     """Looked up among the public names, so that a new task needs only to be exported."""
     for exported in _exported_from("lightning_modules."):
         if getattr(exported, "task", None) == task:
@@ -25,7 +24,7 @@ def module_class(task: str) -> type[TaskModule]:
     raise MetalmError(f"The model is for the task {task!r}, which this version of metalm lacks. Upgrade it.")
 
 
-def data_module_class(task: str, objective: str | None = None) -> type[DataModule]:
+def data_module_class(task: str, objective: str | None = None) -> Any:
     """For a description's task and objective. A subclass that changes neither gives way to its parent."""
     data_modules = [exported for exported in _exported_from("datamodules.") if hasattr(exported, "spec_class")]
     for exported in sorted(data_modules, key=lambda exported: len(exported.__mro__)):

@@ -74,7 +74,6 @@ class EntityLabeller:
         owners = windows["overflow_to_sample_mapping"]
         order = sorted(range(len(owners)), key=lambda window: len(windows[window]))
         names = self._model.config.id2label
-        tokens: list[list[Labelled]] = [[] for _ in texts]
         labelled: dict[int, list[Labelled]] = {}
         for first in range(0, len(order), self._batch_size):
             batch = order[first : first + self._batch_size]
@@ -87,16 +86,18 @@ class EntityLabeller:
                 )
             for window, row_labels, row_scores in zip(batch, labels.tolist(), scores.tolist(), strict=True):
                 encoding = windows[window]
-                places = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
-                offsets = encoding.offsets
-                labelled[window] = [Labelled(*offsets[at], names[row_labels[at]], row_scores[at]) for at in places]
+                tokens = zip(encoding.sequence_ids, encoding.offsets, row_labels, row_scores, strict=False)
+                labelled[window] = [
+                    Labelled(start, end, names[label], score)
+                    for sequence, (start, end), label, score in tokens
+                    if sequence is not None  # Those such as [CLS] belong to no text.
+                ]
+        by_text: list[list[Labelled]] = [[] for _ in texts]
         for window, owner in enumerate(owners):
-            text_tokens = tokens[owner]
-            if text_tokens:
-                text_tokens[len(text_tokens) - margin :] = labelled[window][margin:]
-            else:
-                text_tokens += labelled[window]
-        return [list(group_entities(text, pieces)) for text, pieces in zip(texts, tokens, strict=True)]
+            so_far = by_text[owner]
+            shared = margin if so_far else 0
+            so_far[len(so_far) - shared :] = labelled[window][shared:]
+        return [list(group_entities(text, pieces)) for text, pieces in zip(texts, by_text, strict=True)]
 
 
 def group_entities(text: str, tokens: Iterable[Labelled]) -> Iterator[Labelled]:

@@ -1,5 +1,6 @@
 """The `metalm doctor` command."""
 
+import dataclasses
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -71,11 +72,12 @@ def doctor(
         # Separate sizes for a device and its host describe some other machine, which has an accelerator.
         settings["trainer"]["accelerator"] = "gpu"
     workload = from_config(settings, visible, predict)
-    print("", *needs(workload), sep="\n")
     known = {} if device_memory_gb else _this_machine(devices, workload.device_type, workload.devices)
     known |= {name.removesuffix("_gb"): size * GIB for name, size in sizes.items() if size}
     if bf16 is not None:
         known["has_bf16"] = bf16
+    workload = dataclasses.replace(workload, device_memory=known.get("device_memory"))
+    print("", *needs(workload), sep="\n")
     if "device_memory" not in known:
         print(f"No {LABELS[workload.device_type]} here says how much memory it has. Pass --device_memory_gb.")
         return

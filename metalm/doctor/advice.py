@@ -55,7 +55,8 @@ class Machine:
 
 def runs_per_device(config: Mapping[str, Any], device_memory: float) -> int:
     """How many runs of a config, given as nested dicts, fit side by side in so many bytes. It may be none."""
-    return int(USABLE * device_memory // estimate_memory(from_config(config, {})).total)
+    workload = replace(from_config(config, {}), device_memory=device_memory)
+    return int(USABLE * device_memory // estimate_memory(workload).total)
 
 
 def needs(workload: Workload) -> Iterator[str]:
@@ -125,9 +126,9 @@ def out_of_memory_advice(trainer: Trainer, module: LightningModule) -> str:
     """What `metalm doctor` would say of this run. It never raises, because it is called in place of an error."""
     device = trainer.strategy.root_device
     try:
-        workload = from_trainer(trainer, module)
-        estimate = estimate_memory(workload)
         capacity: float | None = device_memory(device, trainer.num_devices)
+        workload = replace(from_trainer(trainer, module), device_memory=capacity)
+        estimate = estimate_memory(workload)
         work = "Predicting" if workload.predicts else "Training"
         lines = [f"{device} ran out of memory. {work} needs about this much on each device:", estimate.table()]
         if capacity is None or estimate.total <= USABLE * capacity:
@@ -215,6 +216,8 @@ def _drastic_changes(workload: Workload, machine: Machine) -> list[dict[str, Any
         dtypes += QUANTIZATIONS
     if workload.predicts:
         return [{"weights_dtype": dtype} for dtype in dtypes]
+    if workload.is_new:  # Nothing of it can be frozen.
+        return [{"optimizer": "adafactor"}]
     lora = workload.lora or Lora()
     return [{"optimizer": "adafactor"}, {"lora": lora}, *({"lora": lora, "weights_dtype": dtype} for dtype in dtypes)]
 

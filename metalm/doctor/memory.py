@@ -7,7 +7,7 @@ from typing import NamedTuple
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
-from lightning_modules.loss import BLOCK_ELSEWHERE, BLOCK_ON_CPU
+from lightning_modules.loss import block_logits
 from lightning_modules.optimizers import hidden_matrices
 from lightning_modules.saving.export import SHARD_BYTES
 from metalm.doctor.environment import GIB
@@ -88,16 +88,17 @@ def _loss(workload: Workload, skeleton: Skeleton) -> float:
     if head is None:
         return 0
     logits = workload.batch_size * (workload.target_len or workload.seq_len) * head.weight.shape[0]
-    block = min(logits, BLOCK_ON_CPU if workload.device_type == "cpu" else BLOCK_ELSEWHERE)
+    block = min(logits, block_logits(workload.device_type, workload.device_memory))
     if workload.predicts:
         return 4 * block  # What scoring holds at once. Generation holds fewer.
     if workload.loss == "full":
         return 3 * 4 * logits  # The log-softmax and two gradients, in float32.
-    # In 16 bits a block also exists as float32, and again as a 16-bit gradient.
+    # In 16 bits a block also exists as float32, and, except on CUDA, again as a 16-bit gradient.
     in_16_bits = "16" in workload.precision or workload.weights_dtype == "bfloat16"
+    logit_bytes = (6 if workload.device_type == "cuda" else 8) if in_16_bits else 4
     head_gradient = 4 * head.weight.numel() if head.weight.requires_grad else 0
     head_cast = 2 * head.weight.numel() if workload.precision.endswith("mixed") else 0
-    return block * (8 if in_16_bits else 4) + head_gradient + head_cast
+    return block * logit_bytes + head_gradient + head_cast
 
 
 def _optimizer_temporaries(workload: Workload, skeleton: Skeleton) -> float:

@@ -65,7 +65,7 @@ class Skeleton:
             if workload.lora:
                 # Only the new tokens' rows train, but the whole gradient is made, so this errs on the safe side.
                 grown = set(vocabulary_weights(self.model) if workload.adds_tokens else ())
-                whole = [name for name, weight in self.model.named_parameters() if weight in grown]
+                whole = [name for name, weight in self.model.named_parameters() if workload.is_new or weight in grown]
                 add_adapters(self.model, workload.lora, plan_adapters(self.model, workload.lora, whole))
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
         with self._mode:

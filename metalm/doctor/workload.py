@@ -43,6 +43,7 @@ class Workload:
     auto_class: str = "AutoModelForCausalLM"
     device_type: str = "cuda"
     devices: int = 1  # Over all nodes.
+    device_memory: float | None = None  # A GPU's size decides how many logits the loss computes at once.
     sharded: bool = False
     precision: str = "32-true"
     batch_size: int = 8
@@ -52,6 +53,7 @@ class Workload:
     optimizer: str = "adamw"
     activation_checkpointing: bool = False
     lora: Lora | None = None
+    is_new: bool = False  # Its weights start at random, so all of them train even under LoRA.
     adds_tokens: bool = False  # The embeddings then have a gradient even under LoRA.
     weights_dtype: str = "float32"
     loss: str = "chunked"
@@ -102,9 +104,9 @@ def from_config(config: Mapping[str, Any], visible: Mapping[str, int], predicts:
     name = model.get("name_or_path") and str(model["name_or_path"])
     changes = model.get("config") or {}
     model_config = load_model_config(name, changes, bool(model.get("trust_remote_code")))
-    is_new = name is None or not model.get("pretrained", True)
+    settings = _shared_settings(model, data)
     tokenizer = data.get("tokenizer") or name
-    if is_new and "vocab_size" not in changes and tokenizer:
+    if settings["is_new"] and "vocab_size" not in changes and tokenizer:
         model_config.vocab_size = Vocabulary(tokenizer, ()).size
     strategy_text = json.dumps(trainer.get("strategy"), default=str).lower()  # A name, or a class with its arguments.
     return Workload(
@@ -117,9 +119,9 @@ def from_config(config: Mapping[str, Any], visible: Mapping[str, int], predicts:
         accumulate_grad_batches=trainer.get("accumulate_grad_batches", 1),
         adds_tokens=bool((data.get("metadata") or {}).get("special_tokens")),
         predicts=predicts,
-        weights_from=None if is_new else name,
+        weights_from=None if settings["is_new"] else name,
         checkpoint_files=_checkpoint_files(trainer),
-        **_shared_settings(model, data),
+        **settings,
     )
 
 
@@ -148,6 +150,9 @@ def _shared_settings(model: Mapping[str, Any], data: Mapping[str, Any]) -> dict[
     settings |= {name: data[name] for name in ("batch_size", "seq_len") if name in data}
     if not isinstance(settings.get("optimizer", ""), str):
         settings["optimizer"] = "adamw"  # Of a user's own optimizer, two moments for each weight are the best guess.
+    settings["is_new"] = not model.get("pretrained", True) or bool(
+        model.get("config") and not model.get("name_or_path")
+    )
     settings["target_len"] = data.get("target_len")
     if "noise_density" in data:
         keyed = data["span_key"] is not None

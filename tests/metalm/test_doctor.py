@@ -256,6 +256,19 @@ def test_a_subclass_is_estimated_with_its_own_settings(gpt2):
     assert (run.auto_class, run.loss, run.seq_len) == ("AutoModelForCausalLM", "full", 64)
 
 
+def test_a_new_model_trains_all_its_weights_under_lora_and_is_not_advised_it(tmp_path, gpt2):
+    model = {"name_or_path": gpt2, "pretrained": False, "lora": {"rank": 2}}
+    run = from_config(load_config(write_config(tmp_path / "run.yaml", model, {"seq_len": 64})).as_dict(), {})
+    assert estimate_memory(run).gradients == estimate_memory(run).weights
+    assert smaller_run(replace(t5(T5_3B | {"num_layers": 4}), is_new=True), Machine(3.5 * GIB)) is None
+
+
+def test_a_large_gpu_computes_more_logits_at_once():
+    run = workload(shape={"n_embd": 8, "n_head": 1, "n_layer": 1}, device_type="cuda", predicts=True, batch_size=2**16)
+    small, large = (estimate_memory(replace(run, device_memory=size * GIB)).workspace for size in (16, 64))
+    assert (small, large) == (4 * 2**27, 4 * 2**29)
+
+
 def test_a_new_model_takes_the_size_of_its_tokenizer(tmp_path, gpt2):
     path = write_config(tmp_path / "run.yaml", {"config": {"model_type": "gpt2"}}, {"tokenizer": gpt2})
     assert from_config(load_config(path).as_dict(), {}).model_config.vocab_size == len(tiny.tokenizer())
