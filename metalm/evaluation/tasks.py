@@ -376,15 +376,9 @@ class Answers:
         }
 
 
-def few_shot_contexts(task: Task, examples: Task, shots: int) -> list[Item]:
-    """The items of a task that was read without shots, with them."""
-    items = read_task(task.name, [item.record.fields for item in task.items], shots=shots).items
-    return [dataclasses.replace(item, shots=other.shots) for item, other in zip(task.items, items, strict=True)]
-
-
-def answer_with(scorer: Scorer, task: Task, metadata: Mapping[str, Any] | None = None, shots: int = 0) -> Answers:
+def answer_with(scorer: Scorer, task: Task, metadata: Mapping[str, Any] | None = None) -> Answers:
     """`metadata` replaces each item's own, so `{}` gives no prefix."""
-    items = few_shot_contexts(task, task, shots) if shots else task.items
+    items = task.items
     requests = []
     sizes, truncated, prefixed = [], [], []
     for item in items:
