@@ -44,6 +44,7 @@ from datamodules.store.vocabulary import Vocabulary, lacking_characters, layout_
 # A document's number has its place in its source in the low bits, and a hash of the source's name above them.
 _PLACE_BITS = 36
 _NAME_BITS = 26
+_LENGTH_CLASSES = 4
 
 
 class Documents(NamedTuple):
@@ -332,8 +333,11 @@ def thinned(split: Split, scored: Scored, rows: int) -> Scored:
     share = min(rows / all_rows, 1)
     by_source = []
     for indices in scored.by_source:
+        # Full chunks and short last ones often alternate, and a stride through the file could meet only one sort.
+        lengths = split.table[indices]["text_tokens"] * _LENGTH_CLASSES // split.spec.seq_len
+        ordered = indices[np.argsort(lengths, kind="stable")]
         count = math.ceil(share * len(indices))
-        by_source.append(indices[(2 * np.arange(count) + 1) * len(indices) // max(2 * count, 1)])
+        by_source.append(np.sort(ordered[(2 * np.arange(count) + 1) * len(indices) // max(2 * count, 1)]))
     return scored._replace(by_source=by_source)
 
 

@@ -180,3 +180,13 @@ def test_matched_settings_see_the_same_text_in_each_step():
         data.metadata = arm
         runs.append([[chunk.of(Kind.TEXT) for chunk in chunks_of(batch)] for batch in epoch_batches(data, 1)])
     assert runs[0] == runs[1] == runs[2]
+
+
+@pytest.mark.parametrize("rows", [5, 8, 12])
+def test_a_sample_of_the_validation_text_has_each_part_of_a_sorted_file_in_its_share(rows):
+    records = [{"text": f"{word} " * 34} for word in ("ferry", "salt") for _ in range(100)]
+    data = data_module(tiny.records(), validation=records, seq_len=32).replace(scored_rows=rows)
+    chunks = [chunk for batch in data.val_dataloader() for chunk in chunks_of(batch)]
+    words = Counter(word for chunk in chunks for word in chunk.text(Kind.TEXT).split())
+    assert words["ferry"] == pytest.approx(words["salt"], abs=34)
+    assert words.total() == pytest.approx(rows * 32, rel=0.25)
