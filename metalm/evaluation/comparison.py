@@ -80,7 +80,9 @@ def compare(
     config = data.metadata if data.metadata.keys or trained is None else trained
     if not config.keys:
         raise MetalmError("There is no metadata to compare. Set data.metadata.keys.")
-    data = data.replace(metadata=always_shown(config, "real"))
+    shown = always_shown(config, "real")
+    # With pinned chunks a shuffled value may be longer than the real one, so that its length gives nothing away.
+    data = data.replace(metadata=shown, pinned=True, matched_with=[*data.matched_with, shown])
     frame = document_frame(data.pipeline.required_split(split), data.metadata, by, id_field)
     excluded = tuple(data.vocabulary.markers.values()) if exclude_markers else ()
     trainer = trainer or scoring_trainer(module, enable_progress_bar=False)

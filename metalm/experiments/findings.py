@@ -174,7 +174,7 @@ class Findings(Report):
         for setting, name, arm in self._others:
             sentence = f"{_in(name, setting)}, scored {_scoring(arm.scored_under)}: {arm.verdict}{_needs([arm])}."
             if arm.verdict != "diverged" and not math.isnan(arm.difference.mean):
-                sentence += f" The difference in {self._measure} is {arm.difference_overall} {self._unit}{_worth(arm)}."
+                sentence += f" It changes {self._measure} by {arm.difference_overall} {self._unit}{_worth(arm)}."
             yield sentence
         for setting, each in self._settings.items():
             if not self._all_without_metadata and (arms := each.splits["validation"].views.get("without_metadata")):
@@ -647,7 +647,7 @@ def _scoring(condition: str) -> str:
 
 def _worth(arm: ArmEffect) -> str:
     estimate, _, interval = f"{arm.multiplier:.2f}".partition(" ")
-    return f", worth {estimate} times the tokens {interval}".rstrip() if estimate else ""
+    return f", and is worth {estimate} times the tokens {interval}".rstrip() if estimate else ""
 
 
 def _in(text: str, setting: str) -> str:

@@ -175,7 +175,7 @@ def intervals(name: str, caption: str, points: Sequence[Point]) -> Plot:
         axes.plot(ticks["mean"], [rows[row] + 0.3 for row in ticks["at"]], "|", color="0.3", markersize=5)
         axes.set_yticks(range(len(rows)), labels)
         axes.set_ylim(len(rows) - 0.4, -0.6)
-        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
     figure.supxlabel(_label(frame["quantity"][0], 70), fontsize=9)
     return Plot(name, caption, figure, frame.rename(columns={"at": "row"}))
 
