@@ -11,6 +11,8 @@ import metalm
 from metalm.cli.main import main
 from metalm.evaluation.tasks import read_task
 from tests import tiny
+from tests.metalm.experiments.corpora import documents_file
+from tests.metalm.experiments.watching import final_checkpoint
 
 
 def lettered(texts, labels="ABCDE"):
@@ -186,3 +188,14 @@ def test_a_data_set_without_a_test_split_is_scored_on_its_validation_split():
     assert questions(metalm.HubDataset("siqa")) == questions([second])
     with pytest.raises(metalm.MetalmError, match="no split 'test'"):
         read_task("siqa", metalm.HubDataset("siqa", split="test"))
+
+
+@pytest.mark.slow
+def test_an_experiment_scores_the_suites_as_evaluate_does(gpt2, tmp_path):
+    sources = {name: SUITES[path] for name, path in (("piqa", "piqa/piqa.yaml"), ("wino", "winogrande/default.yaml"))}
+    tasks = {name: tiny.write_jsonl(tmp_path / f"{name}.jsonl", records) for name, records in sources.items()}
+    path = documents_file(tmp_path, gpt2, arms={"none": "absent", "real": "real"}, seeds=[0], tasks=tasks, shots=1)
+    summary = metalm.experiment(path).tables["summary"]
+    alone = metalm.evaluate(final_checkpoint(Path("runs/experiment/none/seed-0")), tasks, shots=1, metadata={})
+    for name, figures in alone.data["tasks"].items():
+        assert summary[name][0] == pytest.approx(figures["bits_per_byte"], rel=1e-5)
