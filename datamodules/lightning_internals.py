@@ -41,7 +41,7 @@ class HookedTrainer(L.Trainer):
         super().__init__(**options)
         self._checkpoint_connector = CheckpointsByPathAlone(self)
         # Lightning's handler writes such a file in the middle of a step, where sharded ranks deadlock.
-        self._signal_connector._slurm_sigusr_handler_fn = stop_as_at_sigterm  # type: ignore[method-assign]
+        self._signal_connector._slurm_sigusr_handler_fn = stop_as_at_sigterm  # type: ignore[method-assign, assignment]
         self._signal_connector._sigterm_notifier_fn = self.note_sigterm  # type: ignore[method-assign,assignment]
 
     def note_sigterm(self, number: int, frame: object) -> None:

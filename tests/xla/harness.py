@@ -100,6 +100,10 @@ class Run(lightning.Callback):
     def on_train_batch_start(self, trainer, module, batch, index):
         self._open(trainer, "train", batch)
 
+    def on_validation_start(self, trainer, module):
+        if self.batches:
+            self.batches[-1].logged = True  # The step gets a point of `val/loss`, and Lightning measures the loaders.
+
     def on_validation_batch_start(self, trainer, module, batch, index, dataloader_idx=0):
         self._open(trainer, "validation", batch)
 
