@@ -51,7 +51,11 @@ def test_a_shared_beginning_is_trained_once_and_changes_no_weight(tmp_path, watc
     assert report.data["setup"]["arms"][second]["history"][-1].startswith(f"branched from {first} at step")
 
     monkeypatch.setattr(branching, "shared_steps", lambda one, other: 0)
-    experiment(path, options | {"name": "apart"})
+    apart = experiment(path, options | {"name": "apart"})
+    if case == "cooldown":  # Its curve is without metadata from the start, though its first steps are another arm's.
+        branched, whole = (each.data["arms"][second]["curves"][0] for each in (report, apart))
+        assert len(whole) == 2
+        torch.testing.assert_close(branched, whole, atol=1e-5, rtol=0)
     for arm in arms:
         assert_same_weights(f"runs/experiment/{arm}/seed-0", f"runs/apart/{arm}/seed-0")
     with pytest.raises(AssertionError):

@@ -1,14 +1,20 @@
+import itertools
+import json
 import math
+import random
 from pathlib import Path
 
+import lightning as L
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from metalm import CausalLM, MetalmError, experiment
 from metalm.cli.main import main
 from metalm.experiments.collecting import settings_texts
 from metalm.experiments.config import ExperimentConfig
 from tests import tiny
-from tests.metalm.experiments.corpora import experiment_file
+from tests.metalm.experiments.corpora import documents_file, experiment_file
 from tests.metalm.experiments.watching import Watch
 
 pytestmark = pytest.mark.usefixtures("unsaved_reports")
@@ -114,6 +120,10 @@ def test_a_setting_may_change_while_no_run_has_saved_anything(tmp_path, gpt2):
         pytest.param({"task_metadata": {"url": "x"}}, "the arms' keys are", marks=pytest.mark.slow),
         pytest.param({"branch_from": "missing.ckpt"}, "cannot read missing.ckpt", marks=pytest.mark.slow),
         ({"workers": 0}, "workers"),
+        ({"budgets": [1]}, "multiples of the baseline's length"),
+        ({"tune": {"model.learning_rate": 0.1}}, "two or more different values"),
+        ({"across": {"few": {"seeds": [0]}}}, "which all arms share"),
+        ({"measure": "tasks"}, "measure"),
     ],
 )
 def test_a_mistake_stops_it_before_any_training(tmp_path, gpt2, settings, message):
@@ -162,3 +172,55 @@ def test_a_report_shows_an_arms_settings_without_secrets():
     assert "example.org/a.jsonl" in shown["data.train"]
     assert "key" not in shown["data.train"]
     assert shown["data.seq_len"] == "8"
+
+
+@pytest.mark.slow
+def test_a_planted_effect_is_recovered_and_the_shuffled_control_shows_none(tmp_path):
+    """A document has ten words of one of eight lists. Its list's name saves ln 8 nats, on the first word alone."""
+    names = [" ".join([f"list{number}"] * (1 + number % 3)) for number in range(8)]  # Their lengths differ.
+    lists = [[f"w{number}x{word}" for word in range(4)] for number in range(8)]
+    words = ["<end>", "?", *sorted({name.split()[0] for name in names}), *itertools.chain(*lists)]
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "?"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", unk_token="?").save_pretrained("tokenizer")
+    rng = random.Random(0)
+    records = [{"text": " ".join(rng.choices(lists[n], k=10)), "list": names[n]} for n in rng.choices(range(8), k=6300)]
+    shape = {"model_type": "gpt2", "n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 32}
+    config = {
+        "arms": ["absent", "real", "shuffled"],
+        "seeds": [0, 1, 2],
+        "curve_points": 1,
+        "model": {"config": shape | {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}, "learning_rate": 1e-2},
+        "data": {
+            "train": tiny.write_jsonl(tmp_path / "train.jsonl", records[300:]),
+            "validation": tiny.write_jsonl(tmp_path / "validation.jsonl", records[:300]),
+            "tokenizer": "tokenizer",
+            "seq_len": 24,
+            "batch_size": 32,
+            "metadata": {"keys": ["list"], "labels": {"list": ""}, "prefix_end": " "},
+        },
+        "trainer": {"max_steps": 150, "accelerator": "cpu", "logger": False, "enable_progress_bar": False},
+    }
+    Path("planted.yaml").write_text(json.dumps(config))
+    summary = experiment("planted.yaml").tables["summary"].set_index("arm")
+    assert summary.loc["real", "verdict"] == "better"
+    assert summary.loc["real", "difference"] == pytest.approx(-math.log(8) / 10, abs=0.015)
+    assert summary.loc["shuffled", "difference"] == pytest.approx(0, abs=0.015)
+    assert summary.loc["shuffled", "verdict"] in ("equivalent", "inconclusive")
+
+
+def test_a_run_that_diverges_is_marked_and_the_others_go_on(tmp_path, gpt2):
+    arms = {"huge": {"model.learning_rate": 1e30}, "none": "absent"}
+    summary = experiment(documents_file(tmp_path, gpt2, arms=arms, baseline="none")).tables["summary"]
+    assert dict(zip(summary["arm"], summary["verdict"], strict=True)) == {"huge": "diverged", "none": "baseline"}
+
+
+class Replacing(L.Callback):
+    def on_fit_end(self, trainer, module):
+        tiny.write_jsonl(Path(trainer.datamodule.train), tiny.records(60, seed=7))
+
+
+def test_a_source_that_is_replaced_between_two_runs_stops_the_experiment(tmp_path, gpt2):
+    with pytest.raises(MetalmError, match="Since the experiment was started, the training data's text changed"):
+        experiment(documents_file(tmp_path, gpt2), SHORT | {"trainer.callbacks": [f"{__name__}.Replacing"]})
+    assert not Path("runs/experiment/real/seed-0/checkpoints").exists()
