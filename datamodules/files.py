@@ -102,21 +102,18 @@ def make_folder(url: str | Path) -> None:
 
 
 @contextlib.contextmanager
-def atomic_write(path: str | Path, filesystem: Any = None, partial: str | None = None) -> Iterator[str]:
+def atomic_write(path: str | Path) -> Iterator[str]:
     """Give a local path at which to write a file or a folder, and rename it to `path` if the block ends well.
 
     A file replaces an earlier one. A folder gives way to one that is there, which another process has just finished.
     """
-    if filesystem is not None and not isinstance(filesystem, LocalFileSystem):
-        yield str(path)
-        return
     folder = Path(path).parent
     folder.mkdir(parents=True, exist_ok=True)
-    partial = partial or str(_partial_path(Path(path)))
+    partial = _partial_path(Path(path))
     try:
-        yield partial
+        yield str(partial)
         # Otherwise a crash could leave the new name over blocks that were never written.
-        for written in [*Path(partial).glob("*"), Path(partial)]:
+        for written in [*partial.glob("*"), partial]:
             _sync(written)
         try:
             os.replace(partial, path)
@@ -126,7 +123,7 @@ def atomic_write(path: str | Path, filesystem: Any = None, partial: str | None =
         with contextlib.suppress(OSError):
             _sync(folder)  # The new name reaches the disk before the caller deletes anything older.
     finally:
-        _remove(Path(partial))
+        _remove(partial)
 
 
 @contextlib.contextmanager

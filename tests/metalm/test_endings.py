@@ -79,9 +79,10 @@ def test_a_read_only_disk_is_named_in_any_command(capsys, monkeypatch):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
-def test_a_full_disk_under_a_new_tokenizer_is_named(tmp_path):
-    (tmp_path / ".new.partial").mkdir()
-    (tmp_path / ".new.partial/tokenizer.json").symlink_to("/dev/full")
+def test_a_full_disk_under_a_new_tokenizer_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("datamodules.files.signed_name", lambda: "ours")
+    (tmp_path / ".new.ours.partial").mkdir()
+    (tmp_path / ".new.ours.partial/tokenizer.json").symlink_to("/dev/full")
     with pytest.raises(metalm.MetalmError, match=r"Cannot write to .*new: No space left"):
         train_tokenizer(["the ferry"], 260, tmp_path / "new")
     assert not any(path.is_dir() for path in tmp_path.iterdir())
