@@ -11,8 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from callbacks import progress
 from callbacks.schedule import plan_curve
-from metalm import CausalLM, Checkpoints, Seq2SeqLM, TextToTextDataModule
-from tests import tiny, tiny_tasks
+from metalm import CausalLM, ChatDataModule, Checkpoints, Seq2SeqLM, TextToTextDataModule
+from tests import tiny, tiny_chat, tiny_tasks
 from tests.batches import data_module
 from tests.training import trainer
 
@@ -136,6 +136,14 @@ def test_the_curve_and_the_samples_change_no_weight(tmp_path):
     assert list(samples) == [0, 21, 24]
     assert len({text.splitlines()[0] for text in samples.values()}) == 1
     assert all("Sample: " in text for text in samples.values())
+
+
+def test_a_chat_model_is_sampled_where_its_first_answer_begins(tmp_path):
+    turns = [{"role": "user", "content": "salt marsh"}, {"role": "assistant", "content": "gulls circled"}]
+    run = watched(max_steps=1)
+    data = ChatDataModule(tiny_chat.conversations(4), validation=[{"messages": turns * 2}], seq_len=128)
+    run.fit(CausalLM(tiny_chat.save_model(tmp_path / "chat")), data)
+    assert re.search(r"salt marsh<\|im_end\|>\s+<\|im_start\|>assistant\s+Sample:", texts(run, "sample")[1])
 
 
 def test_text_to_text_shows_predictions_beside_their_targets(tmp_path):
