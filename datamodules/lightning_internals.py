@@ -165,6 +165,10 @@ def set_max_steps(trainer: L.Trainer, steps: int) -> None:
     trainer.fit_loop.epoch_loop.max_steps = steps
 
 
+def set_max_epochs(trainer: L.Trainer, epochs: int | None) -> None:
+    trainer.fit_loop.max_epochs = epochs
+
+
 def batches_before_resuming(trainer: L.Trainer) -> int:
     """At the start of an epoch: how many of its batches an earlier process trained on."""
     loop = trainer.fit_loop.epoch_loop

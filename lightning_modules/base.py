@@ -313,7 +313,7 @@ class TaskModule(L.LightningModule, abc.ABC):
         if internals.is_finding_learning_rate(self.trainer):
             # The search has its own number of steps, which a run of one epoch would cut short.
             self._max_epochs = self.trainer.max_epochs
-            self.trainer.fit_loop.max_epochs = -1
+            internals.set_max_epochs(self.trainer, -1)
         optimizers.require_scheduler_steps(self.settings, self.trainer)
         if self._learning_rate_was_set:
             optimizers.set_peak_learning_rate(self.trainer, self.hparams["learning_rate"])
@@ -394,7 +394,7 @@ class TaskModule(L.LightningModule, abc.ABC):
         self.cuda_graphs.stop()
         if internals.is_finding_learning_rate(self.trainer):
             self.scoreboard.start_training(0)  # The search is meant to diverge, and its weights are thrown away.
-            self.trainer.fit_loop.max_epochs = self._max_epochs
+            internals.set_max_epochs(self.trainer, self._max_epochs)
         self.scoreboard.end_training()
 
     # Validating, testing and predicting.

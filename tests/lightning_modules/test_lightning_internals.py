@@ -109,6 +109,11 @@ def test_no_other_file_uses_one():
     assert not {path: names for path, names in used.items() if names}, f"Move these to {INTERNALS.name}."
 
 
+def test_no_other_file_touches_the_fit_loop():
+    paths = [path for package in PACKAGES for path in (ROOT / package).rglob("*.py")]
+    assert [path for path in paths if "fit_loop" in path.read_text()] == [INTERNALS]
+
+
 def test_the_requirement_stops_at_a_release():
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     (lightning,) = (Requirement(line) for line in dependencies if line.startswith("lightning"))
