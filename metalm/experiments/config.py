@@ -65,7 +65,7 @@ class Options:
     """
 
     name: str = "experiment"
-    arms: list[Condition] | dict[str, Any] = field(default_factory=lambda: ["absent", "real"])
+    arms: list[Condition] | dict[str, Any] = field(default_factory=lambda: list[Condition](["absent", "real"]))
     baseline: str | None = None
     seeds: list[int] = field(default_factory=lambda: [0, 1, 2])
     across: dict[str, Any] | None = None
@@ -184,7 +184,7 @@ def with_trainer_settings(config: RunConfig, **settings: Any) -> RunConfig:
     return changed
 
 
-def _named_overrides(option: str, by_name: Mapping[str, Any]) -> dict[str, Overrides]:
+def _named_overrides(option: str, by_name: Mapping[Any, Any]) -> dict[str, Overrides]:
     for name in map(str, by_name):
         if not re.fullmatch(r"\w[\w.+= -]{0,99}", name) or name.endswith((".html", ".json", ".yaml")):
             raise MetalmError(

@@ -65,7 +65,7 @@ def find_pins(arms: Sequence[DataModule], earlier: Sequence[RunFolder]) -> Pins:
         if "formats" in record:
             return Pins(**{name: record[name] for name in names})
     spec = arms[0].spec
-    kept = next((record["kept"] for record in records if "kept" in record), {})
+    kept: Record = next((record["kept"] for record in records if "kept" in record), {})
     configs = [config for data in arms for config in _formats(data)]
     # Folders of formats 1 and 2 pinned no formats. Once a second seed has begun, their records name all their arms.
     if len({run.name.rpartition("/")[2] for run, record in zip(earlier, records, strict=True) if record}) > 1:
@@ -91,7 +91,7 @@ def _recorded_formats(record: Record) -> list[MetadataConfig]:
     identity = stored_identity(record)
     prefix = "data.metadata."
     settings = {key.removeprefix(prefix): value for key, value in identity.items() if key.startswith(prefix)}
-    changes = [{}, *(stage["metadata"] for stage in identity["data.stages"] or ())]
+    changes: list[Record] = [{}, *(stage["metadata"] for stage in identity["data.stages"] or ())]
     return [MetadataConfig(**settings | change) for change in changes]
 
 

@@ -165,7 +165,7 @@ def _listing(plan: Plan, trials: Sequence[Setting]) -> str:
     lines += [f"{run.folder.name:{width}}  {run.steps:9,}  {tokens[run]:15,.0f}  {states[run]}" for run in runs]
     to_train = [run for run in runs if states[run].startswith("to train")]
     lines.append(
-        f"{len(to_train)} of {len(runs)} runs to train, on about {sum(map(tokens.get, to_train)):,.0f} tokens."
+        f"{len(to_train)} of {len(runs)} runs to train, on about {sum(tokens[run] for run in to_train):,.0f} tokens."
     )
     for setting in settings:
         lines.append(f"\nEach arm's prefix{setting.name and f' in {setting.name}'}:")

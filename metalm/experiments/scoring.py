@@ -61,9 +61,9 @@ def is_complete(run: Run) -> bool:
 def score(run: Run) -> None:
     if is_complete(run):
         return
-    losses, answers = (
-        {what: name for what, name in files.items() if not run.folder.has(name)} for files in score_files(run)
-    )
+    losses, answers = score_files(run)
+    losses = {scoring: name for scoring, name in losses.items() if not run.folder.has(name)}
+    answers = {task: name for task, name in answers.items() if not run.folder.has(name)}
     checkpoint = run.folder.final_checkpoint()
     if checkpoint is None:
         name = losses.get(("validation", run.arm.scoring.intended))
@@ -71,7 +71,7 @@ def score(run: Run) -> None:
             run.folder.write_scores(name, scores.to_arrays())
         return
     rank_zero_info(f"Scoring {run.folder.name}")
-    module = _load(run, checkpoint)
+    module: Any = _load(run, checkpoint)
     trainer = _scoring_trainer(run)
     with kept_on_device(module):
         for (split, condition), name in losses.items():

@@ -14,6 +14,7 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
+from callbacks.samples import DefaultSamples
 from callbacks.throughput import flops_per_token
 from datamodules.errors import Diverged, MetalmError
 from datamodules.files import resolve_url
@@ -85,7 +86,8 @@ def _fit(run: Run, recorder: "_Recorder") -> Record:
     config.config.seed_everything = run.seed
     name_loggers(config.config.trainer.logger, run.folder.url, run.folder.name)
     trainer = config.build("trainer")
-    trainer.callbacks = [recorder, *trainer.callbacks]
+    # Nobody reads the samples of dozens of runs, and generating them is a noticeable share of a short one.
+    trainer.callbacks = [recorder, *(each for each in trainer.callbacks if not isinstance(each, DefaultSamples))]
     data = run.data()
     data.validates_on = run.arm.curve_data
     module = config.build("model")
@@ -225,7 +227,7 @@ def name_loggers(loggers: Any, url: str, name: str) -> None:
     experiment = url.removesuffix(f"/{name}").rpartition("/")[2]
     arm, _, seed = name.rpartition("/")
     for logger in loggers if isinstance(loggers, list) else [loggers]:
-        options = logger.get("init_args", {}) if isinstance(logger, Namespace) else {}
+        options: Any = logger.get("init_args", {}) if isinstance(logger, Namespace) else {}
         if "run_name" in options:  # MLflow
             options.run_name = f"{options.run_name or experiment}/{name}"
             if "run_id" in options:
