@@ -7,6 +7,7 @@ write over the others' files.
 import contextlib
 import math
 import os
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -46,6 +47,7 @@ def without_launcher() -> Iterator[None]:
     """Hide the launcher's variables, so that Lightning takes this process and its children for no rank of a run."""
     names = [name for name in os.environ if name in _RANK_VARIABLES or name.startswith(_LAUNCHER_PREFIXES)]
     hidden = {name: os.environ.pop(name) for name in names}
+    warnings.filterwarnings("ignore", "The `srun` command is available")  # Lightning's hint that it was not used.
     rank = rank_zero_only.rank  # type: ignore[attr-defined]
     rank_zero_only.rank = 0  # type: ignore[attr-defined]
     try:

@@ -280,7 +280,8 @@ class Workers:
             return self._executor.submit(_hand_to_a_worker, job, self._setup)
         future: Future[None] = Future()
         try:
-            future.set_result(job.work(self._plan))
+            job.work(self._plan)
+            future.set_result(None)
         except InUse as error:
             future.set_exception(error)
         return future
