@@ -228,14 +228,15 @@ class TaskModule(L.LightningModule, abc.ABC):
         """For a while, put the model back on the GPU of its last run. Lightning moves it to the host as a run ends."""
         trainer = internals.attached_trainer(self)
         device = trainer.strategy.root_device if trainer else self.device
-        moves = device.type == "cuda" and self.model.device.type == "cpu"
+        if device.type != "cuda" or self.model.device.type != "cpu":
+            yield
+            return
+        move = torch.inference_mode(False)(self.to)  # Weights that were moved in inference mode could not train again.
         try:
-            if moves:
-                self.to(device)
+            move(device)
             yield
         finally:
-            if moves:
-                self.cpu()
+            move("cpu")
 
     # Setting up a run.
 

@@ -15,6 +15,7 @@ import lightning as L
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 Function = Callable[..., Sequence[Tensor]]
 _MOST_GRAPHS = 8
@@ -58,7 +59,9 @@ class StepGraphs:
         self.reason = self.reason or reason
         self._graphs.clear()
 
-    def loss(self, module: Any, batch: Any, shape: Hashable, compute: Callable[..., Tensor], metric: Any) -> Any:
+    def loss(
+        self, module: Any, batch: Any, shape: Hashable, compute: Callable[..., Tensor], metric: Metric
+    ) -> Tensor | None:
         """What `compute(batch, metric)` gives, with its gradients already made.
 
         `shape` stands for all that the computation takes from the host, and is None where that keeps changing.
@@ -68,7 +71,7 @@ class StepGraphs:
         if shape is None:
             self._give_up("only a causal model's packed batches have one shape")
             return None
-        weights = [weight for weight in module.parameters() if weight.requires_grad]
+        weights, frozen_values = _survey(module.model)
         tensors = {name: value for name, value in batch._asdict().items() if isinstance(value, Tensor)}
         accumulated = module.trainer.accumulate_grad_batches
 
@@ -84,7 +87,7 @@ class StepGraphs:
                 gradients = torch.autograd.grad(loss / accumulated, weights)  # Lightning divides so too.
             return [loss.detach(), *gradients, *update.arguments]
 
-        key = (shape, accumulated, *(tensor.shape for tensor in tensors.values()), _frozen_values(module.model))
+        key = (shape, accumulated, *(tensor.shape for tensor in tensors.values()), frozen_values)
         inputs = list(tensors.values())
         if key not in self._graphs:
             self._capture(key, loss_and_gradients, inputs, list(module.model.buffers()), module)
@@ -191,17 +194,22 @@ def _capacity(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory
 
 
-def _frozen_values(model: nn.Module) -> tuple[Any, ...]:
-    """What a graph holds fixed and a callback might change: modes, rates of dropout, hooks, and where weights lie."""
+def _survey(model: nn.Module) -> tuple[list[Tensor], tuple[Any, ...]]:
+    """The weights that train, and what a graph holds fixed though a callback might change it: modes, rates of dropout,
+    hooks, and where weights lie. It runs at each step, so it walks the model once.
+    """
+    trained: dict[int, Tensor] = {}
     values: list[Any] = []
     for layer in model.modules():
         members = vars(layer)
         values += [value for value in members.values() if type(value) in (bool, int, float)]
-        values += [len(members), *(len(members[name]) for name in _HOOKS)]
-        for tensor in (*layer._parameters.values(), *layer._buffers.values()):
+        values += [len(members), *[len(members[name]) for name in _HOOKS]]
+        for tensor in (*members["_parameters"].values(), *members["_buffers"].values()):
             if tensor is not None:
                 values += [tensor.data_ptr(), tensor.requires_grad, bool(tensor._backward_hooks)]
-    return tuple(values)
+                if tensor.requires_grad:
+                    trained[id(tensor)] = tensor
+    return list(trained.values()), tuple(values)
 
 
 class _MetricUpdate:

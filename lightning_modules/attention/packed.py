@@ -3,14 +3,14 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
-from datamodules.batches import BatchInfo
+from datamodules.batches import BatchInfo, ClassificationBatch, MaskedBatch, TokenBatch
 from datamodules.errors import MetalmError
 from lightning_modules.attention import gpu
 from lightning_modules.attention.chunks import Chunks, Heads, enable_chunk_attention
@@ -58,22 +58,14 @@ def probe_tree(device: torch.device) -> tuple[BranchingBatch, Tensor]:
     return batch, torch.cat([stem, torch.arange(28, 32)]).to(device)
 
 
-class PackedRows(Protocol):
-    @property
-    def input_ids(self) -> Tensor: ...
-    @property
-    def position_ids(self) -> Tensor: ...
-    @property
-    def segment_ids(self) -> Tensor: ...
-    @property
-    def info(self) -> BatchInfo: ...
-
-
 class _ProbeBatch(NamedTuple):
     input_ids: Tensor
     position_ids: Tensor
     segment_ids: Tensor
     info: BatchInfo
+
+
+PackedRows = TokenBatch | MaskedBatch | ClassificationBatch | _ProbeBatch
 
 
 class PackedRunner:

@@ -1,5 +1,6 @@
 """TPUs, and any other PJRT backend of torch_xla: the accelerator, its precision, its strategy and its mesh."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -22,7 +23,7 @@ from datamodules.lightning_internals import given_checkpoint_io, set_root_device
 from lightning_modules.devices import StrategyTraits, cut_graph, xla_memory
 from lightning_modules.models.loading import blocks
 from metalm.accelerators import runtimes
-from metalm.accelerators.common import keeping_ties
+from metalm.accelerators.common import device_indices, keeping_ties
 
 
 class PJRTAccelerator(XLAAccelerator):
@@ -46,18 +47,9 @@ class PJRTAccelerator(XLAAccelerator):
     def parse_devices(devices: int | str | list[int]) -> list[int]:
         """The indices of one device or of all: an SPMD mesh cannot leave a device out."""
         count = runtimes.count_devices()
-        everything = list(range(count))
-        text = str(devices).strip()
-        if isinstance(devices, list | tuple):
-            text = ",".join(map(str, devices)) + ","  # The last comma tells the index "1," from the count "1".
-        if text in ("auto", "-1", str(count)):
-            return everything
-        if text == "1":
-            return [0]
-        parts = [part.strip() for part in text.split(",") if part.strip()]
-        if "," in text and all(part.isdecimal() for part in parts):
-            indices = sorted(map(int, parts))
-            if indices == everything or (len(indices) == 1 and indices[0] < count):
+        with contextlib.suppress(MetalmError):
+            indices = sorted(device_indices(devices, count, "XLA device"))
+            if len(indices) in (1, count):
                 return indices
         raise MetalmError(
             f"devices={devices!r} cannot be used: XLA has {count} here, and runs on one of them or on all. "
