@@ -91,7 +91,7 @@ def train(task, model, data, trainer, on=True, card=None, change=None, fault=Non
     module = (Regularised if extra else metalm.CausalLM)(**settings | model)
     observer = Observer(change, save)
     options = QUIET | {"accelerator": "gpu", "devices": 1, "max_steps": STEPS, "deterministic": True}
-    watches = [] if save or fault or change else [NoWaits()]
+    watches = [] if save or fault or change or "strategy" in trainer else [NoWaits()]
     switch = mock.patch.dict(os.environ, METALM_CUDA_GRAPHS=str(int(on)))
     compiling = tracing() if card and model.get("compile") else contextlib.nullcontext()
     with switch, simulating(card), compiling, _faulty(fault):

@@ -122,12 +122,12 @@ def errors_of_large_loss_blocks(vocabulary=50257):
 
 
 def place_after_a_fit(task, model, data, trainer):
-    """Where the model is after a fit, inside `on_run_device`, and after that."""
+    """Where the model is after a fit, while it generates, and after that."""
     module, data = tiny_tasks.build(task, model, data)
     metalm.Trainer(**QUIET | trainer, max_steps=1, limit_val_batches=0).fit(module, data)
     places = [str(module.model.device)]
-    with module.on_run_device():
-        places.append(str(module.model.device))
+    module.model.register_forward_hook(lambda model, *_: places.append(str(model.device)))
+    metalm.generate(module, prompt="the", max_new_tokens=1)
     return [*places, str(module.model.device)]
 
 

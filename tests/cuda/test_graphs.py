@@ -103,7 +103,7 @@ def test_a_process_group_stays_eager_and_prints_no_advice_about_syncing(folder, 
     assert "sync_dist" not in (folder / "output.log").read_text()
 
 
-def test_after_a_fit_the_model_can_go_back_to_its_gpu_for_a_while(ran):
+def test_after_a_fit_the_model_generates_on_its_gpu(ran):
     assert ran["place"] == ["cpu", "cuda:0", "cpu"]
 
 
