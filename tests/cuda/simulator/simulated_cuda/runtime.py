@@ -3,6 +3,7 @@
 import contextlib
 import os
 import types
+from functools import partial
 
 import torch
 
@@ -57,9 +58,13 @@ def _rng_state(device=None):
         return _ops.rng_state(_index(device))
 
 
+def _seed(index, seed):
+    _ops.set_rng_state(index, torch.Generator().manual_seed(seed).get_state())
+
+
 def _seed_all(seed):
     for index in range(2):
-        _ops.set_rng_state(index, torch.Generator().manual_seed(seed).get_state())
+        _seed(index, seed)
 
 
 def _resize(storage, size):
@@ -105,6 +110,7 @@ def install():
         "get_rng_state_all": lambda: [_ops.rng_state(index) for index in range(2)],
         "set_rng_state": lambda state, device=None: _ops.set_rng_state(_index(device), state),
         "set_rng_state_all": lambda states: [_ops.set_rng_state(*pair) for pair in enumerate(states)],
+        "default_generators": tuple(types.SimpleNamespace(manual_seed=partial(_seed, index)) for index in range(2)),
         "manual_seed_all": _seed_all,
         "get_sync_debug_mode": _sync_debug_mode,
         "set_sync_debug_mode": lambda mode: _ops.refuse_waits(mode == "error"),
