@@ -28,6 +28,7 @@ from lightning_modules.models.generation import GenerationChoices
 from lightning_modules.saving import checkpoint as checkpoints
 from lightning_modules.saving.export import export_module
 from lightning_modules.saving.history import RunHistory, open_with_base, put_back_frozen
+from lightning_modules.saving.model_card import with_outcome
 from lightning_modules.settings import Settings, check_run, fit_stock_callbacks, require_quantized_run
 from lightning_modules.subclassing import always_runs
 
@@ -396,6 +397,8 @@ class TaskModule(L.LightningModule, abc.ABC):
         if internals.is_finding_learning_rate(self.trainer):
             self.scoreboard.start_training(0)  # The search is meant to diverge, and its weights are thrown away.
             internals.set_max_epochs(self.trainer, self._max_epochs)
+        elif self.trained_on:  # A later Trainer that only scores knows nothing of this run.
+            self.trained_on = with_outcome(self.trained_on, self.trainer)
         self.scoreboard.end_training()
 
     # Validating, testing and predicting.

@@ -54,7 +54,7 @@ _USES = {
 
 def with_outcome(data: DataDescription, trainer: L.Trainer | None) -> DataDescription:
     """The description, with how far the trainer has trained on it and its latest scores, if it has trained."""
-    if trainer is None or not trainer.global_step:
+    if trainer is None or trainer.state.fn != "fit" or not trainer.global_step:
         return data
     cursor = getattr(trainer.datamodule, "cursor", None)  # type: ignore[attr-defined]
     scores = {name: float(value) for name, value in trainer.callback_metrics.items() if _SCORE.fullmatch(name)}
