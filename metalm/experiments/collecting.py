@@ -168,10 +168,14 @@ def _list_split(setting: Setting, name: str, options: Options) -> Record:
 
 
 def _short_fields(split: Split, options: Options) -> list[Record]:
-    """Each scored record's fields, for `--by`. Long ones, and the text, would only make the folder large."""
+    """Each scored record's fields, for `--by`. Long ones are left out for their size, and the text for privacy."""
 
-    def short(fields: Mapping[str, Any]) -> Record:
-        nested = {key: short(value) if isinstance(value, Mapping) else value for key, value in fields.items()}
+    def short(fields: Mapping[str, Any], path: str = "") -> Record:
+        nested = {
+            key: short(value, f"{path}{key}.") if isinstance(value, Mapping) else value
+            for key, value in fields.items()
+            if f"{path}{key}" not in texts
+        }
         return {
             key: value for key, value in nested.items() if isinstance(value, dict) or len(str(value)) <= _LONGEST_FIELD
         }
@@ -182,8 +186,9 @@ def _short_fields(split: Split, options: Options) -> list[Record]:
     # Of a table's columns, only those that are named here are read.
     named = [options.id_field or "id", "url", "timestamp", *(field.partition(":")[0] for field in options.by)]
     records = split.records([*named, *split.spec.metadata.paths.values()])
-    text_field = getattr(split.spec, "text_field", None)
-    return [short({key: value for key, value in record.fields.items() if key != text_field}) for record in records]
+    texts = {field for source in split.sources for field in source.origin.corpus.text_fields}
+    texts -= {*named, *split.spec.metadata.keys, getattr(split.spec, "label_field", None) or "label"}
+    return [short(record.fields) for record in records]
 
 
 def _passages(setting: Setting) -> dict[str, Any]:

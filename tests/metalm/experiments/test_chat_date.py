@@ -31,3 +31,6 @@ def test_a_seed_that_is_added_on_a_later_day_gets_the_first_days_date(monkeypatc
         experiment("study.yaml", {"seeds": seeds})
     results = [json.loads(path.read_text()) for path in Path("runs").glob("*/*/seed-*/result.json")]
     assert [result["kept"]["date"] for result in results] == ["2031-05-01"] * 4
+    # The folder lists each scored record's fields, for `--by`, and none of its turns.
+    listing = Path("runs/experiment/results.json").read_text()
+    assert '"url": "https://example.org/' in listing and '"messages"' not in listing
