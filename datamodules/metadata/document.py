@@ -78,12 +78,13 @@ class AnnotatedText(NamedTuple):
     spans: dict[str, Spans]
 
 
-def read_text(record: Mapping[str, Any], field: str) -> str:
-    """The text in a field. Null is an empty text, and a number is its digits."""
+def read_text(record: Mapping[str, Any], field: str, setting: str = "") -> str:
+    """The text in a field, which the user's `setting` names. Null is an empty text, and a number is its digits."""
     text = record[field] if field in record else follow(record, field)
     if text is None and field not in record:
         names = [str(name) for name in record]
-        raise RecordError(f"there is no field {field!r}, only {names[:20]}.{suggestion(field, names)}")
+        remedy = setting and f" If another field holds the text, name it in {setting}."
+        raise RecordError(f"there is no field {field!r}, only {names[:20]}.{suggestion(field, names)}{remedy}")
     if isinstance(text, list | dict):
         raise RecordError(f"the field {field!r} holds a {type(text).__name__}, not text.")
     if isinstance(text, bytes):

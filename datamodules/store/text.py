@@ -99,7 +99,7 @@ class Corpus:
             raise RecordError(
                 f"there is no field {self.text_field!r}, and this is a conversation. Use metalm.ChatDataModule."
             )
-        return Texts(read_text(fields, self.text_field))
+        return Texts(read_text(fields, self.text_field, "data.text_field"))
 
     def writer_class(self) -> "type[TextWriter]":
         return TextWriter

@@ -48,7 +48,7 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
     ("line", "cause"),
     [
         ('{"text": ', "line 2"),
-        ('{"txt": "a"}', "line 2: there is no field 'text'.*Did you mean 'txt'"),
+        ('{"txt": "a"}', "line 2: there is no field 'text'.*Did you mean 'txt'.*data.text_field"),
         (
             json.dumps({"text": "abc", "metadata": [span("entity", 1, 7, "X")]}),
             r"line 2: the entity span 1\.\.7 ends after the text \(3 characters\)",
