@@ -3,6 +3,7 @@ import inspect
 import re
 import shlex
 import textwrap
+import tomllib
 from pathlib import Path
 
 import lightning
@@ -39,6 +40,18 @@ def test_the_manual_lists_every_public_name_and_no_other():
     listed = [name for cell in re.findall(r"^\| (.*?) \|", table, re.MULTILINE) for name in re.findall(r"\w+", cell)]
     assert sorted(listed) == metalm.__all__
     assert all(getattr(metalm, name) for name in listed)
+
+
+def test_the_manual_lists_every_command_recipe_and_extra_and_no_other(capsys):
+    def first_column(section):
+        cells = re.findall(r"^\| (.*?) \|", section, re.MULTILINE)
+        return sorted(name for cell in cells for name in re.findall(r"`(.+?)`", cell))
+
+    commands, recipes, extras = map(first_column, (ROOT / "docs/commands.md").read_text().split("\n## "))
+    main(["--help"])
+    assert commands == sorted(re.findall(r"^  (\w+)  ", capsys.readouterr().out, re.MULTILINE))
+    assert recipes == sorted(path.stem for path in (ROOT / "configs").glob("*.yaml"))
+    assert extras == sorted(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"])
 
 
 def test_the_configuration_example_parses(tmp_path):
