@@ -129,7 +129,9 @@ class ProgressLines(Progress):
         self._epoch_began = time.monotonic()
         self._batches = self._batches_before = batches_before_resuming(trainer)
 
-    def on_train_batch_end(self, trainer: L.Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: L.Trainer, module: L.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         self._batches = batch_idx + 1
         if self._is_time():
             self._write(self._training_line(trainer))
@@ -139,7 +141,13 @@ class ProgressLines(Progress):
             self._write(self._training_line(self.trainer))
 
     def on_validation_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Any,
+        pl_module: L.LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         if self._is_time():
             activity = "Testing" if trainer.testing else "Predicting" if trainer.predicting else "Validation"

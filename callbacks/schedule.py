@@ -11,7 +11,7 @@ from datamodules import lightning_internals as internals
 from datamodules.base import DataModule
 from datamodules.errors import MetalmError
 from datamodules.trainer_view import run_settings, token_budget
-from lightning_modules.metrics import ends_step, log_scalars, logs_now
+from lightning_modules.metrics import ends_run, ends_step, log_scalars, logs_now
 from lightning_modules.seq2seq_lm import Seq2SeqLM
 
 # Work is counted in validation batches, and never timed, so that all ranks, and a resumed run, make the same plan.
@@ -45,7 +45,9 @@ class TokenBudget(L.Callback):
         if budget is not None and trainer.datamodule.tokens_after_this_step >= budget:
             self._end_at(trainer, trainer.global_step + 1)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: L.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         if isinstance(trainer.datamodule, DataModule) and logs_now(trainer, batch_idx):
             log_scalars(trainer, {"train/text_tokens": trainer.datamodule.cursor.text_tokens})
 
@@ -142,9 +144,10 @@ class ValidationSchedule(L.Callback):
             _prepare_pass(trainer, self._curve[0])
             internals.validate_now(trainer)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
-        is_last = trainer.global_step == trainer.max_steps or ends_last_epoch
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: L.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        is_last = ends_run(trainer)
         if self._curve is None and not is_last:
             return
         # Lightning itself validates when it is told to stop, and that pass is the last.

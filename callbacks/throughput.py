@@ -11,6 +11,7 @@ import torch
 from lightning.fabric.utilities.throughput import get_available_flops
 from torch import nn
 
+from datamodules.trainer_view import device_count
 from lightning_modules import devices
 from lightning_modules.metrics import log_scalars, logs_now
 
@@ -52,8 +53,7 @@ class Throughput(L.Callback):
         self._mark = time.perf_counter()
         self._waited = 0.0
         self._warm = False
-        count = trainer.world_size * devices.strategy_traits(trainer).devices_per_process
-        self._peak = count * (self.peak_flops or _known_peak(trainer) or 0)
+        self._peak = device_count(trainer) * (self.peak_flops or _known_peak(trainer) or 0)
         self._flops_per_token = flops_per_token(pl_module)
         devices.reset_peak_memory(pl_module.device)
 

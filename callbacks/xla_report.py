@@ -63,9 +63,9 @@ class _Timing(NamedTuple):
 def _timing(*names: str) -> _Timing:
     from torch_xla.debug import metrics
 
-    found = [data for data in map(metrics.metric_data, names) if data]
-    calls = sum(count for count, *_ in found)
-    nanoseconds = sum(total for _, total, *_ in found)
+    recorded = [data for data in map(metrics.metric_data, names) if data]
+    calls = sum(count for count, *_ in recorded)
+    nanoseconds = sum(total for _, total, *_ in recorded)
     return _Timing(calls, nanoseconds / 1e9)
 
 
@@ -207,15 +207,15 @@ class XLAReport(Callback):
             self._late(count, f"in a batch of {phase} whose shapes had warmed up ({shapes})", remedy)
         elif list(uses).index(shapes) >= self.max_shapes:
             remedy = f"There are over {self.max_shapes} batch shapes: pad to fixed lengths, or raise max_shapes."
-            self._late(count, f"in a batch of {phase} with new shapes ({shapes})", remedy, kind=phase)
+            self._late(count, f"in a batch of {phase} with new shapes ({shapes})", remedy, cause=phase)
 
-    def _late(self, count: int, place: str, remedy: str, kind: str | None = None) -> None:
+    def _late(self, count: int, place: str, remedy: str, cause: str | None = None) -> None:
         self.late_compilations += count
         message = f"XLA compiled again at step {self._step}, {place}. {remedy}"
         if self.on_late_compilation == "fail":
             raise MetalmError(message)
-        if (kind or place) not in self._warned:
-            self._warned.add(kind or place)
+        if (cause or place) not in self._warned:
+            self._warned.add(cause or place)
             warnings.warn(message, LateCompilationWarning, stacklevel=1)
 
     def _log(self, trainer: Trainer) -> None:

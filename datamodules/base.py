@@ -1,17 +1,22 @@
 """The Lightning shell around a pipeline: it reads the Trainer, hands out loaders, and keeps the place for resuming."""
 
+import copy
 import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Self
 
+import lightning as L
 import numpy as np
+from lightning.fabric.utilities import AttributeDict
 from lightning.pytorch.utilities import rank_zero_info
 
-from datamodules import restoring, trainer_view
-from datamodules.batches import Preview, batch_preview
+from datamodules import trainer_view
+from datamodules.batches import Batch, Preview, batch_preview, table_html
 from datamodules.batching.loader import EpochLoader, Loader, Placement
 from datamodules.batching.packing import Cursor
 from datamodules.batching.run import RunSettings
@@ -19,14 +24,25 @@ from datamodules.description import DataDescription, ModelDefaults, SeenText
 from datamodules.errors import MetalmError, printable, require_at_least, require_choice
 from datamodules.identity import RunIdentity
 from datamodules.pipeline import Pipeline, preview
-from datamodules.settings import SpecModule
-from datamodules.spec import SPLITS
+from datamodules.redaction import without_secrets
+from datamodules.settings import (
+    Hyperparameters,
+    field_names,
+    inherited_settings,
+    overview,
+    read_only,
+    record_settings,
+    refuse_mistaken,
+    unset_settings,
+)
+from datamodules.spec import SPLITS, DataSpec
 from datamodules.split import Split, characters_to_add
-from datamodules.store.cache import local_folder
+from datamodules.store.cache import cache_folder, local_folder
 from datamodules.store.vocabulary import Vocabulary, lacking_characters
 from datamodules.trainer_view import FitProgress
 from datamodules.upgrading import upgraded_data_state
 
+_NO_ATTRIBUTE = object()
 SHARED_ARGUMENTS = """
         train: Files, globs, folders or URLs; a Hub data set; a `datasets.Dataset`; or a list of dicts.
         validation: As `train`, or several sets by name, which are logged apart. Without it, `validation_fraction` of
@@ -65,16 +81,17 @@ class _LoadedVocabulary(NamedTuple):
     vocabulary: Vocabulary
 
 
-class DataModule(SpecModule):
-    """What the data modules of all tasks do."""
+class DataModule(L.LightningDataModule):
+    """What the data modules of all tasks do. Assigning a setting replaces `spec`, and so takes effect or is refused."""
 
+    spec_class: ClassVar[type[DataSpec]]
     pipeline_class: ClassVar[type[Pipeline]] = Pipeline
-    _given: Mapping[str, Any]  # The constructor's named arguments, until `__init__` has seen them.
+    _named_arguments: Mapping[str, Any]  # The constructor's, until `__init__` has seen them.
 
     def __new__(cls, *arguments: Any, **settings: Any) -> Self:
         """Only here can an argument that was left out be told from one that was given its default value."""
         data = super().__new__(cls)
-        data._given = settings
+        data._named_arguments = settings
         return data
 
     def __init_subclass__(cls) -> None:
@@ -83,6 +100,8 @@ class DataModule(SpecModule):
             cls.__doc__ = cls.__doc__.rstrip() + SHARED_ARGUMENTS
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
+        """`arguments` is the `locals()` of a task's constructor, which spells them all out for `help` and editors."""
+        super().__init__()
         self.validates_on: DataModule | None = None  # An experiment's common evaluation.
         self.validation_share = 1.0  # The Trainer lowers it for a pass that only adds a point to the curve.
         self._model = ModelDefaults()
@@ -95,25 +114,102 @@ class DataModule(SpecModule):
         self._fit = FitProgress()
         self._loop: EpochLoader | None = None  # The loader of a user's own loop, which has no Trainer.
         self._state_for_loop: Mapping[str, Any] | None = None
-        super().__init__(arguments)
+        object.__setattr__(self.hparams, "__class__", Hyperparameters)
+        settings = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
+        # A subclass assigns its own settings after this constructor, and `hparams` must record those too.
+        of_subclass = [
+            name for name in inspect.signature(type(self).__init__).parameters if name in field_names(self.spec_class)
+        ]
+        self._argument_names = list(dict.fromkeys([*settings, *of_subclass]))
+        self.spec = self.spec_class(**settings)
         # A subclass may set a value that its caller does not name, so any but the default counts as set too.
-        defaults = restoring.unset_settings(self.spec_class(), {})
-        unnamed = restoring.unset_settings(self.spec, vars(self).pop("_given"))
+        defaults = unset_settings(self.spec_class(), {})
+        unnamed = unset_settings(self.spec, vars(self).pop("_named_arguments"))
         self._unset = {name for name, value in unnamed.items() if value == defaults[name]}
 
+    @property
+    def spec(self) -> DataSpec:
+        return self._spec
+
+    @spec.setter
+    def spec(self, spec: DataSpec) -> None:
+        self._spec = spec
+        record_settings(self.hparams, spec, self._argument_names)
+        self.forget()
+
     def forget(self) -> None:
+        """Drop all that was made from the settings, so that the sources are looked at again."""
         self._pipeline = None
         self._loop = None
 
     def replace(self, **changes: Any) -> Self:
-        other = super().replace(**changes)
+        """The same data with other settings, attached to no Trainer."""
+        other = copy.copy(self)
+        other.trainer = None
         other._fit = FitProgress()
+        other._assign(changes)
         return other
 
     def _assign(self, settings: Mapping[str, Any]) -> None:
-        super()._assign(settings)
+        self.spec = dataclasses.replace(self.spec, **settings)
         self._unset = {name for name in self._unset if name.partition(".")[0] not in settings}
-        self._before_inheriting = {name: own for name, own in self._before_inheriting.items() if name not in settings}
+        self._before_inheriting = {name: old for name, old in self._before_inheriting.items() if name not in settings}
+
+    @property
+    def sources(self) -> Mapping[str, Any]:
+        return MappingProxyType({role: self.spec.source(role) for role in SPLITS})
+
+    @sources.setter
+    def sources(self, sources: Mapping[str, Any]) -> None:
+        self._assign({role: sources.get(role) for role in SPLITS})
+
+    @property
+    def hparams_initial(self) -> AttributeDict:
+        """The values in use, for loggers. Lightning refuses a name that the model has too, so that gets a prefix."""
+        module = self.trainer.lightning_module if self.trainer else None
+        taken = module.hparams if module is not None else {}
+        values = without_secrets(self.hparams)
+        return AttributeDict({f"data_{name}" if name in taken else name: value for name, value in values.items()})
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "task":
+            return self.spec_class.task
+        if "_spec" not in vars(self) or name not in field_names(self.spec_class):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        value = getattr(self.spec, name)
+        if name == "cache_dir":
+            return cache_folder(value)
+        return read_only(value) if name in ("mixture", "stages", "where") else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_spec" in vars(self) and name in field_names(self.spec_class):
+            self._assign({name: value})
+            return
+        is_new = "_spec" in vars(self) and inspect.getattr_static(self, name, _NO_ATTRIBUTE) is _NO_ATTRIBUTE
+        # A user's subclass, which inherits its `spec_class`, may add attributes of any name.
+        is_task_class = "spec_class" in vars(type(self))
+        if is_new and is_task_class and not name.startswith("_"):
+            refuse_mistaken(type(self).__name__, name, self._argument_names)
+        super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._argument_names]
+
+    def __repr__(self) -> str:
+        lines = [f"  {name}: {value}" for name, value in overview(self.spec).items()]
+        return printable("\n".join([type(self).__name__, *lines]))
+
+    __str__ = __repr__  # Lightning's `__str__` would read all the data.
+
+    def _repr_html_(self) -> str:
+        hint = "<p><code>.preview()</code> reads the data, and shows its first rows.</p>"
+        return table_html(type(self).__name__, overview(self.spec)) + hint
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        for name, value in vars(self).items():
+            vars(other)[name] = copy.copy(value) if value is self.hparams else value
+        return other
 
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"_pipeline": None}
@@ -121,15 +217,15 @@ class DataModule(SpecModule):
             state["trainer"] = None
         return state
 
-    def leave_to_model(self, given: Mapping[str, Any]) -> None:
-        """Treat all but the `given` arguments as not set. A command line gives a value to every one."""
-        self._unset = set(restoring.unset_settings(self.spec, given))
+    def leave_to_model(self, arguments: Mapping[str, Any]) -> None:
+        """Treat all but these arguments as not set. A command line gives a value to every one."""
+        self._unset = set(unset_settings(self.spec, arguments))
 
     def use_defaults(self, defaults: ModelDefaults) -> None:
         """Take a model's tokenizer, classes and settings, wherever the user has set none."""
         self._model = defaults
         spec = dataclasses.replace(self.spec, **self._before_inheriting)
-        settings = restoring.inherited_settings(spec, self._unset, defaults)
+        settings = inherited_settings(spec, self._unset, defaults)
         self._before_inheriting = {name: getattr(spec, name) for name in settings}
         # Keys that the user has named are not the model's, though their format is.
         inherited = [name for name in settings if name != "metadata" or "metadata.keys" in self._unset]
@@ -153,15 +249,15 @@ class DataModule(SpecModule):
 
     def new_pipeline(self, executor: Executor | None = None, part: tuple[int, int] | None = None) -> Pipeline:
         """`executor` runs the preparation of shards. `part` is this job's index in an array, and the array's size."""
-        given = self._given_vocabulary()
-        vocabulary = given.extended(self.spec.whole_tokens(given), self.lacking_characters(executor, part))
+        loaded = self._base_vocabulary()
+        vocabulary = loaded.extended(self.spec.whole_tokens(loaded), self.lacking_characters(executor, part))
         return self.pipeline_class(self.spec, vocabulary, self._model, executor)
 
     def lacking_characters(self, executor: Executor | None = None, part: tuple[int, int] | None = None) -> list[str]:
         """The characters that are added. A model that will not learn them, or resumes without them, gets none."""
         spec = self.spec
         model = self._model
-        vocabulary = self._given_vocabulary()
+        vocabulary = self._base_vocabulary()
         if spec.characters is not None:
             return lacking_characters(vocabulary, spec.characters)
         learns = model.stage == "fit" or (spec.add_characters and model.trained_on is None)
@@ -169,7 +265,7 @@ class DataModule(SpecModule):
             return []
         return characters_to_add(spec, vocabulary, executor, part)
 
-    def _given_vocabulary(self) -> Vocabulary:
+    def _base_vocabulary(self) -> Vocabulary:
         """Loading a tokenizer takes a second, so it outlives changes to other settings."""
         spec = self.spec
         model = self._model
@@ -192,7 +288,7 @@ class DataModule(SpecModule):
         self._open(split)
         return preview(self.pipeline, split, self._run_settings(), rows)
 
-    def show(self, batch: Any) -> Preview:
+    def show(self, batch: Batch) -> Preview:
         """A batch that is on the host, as coloured text."""
         return batch_preview(batch, self.vocabulary)
 
@@ -258,7 +354,7 @@ class DataModule(SpecModule):
                 loader.run.require_steps_in_each_stage()
         return loader
 
-    def val_dataloader(self) -> Any:
+    def val_dataloader(self) -> Loader | dict[str, Loader] | list[Loader]:
         """A loader; one for each set, by name, if there are several; or an empty list."""
         if self.validates_on is not None:
             self.validates_on.trainer = self.trainer
@@ -311,7 +407,7 @@ class DataModule(SpecModule):
             return dict(self._state_for_loop or {})
         if self.trainer is not None and self.trainer.state.fn != "fit" and not self.pipeline.has_opened("train"):
             return {}
-        return restoring.saved_state(self.cursor, self.spec, self.identity())
+        return trainer_view.saved_state(self.cursor, self.spec, self.identity())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not state_dict:
@@ -334,10 +430,10 @@ class DataModule(SpecModule):
 
     def _follow_run(self, state: Mapping[str, Any] | None) -> None:
         """Take the order of the run that saved `state`, and what else it settled. With None, go back to the user's."""
-        settled = restoring.settled_settings(state) if state else {}
-        own = {name: getattr(self.spec, name) for name in settled} | self._before_resuming
-        self._before_resuming = own if state else {}
-        wanted = own | settled
+        settled = trainer_view.settled_settings(state) if state else {}
+        users_values = {name: getattr(self.spec, name) for name in settled} | self._before_resuming
+        self._before_resuming = users_values if state else {}
+        wanted = users_values | settled
         if any(getattr(self.spec, name) != value for name, value in wanted.items()):
             self.spec = dataclasses.replace(self.spec, **wanted)
 
@@ -354,7 +450,7 @@ class DataModule(SpecModule):
             # BatchSizeFinder restores a checkpoint of step 0 after it has changed the batch size.
             identity = identity.without("step.rows")
         RunIdentity(state["identity"]).require_resumable_as(identity)
-        return restoring.saved_cursor(state, self.pipeline.run(settings))
+        return trainer_view.saved_cursor(state, self.pipeline.run(settings))
 
     def _epoch_loader(self, settings: RunSettings, placement: Placement) -> EpochLoader:
         """The same loader for the same arguments, so that a loop that asks for one in each epoch still advances."""

@@ -120,7 +120,10 @@ class Seq2SeqBatch(NamedTuple):
         return batch_html(self)
 
 
-def batch_html(batch: Any) -> str:
+Batch = TokenBatch | MaskedBatch | ClassificationBatch | Seq2SeqBatch
+
+
+def batch_html(batch: Batch) -> str:
     """The tensors' shapes, and each row as a bar coloured by what its positions hold."""
     shapes = {name: list(value.shape) for name, value in batch._asdict().items() if isinstance(value, Tensor)}
     counts = {
@@ -129,8 +132,9 @@ def batch_html(batch: Any) -> str:
     }
     bars = []
     for parts in itertools.islice(zip(*(kinds.tolist() for _, kinds in sequences(batch)), strict=True), _SHOWN_ROWS):
-        runs = [(Kind(kind), len(list(run))) for kind, run in itertools.groupby(itertools.chain(*parts))]
-        cells = "".join(f'<span style="flex:{size};background:{LOOKS[kind].background}"></span>' for kind, size in runs)
+        groups = itertools.groupby(itertools.chain(*parts))
+        runs = [(STYLES[Kind(kind)].background, len(list(run))) for kind, run in groups]
+        cells = "".join(f'<span style="flex:{size};background:{colour}"></span>' for colour, size in runs)
         bars.append(f'<div style="display:flex;height:1.2em;margin:2px 0">{cells}</div>')
     hint = "<p><code>data.show(batch)</code> gives the text.</p>"
     return table_html(type(batch).__name__, counts | shapes) + f"<p>{legend_html()}</p>{''.join(bars)}{hint}"
@@ -139,23 +143,23 @@ def batch_html(batch: Any) -> str:
 Row = list[tuple[str, Kind]]
 
 
-class Look(NamedTuple):
+class KindStyle(NamedTuple):
     name: str
     terminal: str
     background: str
 
 
-LOOKS = {
-    Kind.PREFIX: Look("prefix", "bold cyan", "#bfe3f7"),
-    Kind.TAG: Look("tags", "bold magenta", "#f3c9ee"),
-    Kind.SUFFIX: Look("suffix", "bold blue", "#cfd2fb"),
-    Kind.TEXT: Look("scored text", "green", "#dcf3d6"),
-    Kind.CONTEXT: Look("context", "default", "#f4efe6"),
-    Kind.BOS: Look("start and end", "yellow", "#fbe9b0"),
-    Kind.EOS: Look("start and end", "yellow", "#fbe9b0"),
-    Kind.PADDING: Look("padding", "bright_black", "#dddddd"),
+STYLES = {
+    Kind.PREFIX: KindStyle("prefix", "bold cyan", "#bfe3f7"),
+    Kind.TAG: KindStyle("tags", "bold magenta", "#f3c9ee"),
+    Kind.SUFFIX: KindStyle("suffix", "bold blue", "#cfd2fb"),
+    Kind.TEXT: KindStyle("scored text", "green", "#dcf3d6"),
+    Kind.CONTEXT: KindStyle("context", "default", "#f4efe6"),
+    Kind.BOS: KindStyle("start and end", "yellow", "#fbe9b0"),
+    Kind.EOS: KindStyle("start and end", "yellow", "#fbe9b0"),
+    Kind.PADDING: KindStyle("padding", "bright_black", "#dddddd"),
 }
-_LEGEND: Row = [(look.name, kind) for kind, look in LOOKS.items() if kind != Kind.EOS]
+_LEGEND: Row = [(style.name, kind) for kind, style in STYLES.items() if kind != Kind.EOS]
 
 
 @dataclass(frozen=True, repr=False)
@@ -184,9 +188,9 @@ class Preview:
         table.columns[1].justify = "right"
         for name, value in self._lines():
             table.add_row(Text(name), Text(value))
-        legend = Text("  ").join(Text(name, LOOKS[kind].terminal) for name, kind in _LEGEND)
+        legend = Text("  ").join(Text(name, STYLES[kind].terminal) for name, kind in _LEGEND)
         rows = [
-            Text.assemble("\n", *((printable(text), LOOKS[kind].terminal) for text, kind in row)) for row in self.rows
+            Text.assemble("\n", *((printable(text), STYLES[kind].terminal) for text, kind in row)) for row in self.rows
         ]
         return Group(table, *([legend, *rows] if rows else []))
 
@@ -198,12 +202,12 @@ class Preview:
         return f"{table_html(self.split, dict(self._lines()))}<p>{legend_html()}</p>{rows}"
 
 
-def batch_preview(batch: Any, vocabulary: Encoder) -> Preview:
+def batch_preview(batch: Batch, vocabulary: Encoder) -> Preview:
     summary = {"text_tokens": batch.info.text_tokens, "padding": batch.info.padding}
     return Preview("batch", summary, batch_rows(batch, vocabulary))
 
 
-def batch_rows(batch: Any, vocabulary: Encoder) -> list[Row]:
+def batch_rows(batch: Batch, vocabulary: Encoder) -> list[Row]:
     """Each row as runs of one kind. A row's target, where a task has one, follows its input."""
     rows: list[Row] = [[] for _ in batch.input_ids]
     for number, (ids, kinds) in enumerate(sequences(batch)):
@@ -217,7 +221,7 @@ def batch_rows(batch: Any, vocabulary: Encoder) -> list[Row]:
     return rows
 
 
-def sequences(batch: Any) -> list[tuple[np.ndarray, np.ndarray]]:
+def sequences(batch: Batch) -> list[tuple[np.ndarray, np.ndarray]]:
     pairs = [("input_ids", "kinds"), ("target_ids", "target_kinds")]
     return [(getattr(batch, a).cpu().numpy(), getattr(batch, b).cpu().numpy()) for a, b in pairs if hasattr(batch, b)]
 
@@ -227,7 +231,7 @@ def legend_html() -> str:
 
 
 def _span(text: str, kind: Kind) -> str:
-    return f'<span style="background:{LOOKS[kind].background};color:#111">{html.escape(printable(text))}</span>'
+    return f'<span style="background:{STYLES[kind].background};color:#111">{html.escape(printable(text))}</span>'
 
 
 def table_html(title: str, rows: Mapping[str, Any]) -> str:

@@ -5,9 +5,12 @@ import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 from datamodules.store.vocabulary import Vocabulary, decode_layout, tokenizer_from, write_files
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # By a description's objective, or else its task: the spec whose `usage` tells a model card of such data.
 _SPECS = {
@@ -84,10 +87,10 @@ class DataDescription:
         vocabulary = Vocabulary(self.load_tokenizer(), [*self.metadata["special_tokens"], *self.allowed_special])
         return pkgutil.resolve_name(f"datamodules.tasks.{name}").usage(self, vocabulary)
 
-    def load_tokenizer(self) -> Any:
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase":
         return tokenizer_from(self.tokenizer_files)
 
-    def load_decoder(self) -> Any:
+    def load_decoder(self) -> "PreTrainedTokenizerBase":
         """The tokenizer, for turning outputs into text. One with language codes cannot save how it decodes layout."""
         tokenizer = self.load_tokenizer()
         if self.adds_characters:

@@ -63,10 +63,10 @@ class HookedTrainer(L.Trainer):
         """`loop()` fits, scores or predicts. Everything has been set up and restored by now."""
         return loop()
 
-    def fit_ckpt_path(self, given: Any) -> str | None:
-        """The path that `fit` will take `given` for, which may be `last`."""
+    def fit_ckpt_path(self, ckpt_path: Any) -> str | None:
+        """The path that `fit` will take `ckpt_path` for, which may be `last`."""
         connector = self._checkpoint_connector
-        path = connector._select_ckpt_path(TrainerFn.FITTING, given, model_provided=True, model_connected=True)
+        path = connector._select_ckpt_path(TrainerFn.FITTING, ckpt_path, model_provided=True, model_connected=True)
         return None if path is None else str(path)
 
     def _run(self, model: L.LightningModule, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:

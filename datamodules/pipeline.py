@@ -15,7 +15,7 @@ from datamodules.batching.assembly import Assembler
 from datamodules.batching.collation import Objective
 from datamodules.batching.loader import EpochLoader, Loader, Placement
 from datamodules.batching.packing import Cursor, Measures, Order, WholeEpochOrder
-from datamodules.batching.run import Run, RunSettings, StageShare
+from datamodules.batching.run import RunPlan, RunSettings, StageSettings
 from datamodules.batching.streams import MixtureOrder, SourceOrder
 from datamodules.batching.widening import Overflow, WiderRows, measure_overflow
 from datamodules.description import DataDescription, ModelDefaults
@@ -25,7 +25,7 @@ from datamodules.metadata.config import format_settings, trained_format
 from datamodules.metadata.formats import is_custom
 from datamodules.spec import DataSpec
 from datamodules.split import (
-    Scored,
+    ScoredExamples,
     Split,
     built_sources,
     choose_hold_out,
@@ -66,8 +66,8 @@ class Pipeline:
         self.model = model
         self.builder = StoreBuilder(cache_folder(spec.cache_dir), spec.encoder(vocabulary), executor)
         self._splits: dict[str, Split | None] = {}
-        self._scored: dict[str, Scored] = {}
-        self._run: Run | None = None
+        self._scored: dict[str, ScoredExamples] = {}
+        self._run: RunPlan | None = None
 
     def split(self, name: str) -> Split | None:
         """`train`, `validation` or `test`, or None if there is no such split."""
@@ -87,12 +87,12 @@ class Pipeline:
     def has_opened(self, name: str) -> bool:
         return name in self._splits
 
-    def run(self, settings: RunSettings) -> Run:
+    def run(self, settings: RunSettings) -> RunPlan:
         """The steps of training. What is planned for the latest settings is kept."""
         if self._run is None or self._run.settings != settings:
-            stages = [StageShare(stage.share, stage.weights) for stage in self.spec.stage_settings()]
             text_tokens = self.required_split("train").table.total("text_tokens")
-            self._run = Run(self._training_order, stages, settings, self.spec.batch_size, text_tokens)
+            stages = self.spec.stage_settings()
+            self._run = RunPlan(self._training_order, stages, settings, self.spec.batch_size, text_tokens)
         return self._run
 
     def train_loader(self, settings: RunSettings, placement: Placement, start: Cursor) -> Loader:
@@ -110,10 +110,11 @@ class Pipeline:
         (objective,) = self._widened([self.objective(split, split.assembler(self.spec.written_metadata))])
         order = WholeEpochOrder(self._measures(split, [objective]), indices, seed=None)
         text_tokens = split.table.total("text_tokens")
-        run = Run(order, [StageShare(1.0, (1.0,))], RunSettings(devices=devices), self.spec.batch_size, text_tokens)
+        stage = StageSettings(1.0, (1.0,), self.spec.written_metadata)
+        run = RunPlan(order, [stage], RunSettings(devices=devices), self.spec.batch_size, text_tokens)
         return Loader(run, [objective], placement, Cursor())
 
-    def scored(self, name: str) -> Scored:
+    def scored(self, name: str) -> ScoredExamples:
         """The examples of `validation` or `test` that count in a score."""
         if name not in self._scored:
             split = self.required_split(name)
@@ -153,7 +154,7 @@ class Pipeline:
         spec = self.spec
         vocabulary = self.vocabulary
         trains = self.model.stage == "fit" and spec.source("train") is not None
-        own: dict[str, Any] = {"tokenizer_files": vocabulary.files, **spec.described(vocabulary)}
+        task_fields: dict[str, Any] = {"tokenizer_files": vocabulary.files, **spec.described(vocabulary)}
         return DataDescription(
             task=spec.task,
             objective=spec.variant,
@@ -174,7 +175,7 @@ class Pipeline:
             new_characters=vocabulary.new_characters,
             settings={name: getattr(spec, name) for name in spec.passed_on},
             stage_metadata=[dict(stage.metadata) for stage in spec.stages or ()],
-            **own,
+            **task_fields,
         )
 
     def _common_values(self) -> dict[str, dict[str, float]]:
@@ -208,6 +209,8 @@ class Pipeline:
         return self._widened([self.objective(split, assembler) for assembler in assemblers])
 
     def _widened(self, objectives: list[Objective]) -> list[Objective]:
+        if not self.spec.pinned:
+            return objectives
         overflow = self._overflow([objective.assembler for objective in objectives])
         return [WiderRows(objective, overflow) for objective in objectives] if overflow.widens else objectives
 
@@ -246,8 +249,8 @@ class Pipeline:
     def _measures(self, split: Split, objectives: Sequence[Objective]) -> Measures:
         spec = self.spec
         assemblers = [objective.assembler for objective in objectives]
-        own_format = format_settings(spec.written_metadata)
-        is_matched = spec.matched_with or any(format_settings(each.config) != own_format for each in assemblers)
+        main_format = format_settings(spec.written_metadata)
+        is_matched = spec.matched_with or any(format_settings(each.config) != main_format for each in assemblers)
         return Measures(
             table=split.table,
             mode=spec.rows,
@@ -308,7 +311,7 @@ def _measured(loader: Loader, is_shuffled: bool) -> dict[str, Any]:
     }
 
 
-def _run_summary(split: Split, run: Run) -> dict[str, Any]:
+def _run_summary(split: Split, run: RunPlan) -> dict[str, Any]:
     """Each stage's steps, and each source's share of the run and how often it is gone through."""
     stages = split.spec.stage_settings()
     if not split.spec.mixture and len(stages) == 1:

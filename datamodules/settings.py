@@ -1,36 +1,33 @@
-"""A data module's settings: attributes that read and replace a frozen spec, and `hparams` made from it."""
+"""A data module's settings: how they are read and shown, and which of them a trained model passes on."""
 
-import copy
 import dataclasses
 import difflib
 import functools
 import importlib
-import inspect
 import os
 import pkgutil
-from collections.abc import Mapping, Sized
+from collections.abc import Collection, Mapping, MutableMapping, Sequence, Sized
 from types import MappingProxyType
-from typing import Any, ClassVar, Self
+from typing import Any
 
-import lightning as L
 from lightning.fabric.utilities import AttributeDict
 
 from datamodules import tasks
-from datamodules.batches import table_html
-from datamodules.errors import MetalmError, printable
-from datamodules.metadata.config import MetadataConfig
+from datamodules.description import ModelDefaults
+from datamodules.errors import MetalmError
+from datamodules.metadata.config import MetadataConfig, format_settings, trained_format, with_keys
 from datamodules.read.options import HubDataset
 from datamodules.redaction import without_secrets
 from datamodules.spec import SPLITS, DataSpec, Stage, WeightedSource
-from datamodules.store.cache import cache_folder
 
 _NEAR_MISS = 0.8
+# The fields of a description that are settings of the same name.
+_DESCRIBED = ("seq_len", "input_template", "target_len", "target_language", "regression", "multi_label")
 _NOT_PLAIN = object()
-_NO_ATTRIBUTE = object()
 
 
 @functools.cache
-def _field_names(*specs: Any) -> frozenset[str]:
+def field_names(*specs: type[DataSpec]) -> frozenset[str]:
     return frozenset(field.name for spec in specs for field in dataclasses.fields(spec))
 
 
@@ -39,132 +36,43 @@ def _any_tasks_settings() -> frozenset[str]:
     """Only a likely mistake needs these, so the other tasks are not imported before."""
     modules = pkgutil.walk_packages(tasks.__path__, f"{tasks.__name__}.")
     members = [member for module in modules for member in vars(importlib.import_module(module.name)).values()]
-    return _field_names(
+    return field_names(
         *(member for member in members if type(member) is type(DataSpec) and issubclass(member, DataSpec))
     )
 
 
-class _Hyperparameters(AttributeDict):
+class Hyperparameters(AttributeDict):
     def __setitem__(self, name: str, value: Any) -> None:
         if name in self and name in _any_tasks_settings() and self[name] != value:
             raise MetalmError(f"hparams only records the settings. To change this one, assign data.{name}.")
         super().__setitem__(name, value)
 
 
-class SpecModule(L.LightningDataModule):
-    """Holds a `spec`. Assigning one of its settings replaces it, and so takes effect or is refused."""
-
-    spec_class: ClassVar[type[DataSpec]]
-
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        """`arguments` is the `locals()` of a task's constructor, which spells them all out for `help` and editors."""
-        super().__init__()
-        object.__setattr__(self.hparams, "__class__", _Hyperparameters)
-        settings = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
-        # A subclass assigns its own settings after this constructor, and `hparams` must record those too.
-        of_subclass = [
-            name for name in inspect.signature(type(self).__init__).parameters if name in _field_names(self.spec_class)
-        ]
-        self._argument_names = list(dict.fromkeys([*settings, *of_subclass]))
-        self.spec = self.spec_class(**settings)
-
-    @property
-    def spec(self) -> DataSpec:
-        return self._spec
-
-    @spec.setter
-    def spec(self, spec: DataSpec) -> None:
-        self._spec = spec
-        for name in self._argument_names:
-            value = _plain(getattr(spec, name))
-            self.hparams.pop(name, None)
-            if value is not _NOT_PLAIN:
-                self.hparams.update(without_secrets({name: value}))
-        self.forget()
-
-    def forget(self) -> None:
-        """Drop all that was made from the settings, so that the sources are looked at again."""
-
-    def replace(self, **changes: Any) -> Self:
-        """The same data with other settings, attached to no Trainer."""
-        other = copy.copy(self)
-        other.trainer = None
-        other._assign(changes)
-        return other
-
-    def _assign(self, settings: Mapping[str, Any]) -> None:
-        self.spec = dataclasses.replace(self.spec, **settings)
-
-    def __copy__(self) -> Self:
-        other = object.__new__(type(self))
-        for name, value in vars(self).items():
-            vars(other)[name] = copy.copy(value) if value is self.hparams else value
-        return other
-
-    @property
-    def sources(self) -> Mapping[str, Any]:
-        return MappingProxyType({role: self.spec.source(role) for role in SPLITS})
-
-    @sources.setter
-    def sources(self, sources: Mapping[str, Any]) -> None:
-        self._assign({role: sources.get(role) for role in SPLITS})
-
-    @property
-    def hparams_initial(self) -> Any:
-        """The values in use, for loggers. Lightning refuses a name that the model has too, so that gets a prefix."""
-        module = self.trainer.lightning_module if self.trainer else None
-        taken = module.hparams if module is not None else {}
-        values = without_secrets(self.hparams)
-        return AttributeDict({f"data_{name}" if name in taken else name: value for name, value in values.items()})
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "task":
-            return self.spec_class.task
-        if "_spec" not in vars(self) or name not in _field_names(self.spec_class):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        value = getattr(self.spec, name)
-        if name == "cache_dir":
-            return cache_folder(value)
-        return _read_only(value) if name in ("mixture", "stages", "where") else value
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if "_spec" in vars(self) and name in _field_names(self.spec_class):
-            self._assign({name: value})
-            return
-        is_new = "_spec" in vars(self) and inspect.getattr_static(self, name, _NO_ATTRIBUTE) is _NO_ATTRIBUTE
-        # A user's subclass, which inherits its `spec_class`, may add attributes of any name.
-        is_task_class = "spec_class" in vars(type(self))
-        if is_new and is_task_class and not name.startswith("_"):
-            self._refuse_mistaken(name)
-        super().__setattr__(name, value)
-
-    def _refuse_mistaken(self, name: str) -> None:
-        near = difflib.get_close_matches(name, self._argument_names, n=1, cutoff=_NEAR_MISS)
-        if near or name in _any_tasks_settings():
-            hint = f"Did you mean {near[0]!r}?" if near else "It belongs to another task's data."
-            raise MetalmError(f"{type(self).__name__} has no setting {name!r}. {hint}")
-
-    def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *self._argument_names]
-
-    def __repr__(self) -> str:
-        return settings_text(type(self).__name__, overview(self.spec))
-
-    __str__ = __repr__  # Lightning's `__str__` would read all the data.
-
-    def _repr_html_(self) -> str:
-        return settings_html(type(self).__name__, overview(self.spec))
+def record_settings(hparams: MutableMapping[str, Any], spec: DataSpec, names: Sequence[str]) -> None:
+    for name in names:
+        value = _plain(getattr(spec, name))
+        hparams.pop(name, None)
+        if value is not _NOT_PLAIN:
+            hparams.update(without_secrets({name: value}))
 
 
-def _read_only(value: Any) -> Any:
+def refuse_mistaken(class_name: str, name: str, arguments: Sequence[str]) -> None:
+    """Refuse a new attribute that is a misspelt setting, or another task's."""
+    near = difflib.get_close_matches(name, arguments, n=1, cutoff=_NEAR_MISS)
+    if near or name in _any_tasks_settings():
+        hint = f"Did you mean {near[0]!r}?" if near else "It belongs to another task's data."
+        raise MetalmError(f"{class_name} has no setting {name!r}. {hint}")
+
+
+def read_only(value: Any) -> Any:
     """Changing a filter or a weight in place would have no effect, so it is refused."""
     if isinstance(value, WeightedSource):
-        return dataclasses.replace(value, where=_read_only(value.where))
+        return dataclasses.replace(value, where=read_only(value.where))
     if isinstance(value, Stage):
-        return Stage(value.share, _read_only(value.weights), MappingProxyType(value.metadata))
+        return Stage(value.share, read_only(value.weights), MappingProxyType(value.metadata))
     if isinstance(value, dict):
-        return MappingProxyType({name: _read_only(each) for name, each in value.items()})
-    return tuple(map(_read_only, value)) if isinstance(value, list | tuple) else value
+        return MappingProxyType({name: read_only(each) for name, each in value.items()})
+    return tuple(map(read_only, value)) if isinstance(value, list | tuple) else value
 
 
 def _plain(value: Any) -> Any:
@@ -208,7 +116,7 @@ def overview(spec: DataSpec) -> dict[str, Any]:
     return shown
 
 
-def name_of(thing: Any) -> str:
+def name_of(thing: object) -> str:
     """A few words for a source or a tokenizer."""
     if isinstance(thing, str | os.PathLike):
         return without_secrets(thing)
@@ -223,9 +131,48 @@ def name_of(thing: Any) -> str:
     return f"{len(thing):,} records" if isinstance(thing, Sized) else type(thing).__name__
 
 
-def settings_text(title: str, settings: Mapping[str, Any]) -> str:
-    return printable("\n".join([title, *(f"  {name}: {value}" for name, value in settings.items())]))
+# What a trained model passes on.
 
 
-def settings_html(title: str, settings: Mapping[str, Any]) -> str:
-    return table_html(title, settings) + "<p><code>.preview()</code> reads the data, and shows its first rows.</p>"
+def unset_settings(spec: DataSpec, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that a model can pass on and that are not among the `arguments`, with their values.
+
+    A setting within the metadata is named as in `metadata.keys`, since a user may set some and leave the rest.
+    """
+    names = (*_DESCRIBED, *spec.passed_on, "allowed_special", "rows", "validation_fraction")
+    unset = {name: getattr(spec, name) for name in names if hasattr(spec, name) and name not in arguments}
+    named = arguments.get("metadata")
+    if "metadata" not in arguments or (named and isinstance(named, Mapping)):
+        metadata = spec.metadata.to_dict()
+        unset |= {f"metadata.{name}": value for name, value in metadata.items() if name not in (named or ())}
+    return unset
+
+
+def inherited_settings(spec: DataSpec, unset: Collection[str], model: ModelDefaults) -> dict[str, Any]:
+    """Further training may be for another purpose, so it takes only what belongs to the vocabulary."""
+    stored = model.trained_on
+    if stored is None or (stored["task"], stored["objective"]) != (spec.task, spec.variant):
+        return {}
+    offered: dict[str, Any] = {"allowed_special": tuple(stored["allowed_special"])}
+    if model.stage != "fit":
+        offered |= {name: stored[name] for name in _DESCRIBED if stored.get(name) is not None}
+        offered |= stored["settings"]
+        if spec.rows == "packed" and not stored["packed"]:
+            offered["rows"] = "buckets"  # The model may be one that cannot take packed rows.
+        if stored["held_out"] and spec.holds_out and spec.source("train") is not None:
+            offered["validation_fraction"] = stored["held_out"]
+    settings = spec.inheritable({name: value for name, value in offered.items() if name in unset})
+    if model.stage != "fit":
+        trained = trained_format(stored).to_dict() if model.stage == "predict" else stored["metadata"]
+        settings["metadata"] = _completed(spec.metadata, trained, unset)
+    return {name: value for name, value in settings.items() if value != getattr(spec, name)}
+
+
+def _completed(config: MetadataConfig, trained: Mapping[str, Any], unset: Collection[str]) -> MetadataConfig:
+    """Keys that the user names take the model's format, but not its draws and controls."""
+    if "metadata.keys" in unset:
+        offered = with_keys(trained, trained["keys"]).to_dict()
+    else:
+        offered = format_settings(with_keys(trained, config.keys))
+    settings = config.to_dict() | {name: value for name, value in offered.items() if f"metadata.{name}" in unset}
+    return with_keys(settings, settings["keys"])

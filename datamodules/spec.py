@@ -9,11 +9,12 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, get_args
+from typing import Any, ClassVar, Literal, TypeVar, get_args
 
 from datamodules.batching.assembly import Assembler, WholeValues
 from datamodules.batching.collation import Objective
 from datamodules.batching.packing import RowMode, Shape, Weights
+from datamodules.batching.run import StageSettings
 from datamodules.description import SeenText
 from datamodules.errors import MetalmError, require_at_least, require_choice, suggestion
 from datamodules.metadata.config import MetadataConfig, has_constant_prefix
@@ -37,13 +38,7 @@ _MINIMUMS = {"seq_len": 8, "batch_size": 1, "buckets": 1, "seed": 0, "num_worker
 
 _SHARES_TOLERANCE = 1e-6
 
-
-class StageSettings(NamedTuple):
-    """A stage, with the run's own weights and metadata settings wherever it gives none."""
-
-    share: float
-    weights: Weights
-    metadata: MetadataConfig
+Nested = TypeVar("Nested")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -124,7 +119,7 @@ class DataSpec(abc.ABC):
                 require_source(f"data.{role}", getattr(self, role))
         self.stage_settings()  # Refuses a mixture whose weights are all 0.
 
-    def set_field(self, name: str, value: Any) -> None:
+    def set_field(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 
     @abc.abstractmethod
@@ -299,10 +294,10 @@ class DataSpec(abc.ABC):
         is_ignored = self.order == 1 and has_constant_prefix(self.metadata)
         return dataclasses.replace(self.metadata, prefix_start="") if is_ignored else self.metadata
 
-    def _weights(self, given: Mapping[str, float] | None) -> Weights:
+    def _weights(self, by_name: Mapping[str, float] | None) -> Weights:
         if not self.mixture:
             return (1.0,)
-        weights = [given.get(name, 0.0) if given else entry.weight for name, entry in self.mixture.items()]
+        weights = [by_name.get(name, 0.0) if by_name else entry.weight for name, entry in self.mixture.items()]
         if not any(weights):
             raise MetalmError("data.mixture gives no source a weight above 0. Give one a weight.")
         return tuple(weight / sum(weights) for weight in weights)
@@ -318,20 +313,6 @@ class DataSpec(abc.ABC):
     def refuse_training_on_metadata(self, reason: str) -> None:
         if any(stage.metadata.train_on for stage in self.stage_settings()):
             raise MetalmError(f"{reason} Remove data.metadata.train_on.")
-
-
-def _nested(setting: str, value: Any, kind: Any) -> Any:
-    """An instance of the dataclass `kind`, from one, from a mapping of its arguments, or from None."""
-    if isinstance(value, kind):
-        return value
-    arguments = value or {}
-    if not isinstance(arguments, Mapping):
-        raise MetalmError(f"{setting} is {value!r:.60}. Give a {kind.__name__}, or a dict of its arguments.")
-    names = [field.name for field in dataclasses.fields(kind)]
-    for name in arguments:
-        if name not in names:
-            raise MetalmError(f"There is no setting {setting}.{name}.{suggestion(name, names)}")
-    return kind(**arguments)
 
 
 @dataclass(frozen=True)
@@ -386,7 +367,7 @@ def checked_stages(
     return checked
 
 
-def require_source(setting: str, source: Any) -> None:
+def require_source(setting: str, source: object) -> None:
     if source is None:
         raise MetalmError(f"{setting} is missing. Give files, a glob or a data set.")
     if type(source) is dict and "name" not in source:
@@ -402,7 +383,7 @@ def require_name(setting: str, name: str) -> None:
         raise MetalmError(f"{setting!r} has a name that cannot be logged. Use letters, digits, spaces and + - _")
 
 
-def _stage(setting: str, stage: Any, sources: Collection[str], metadata: MetadataConfig) -> Stage:
+def _stage(setting: str, stage: object, sources: Collection[str], metadata: MetadataConfig) -> Stage:
     values = _values(setting, stage, Stage)
     share = values.get("share")
     if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
@@ -422,7 +403,7 @@ def _stage(setting: str, stage: Any, sources: Collection[str], metadata: Metadat
     return Stage(share, weights, {name: plain[name] for name in changes})
 
 
-def _stage_weights(setting: str, weights: Any, sources: Collection[str]) -> dict[str, float]:
+def _stage_weights(setting: str, weights: object, sources: Collection[str]) -> dict[str, float]:
     if not sources:
         raise MetalmError(f"{setting} has no sources to weigh. Name them in data.mixture, in place of data.train.")
     if not isinstance(weights, Mapping):
@@ -438,20 +419,25 @@ def _stage_weights(setting: str, weights: Any, sources: Collection[str]) -> dict
     return checked
 
 
-def _weight(setting: str, weight: Any) -> float:
+def _weight(setting: str, weight: object) -> float:
     if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight < math.inf:
         raise MetalmError(f"{setting} is {weight!r}. Give a number of at least 0.")
     return float(weight)
 
 
-def _values(setting: str, given: Any, kind: Any) -> dict[str, Any]:
+def _nested(setting: str, value: object, cls: type[Nested]) -> Nested:
+    """An instance of a dataclass, from one, from a mapping of its arguments, or from None."""
+    return value if isinstance(value, cls) else cls(**_values(setting, value or {}, cls))
+
+
+def _values(setting: str, value: object, cls: type) -> dict[str, Any]:
     """The fields of a dataclass, from one or from a mapping."""
-    names = [each.name for each in dataclasses.fields(kind)]
-    if isinstance(given, kind):
-        return {name: getattr(given, name) for name in names}
-    if not isinstance(given, Mapping):
-        raise MetalmError(f"{setting} is {given!r:.60}. Give a mapping with the keys {', '.join(names[:3])}.")
-    for name in given:
+    names = [each.name for each in dataclasses.fields(cls)]
+    if isinstance(value, cls):
+        return {name: getattr(value, name) for name in names}
+    if not isinstance(value, Mapping):
+        raise MetalmError(f"{setting} is {value!r:.60}. Give a mapping with keys such as {', '.join(names[:3])}.")
+    for name in value:
         if name not in names:
             raise MetalmError(f"There is no setting {setting}.{name}.{suggestion(str(name), names)}")
-    return dict(given)
+    return dict(value)

@@ -24,19 +24,19 @@ from datamodules.store.builder import Origin, PreparedShard, PreparedSource, Rec
 from datamodules.store.cache import cache_folder, local_folder
 from datamodules.store.characters import CharacterCorpus, CharacterManifest
 from datamodules.store.checks import Account, empty_filter_error, missing_key, reading_counts, refuse_spans
-from datamodules.store.cutting import Affixes, Policy
+from datamodules.store.cutting import Affixes, PinnedCuts, Policy, format_digest
 from datamodules.store.examples import (
     ExampleTable,
     HashRange,
+    Indices,
     ShardStores,
     capped_edge,
     count_below,
     holdout_edge,
     is_far_from_share,
     metadata_digest,
-    usual_edge,
+    nominal_edge,
 )
-from datamodules.store.pinning import PinnedCuts, format_digest
 from datamodules.store.text import TextManifest
 from datamodules.store.tokenising import Encoder
 from datamodules.store.vocabulary import Vocabulary, lacking_characters, layout_in, may_lack_characters
@@ -83,12 +83,12 @@ class Split:
         affixes = Affixes(job.encoder, config, job.policy.affix_cap)  # As they were when the rows were measured.
         return self.spec.assembler(table, affixes, self._vocabulary, config)
 
-    def assemble(self, indices: Any) -> Assembled:
+    def assemble(self, indices: Indices) -> Assembled:
         """These examples, end to end, with the draws of the first epoch."""
-        return self._own_assembler.assemble(self.table[indices])
+        return self._first_assembler.assemble(self.table[indices])
 
     @functools.cached_property
-    def _own_assembler(self) -> Assembler:
+    def _first_assembler(self) -> Assembler:
         return self.assembler(self.spec.written_metadata)
 
     def documents(self) -> Documents:
@@ -238,7 +238,7 @@ def _recipe(spec: DataSpec, role: str, vocabulary: Vocabulary) -> Recipe:
         matched=spec.matched_with,
         policy=_policy(spec, role, vocabulary),
         # The exact edge of the hold-out is known only once all shards are read. If it differs, they are cut again.
-        hashes=HashRange(low=usual_edge(held_out)),
+        hashes=HashRange(low=nominal_edge(held_out)),
         max_documents=spec.max_documents,
         stop_at_bad_records=spec.on_bad_record == "error",
     )
@@ -284,7 +284,7 @@ def choose_hold_out(spec: DataSpec, sources: Sequence[PreparedSource]) -> HoldOu
     cap = spec.max_held_out if spec.order > 1 else None
     edges = [capped_edge(by_shard, edge, cap) if cap else edge for by_shard in by_source]
     if seen and seen.held_out_by_source:
-        unseen = [usual_edge(seen.unseen_share(source.origin.name)) for source in sources]
+        unseen = [nominal_edge(seen.unseen_share(source.origin.name)) for source in sources]
         edges = list(map(min, edges, unseen))
     # A run of order 2 also keeps out of training what `max_held_out` leaves unscored.
     trained = [HashRange(low=capped if spec.order > 2 else edge) for capped in edges]
@@ -311,21 +311,21 @@ def _report_hold_out(spec: DataSpec, sources: Sequence[PreparedSource], edge: in
             )
 
 
-class Scored(NamedTuple):
+class ScoredExamples(NamedTuple):
     by_source: list[np.ndarray]  # The indices of each source's examples that are scored.
     notes: list[str]
 
 
-def without_documents(split: Split, numbers: Sequence[int] | np.ndarray) -> Scored:
+def without_documents(split: Split, numbers: Sequence[int] | np.ndarray) -> ScoredExamples:
     """All of a split but the documents with these numbers."""
     ranges = map(split.table.source_range, range(len(split.sources)))
     by_source = [np.arange(indices.start, indices.stop) for indices in ranges]
     if len(numbers):
         by_source = [indices[~np.isin(split.table[indices]["number"], numbers)] for indices in by_source]
-    return Scored(by_source, [])
+    return ScoredExamples(by_source, [])
 
 
-def thinned(split: Split, scored: Scored, rows: int) -> Scored:
+def thinned(split: Split, scored: ScoredExamples, rows: int) -> ScoredExamples:
     """Evenly spaced examples of each source, which together fill about so many rows."""
     all_rows: float = sum(map(len, scored.by_source))
     if split.spec.rows == "packed":
@@ -341,7 +341,7 @@ def thinned(split: Split, scored: Scored, rows: int) -> Scored:
     return scored._replace(by_source=by_source)
 
 
-def without_copies(split: Split, train: Split) -> Scored:
+def without_copies(split: Split, train: Split) -> ScoredExamples:
     """All of a split but the documents that `train` has. A source that is named for both is scored whole."""
     documents = split.documents()
     is_copy = np.isin(documents.number, trained_copies(split, train))
@@ -411,8 +411,8 @@ def _same_hashes(hashes: np.ndarray, shard: ShardStores) -> Iterator[tuple[int, 
 
 
 def _training_vocabulary(spec: DataSpec) -> Vocabulary:
-    given = Vocabulary(local_folder(spec.tokenizer), spec.metadata.special_tokens, spec.languages)
-    return given.extended(spec.whole_tokens(given), characters_to_add(spec, given))
+    loaded = Vocabulary(local_folder(spec.tokenizer), spec.metadata.special_tokens, spec.languages)
+    return loaded.extended(spec.whole_tokens(loaded), characters_to_add(spec, loaded))
 
 
 def characters_to_add(
@@ -435,12 +435,12 @@ def characters_to_add(
         # A job of an array needs every shard's characters. It reads its own share first, while the others read theirs.
         builder.build_part(origins, recipe, *part)
     shards = all_shards(builder.build(origins, recipe))
-    found = {character for shard in shards for character in shard.text.manifest(CharacterManifest).characters}
+    characters = {character for shard in shards for character in shard.text.manifest(CharacterManifest).characters}
     for text in (text for config in formats for text in _fixed_texts(config)):
         for token in whole_tokens:
             text = text.replace(token, "")
-        found.update(text, layout_in(text))
-    return [each for each in lacking_characters(vocabulary, found) if spec.order >= 3 or not each.isspace()]
+        characters.update(text, layout_in(text))
+    return [each for each in lacking_characters(vocabulary, characters) if spec.order >= 3 or not each.isspace()]
 
 
 def _scanning(origin: Origin, spec: DataSpec, formats: list[MetadataConfig], whole_tokens: list[str]) -> Origin:

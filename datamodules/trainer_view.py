@@ -1,8 +1,8 @@
-"""What a data module reads from its Trainer, and how the data's cursor and the fit loop stay at the same step."""
+"""What a data module reads from its Trainer, and how its cursor follows the fit loop and is kept in checkpoints."""
 
 import dataclasses
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import lightning as L
@@ -10,10 +10,13 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from datamodules.batching.loader import Loader, Placement
 from datamodules.batching.packing import Cursor
-from datamodules.batching.run import RunSettings
+from datamodules.batching.run import RunPlan, RunSettings
 from datamodules.errors import MetalmError
+from datamodules.identity import RunIdentity
 from datamodules.lightning_internals import seek
 from datamodules.pipeline import Pipeline
+from datamodules.spec import ORDER, DataSpec
+from datamodules.upgrading import FORMAT_VERSION
 
 
 @runtime_checkable
@@ -96,7 +99,7 @@ class FitProgress:
     def __init__(self) -> None:
         self.loader: Loader | None = None
         self._pipeline: weakref.ref[Pipeline] | None = None  # The loader's.
-        self._identity: Any = None
+        self._identity: RunIdentity | None = None
         self._resumed: Cursor | None = None
         self._before_loader = Cursor()
 
@@ -127,7 +130,12 @@ class FitProgress:
         return self.loader if self.loader.start.epoch == trainer.current_epoch and not awaits_seek else None
 
     def new_loader(
-        self, trainer: L.Trainer, pipeline: Pipeline, settings: RunSettings, placement: Placement, identity: Any
+        self,
+        trainer: L.Trainer,
+        pipeline: Pipeline,
+        settings: RunSettings,
+        placement: Placement,
+        identity: RunIdentity | None,
     ) -> Loader:
         start = self.cursor(trainer)
         self._before_loader = start
@@ -148,3 +156,33 @@ class FitProgress:
         self._pipeline = weakref.ref(pipeline)
         self._identity = identity
         return self.loader
+
+
+# The data module's part of a checkpoint.
+
+
+def saved_state(cursor: Cursor, spec: DataSpec, identity: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {name: getattr(spec, name) for name in spec.kept_on_resume}
+    return {
+        "format_version": FORMAT_VERSION,
+        "position": [cursor.epoch, cursor.step],
+        "cursor": {"steps": cursor.steps, "text_tokens": cursor.text_tokens, "streams": dict(cursor.streams)},
+        "order": spec.order,
+        **({"kept": kept} if kept else {}),
+        "identity": dict(identity),
+    }
+
+
+def settled_settings(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The spec's fields that the saved run settled when it began."""
+    order = state.get("order", ORDER)  # A subclass may have filed our state under a key of its own.
+    if order > ORDER:
+        raise MetalmError(f"Cannot resume: the checkpoint follows data order {order}. Upgrade metalm to resume it.")
+    return {"order": order, **state.get("kept", {})}
+
+
+def saved_cursor(state: Mapping[str, Any], run: RunPlan) -> Cursor:
+    epoch, step = state["position"]
+    if "cursor" not in state:
+        return run.cursor_at(epoch, step)
+    return Cursor(epoch=epoch, step=step, **state["cursor"])

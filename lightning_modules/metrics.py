@@ -270,7 +270,7 @@ def _pearson(one: np.ndarray, other: np.ndarray) -> float:
 class _Tee:
     """Passes each call on to two metrics."""
 
-    def __init__(self, *metrics: Any) -> None:
+    def __init__(self, *metrics: Metric) -> None:
         self._metrics = metrics
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
@@ -399,13 +399,16 @@ def ends_step(trainer: L.Trainer, batch_idx: int) -> bool:
     return (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
 
 
+def ends_run(trainer: L.Trainer) -> bool:
+    """For `on_train_batch_end`: whether the run has reached its last step or the end of its last epoch."""
+    ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+    return trainer.global_step == trainer.max_steps or ends_last_epoch
+
+
 def logs_now(trainer: L.Trainer, batch_idx: int) -> bool:
     """For `on_train_batch_end`: whether a step has just ended that should be logged. The last one always is."""
     every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-    step = trainer.global_step
-    ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
-    is_last_step = step == trainer.max_steps or ends_last_epoch
-    return ends_step(trainer, batch_idx) and every > 0 and (step % every == 0 or is_last_step)
+    return ends_step(trainer, batch_idx) and every > 0 and (trainer.global_step % every == 0 or ends_run(trainer))
 
 
 def log_scalars(trainer: L.Trainer, values: Mapping[str, float]) -> None:

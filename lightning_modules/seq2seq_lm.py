@@ -275,10 +275,10 @@ class Seq2SeqLM(TaskModule):
         super()._adapt(data)
         # A config made by hand has the defaults of someone else's tokenizer, or none.
         if self._opened.is_new and self.settings.name_or_path is None:
-            given = self.settings.config or {}
-            for name in {"pad_token_id", "decoder_start_token_id"} - set(given):
+            users_config = self.settings.config or {}
+            for name in {"pad_token_id", "decoder_start_token_id"} - set(users_config):
                 setattr(config, name, data.pad_id)
-            config.eos_token_id = given.get("eos_token_id", data.eos_id)
+            config.eos_token_id = users_config.get("eos_token_id", data.eos_id)
         ids = probe_ids(model.device)
         self._loss = VocabularyLoss(
             model, lambda: model(input_ids=ids, decoder_input_ids=ids, use_cache=False).logits, self.settings.compile

@@ -106,8 +106,8 @@ class SequenceClassifier(TaskModule):
         probabilities = dict(zip(names, logits.softmax(0).tolist(), strict=True))
         return {"label": names[logits.argmax()], "probabilities": probabilities}
 
-    def _check_checkpoint(self, own: Mapping[str, Any]) -> None:
-        saved = own["model_config"]["id2label"]
+    def _check_checkpoint(self, part: Mapping[str, Any]) -> None:
+        saved = part["model_config"]["id2label"]
         now = label_names(self.model)
         names = [saved[index] for index in sorted(saved, key=int)]
         if names != now:
@@ -185,16 +185,17 @@ class SequenceClassifier(TaskModule):
     def _check(self, data: DataDescription) -> None:
         super()._check(data)
         self._run.require_isolation(self.model, data.packed)
-        own = label_names(self.model)
-        exact = {name: index for index, name in enumerate(own)}
-        classes = [exact[name] if name in exact else match_label(name, own) for name in data.label_names]
-        if None in classes and _are_indices(own) and len(classes) == len(own) and not data.labels_are_sorted:
-            classes = list(range(len(own)))  # The model was trained on the numbers of these names.
+        head_labels = label_names(self.model)
+        exact = {name: index for index, name in enumerate(head_labels)}
+        classes = [exact[name] if name in exact else match_label(name, head_labels) for name in data.label_names]
+        is_numbered = _are_indices(head_labels) and len(classes) == len(head_labels)
+        if None in classes and is_numbered and not data.labels_are_sorted:
+            classes = list(range(len(head_labels)))  # The model was trained on the numbers of these names.
         has_labels = data.regression or data.label_names
         is_other_problem = has_labels and data.regression != self._regresses
         labels_share_a_class = len(set(classes)) < len(classes)
         if is_other_problem or None in classes or labels_share_a_class:
-            ours = "a number" if self._regresses else own
+            ours = "a number" if self._regresses else head_labels
             theirs = "a number" if data.regression else data.label_names
             raise MetalmError(
                 f"The model predicts {ours!s:.300}, and the data has {theirs!s:.300}.\n"
@@ -206,16 +207,16 @@ class SequenceClassifier(TaskModule):
                 "and the data does not. Change data.multi_label, or set model.new_head=true to train a new head."
             )
         self.register_buffer("_classes", torch.tensor(classes or [0], device=self.device), persistent=False)
-        positive = classes[1] if len(classes) == len(own) == 2 else None
+        positive = classes[1] if len(classes) == len(head_labels) == 2 else None
         default_metrics = [] if self._regresses else ["accuracy"]
         for stage in STAGES:
             names = data.metrics if stage != "train" and has_labels else default_metrics
             if self._is_multi_label:
-                self.scoreboard[stage] = LabelSetMetrics(names, len(own))
+                self.scoreboard[stage] = LabelSetMetrics(names, len(head_labels))
             elif self._regresses:
                 self.scoreboard[stage] = RegressionMetrics(names)
             else:
-                self.scoreboard[stage] = ClassMetrics(names, len(own), positive)
+                self.scoreboard[stage] = ClassMetrics(names, len(head_labels), positive)
 
     def _head_weights(self) -> list[str]:
         body = set(self.model.base_model.parameters())

@@ -136,20 +136,20 @@ def _changed_secrets(arguments: Mapping[str, Any], constructors: list[Callable[.
     return [name for name in secrets if defaults.get(name) not in (None, "", arguments[name])]
 
 
-def rebuild(cls: type[Module], own: dict[str, Any], overrides: Mapping[str, Any]) -> Module:
-    """A module with random weights of the saved shapes. `own` is the checkpoint's `metalm` part."""
+def rebuild(cls: type[Module], part: dict[str, Any], overrides: Mapping[str, Any]) -> Module:
+    """A module with random weights of the saved shapes. `part` is the checkpoint's `metalm` part."""
     module: Any = cls.__new__(cls)
-    vars(module)[SAVED_PART] = own
-    module.__init__(**_arguments(cls, own, overrides))
+    vars(module)[SAVED_PART] = part
+    module.__init__(**_arguments(cls, part, overrides))
     # An argument of a subclass's own may set the learning rate too.
     unrelated = module.settings.keys() - {"learning_rate", "optimizer"}
     if all(name in unrelated for name in overrides):
-        module.hparams["learning_rate"] = own["settings"]["learning_rate"]  # `lr_find` may have set it since the call.
+        module.hparams["learning_rate"] = part["settings"]["learning_rate"]  # `lr_find` may have set it since the call.
     return module
 
 
-def _arguments(cls: type, own: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    call = own.get("constructor")
+def _arguments(cls: type, part: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    call = part.get("constructor")
     accepted = inspect.signature(cls).parameters
     if call is not None and call["class"] == cls.__qualname__:
         arguments = dict(call["arguments"])
@@ -162,7 +162,7 @@ def _arguments(cls: type, own: Mapping[str, Any], overrides: Mapping[str, Any]) 
             )
     else:
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-        arguments = {name: value for name, value in own["settings"].items() if takes_any or name in accepted}
+        arguments = {name: value for name, value in part["settings"].items() if takes_any or name in accepted}
     # Whether to run remote code is for the caller to say, never for the file.
     if "trust_remote_code" in arguments:
         arguments["trust_remote_code"] = False
@@ -176,13 +176,13 @@ def _is_required(parameter: inspect.Parameter) -> bool:
 
 def _call_identity(class_name: str, arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """A subclass and its own arguments as JSON values, for a resumed run to compare. The model's path may change."""
-    own = {f"model.{name}": value for name, value in arguments.items() if name not in settings}
-    described = json.loads(json.dumps(own, default=_described, skipkeys=True))
+    of_subclass = {f"model.{name}": value for name, value in arguments.items() if name not in settings}
+    described = json.loads(json.dumps(of_subclass, default=_described, skipkeys=True))
     identity = {name: value for name, value in described.items() if not value or value != settings["name_or_path"]}
     return {"model.class": class_name} | identity
 
 
-def _described(value: Any) -> Any:
+def _described(value: object) -> object:
     """Most objects are known by their class alone: their attributes may be secrets, or differ in each process."""
     if isinstance(value, Mapping):
         return dict(value)
@@ -203,7 +203,7 @@ def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in converted.items() if _is_plain(value)}
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if type(value) is dict:
         return all(_is_plain(key) and _is_plain(item) for key, item in value.items())
     if type(value) in (list, tuple):

@@ -125,7 +125,7 @@ class RunConfig(UnseededCLI):
             trainer.configured_seed = self.config.seed_everything
             return trainer
         except (ValueError, TypeError, MisconfigurationException) as error:
-            raise _own_error(error) or MetalmError(f"{part}: {error}") from error
+            raise _metalm_error(error) or MetalmError(f"{part}: {error}") from error
 
     def data_settings_in(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The data module's arguments that some of this config's flags and files give, without the defaults."""
@@ -156,7 +156,7 @@ def add_checkpoint_option(parser: LightningArgumentParser) -> None:
     parser.add_argument("--ckpt_path", type=str | None, default=None, help="A checkpoint to resume from or to score.")
 
 
-def _own_error(error: BaseException | None) -> MetalmError | None:
+def _metalm_error(error: BaseException | None) -> MetalmError | None:
     """The `MetalmError` among an error's causes, if any: jsonargparse wraps what a constructor raises."""
     while error is not None and not isinstance(error, MetalmError):
         error = error.__cause__

@@ -209,7 +209,7 @@ class Trainer(HookedTrainer):
         """Whether the ranks are copies of this process, which gets back only the weights."""
         return start_method(self) is not None
 
-    def _prepare_before_forking(self, model: L.LightningModule, data: Any, ckpt_path: Any) -> None:
+    def _prepare_before_forking(self, model: L.LightningModule, data: object, ckpt_path: str | Path | None) -> None:
         """Adapters and added tokens must exist here too, or their trained weights would have nowhere to go."""
         if self._forks and isinstance(model, TaskModule) and isinstance(data, DataModule):
             self.strategy.connect(model)
@@ -226,10 +226,10 @@ class Trainer(HookedTrainer):
         with strategy_traits(self).saving():
             super().save_checkpoint(filepath, bool(weights_only), storage_options)
 
-    def around_run(self, run: Callable[[Any], Any], model: L.LightningModule, ckpt_path: Any) -> Any:
+    def around_run(self, run: Callable[[Any], Any], model: L.LightningModule, ckpt_path: str | Path | None) -> Any:
         if start_method(self) == "fork":
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and a rank would wait for them for ever.
-        with self._keeper.starting(self, model, ckpt_path and str(ckpt_path)) as start:
+        with self._keeper.starting(self, model, str(ckpt_path) if ckpt_path else None) as start:
             self.starts_from = start
             try:
                 result = run(start)

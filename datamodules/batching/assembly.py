@@ -7,7 +7,7 @@ import functools
 import itertools
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -71,7 +71,7 @@ class _WeightedSource(NamedTuple):
     documents: int
 
 
-class Noise:
+class NoiseTokens:
     """Random ordinary tokens, new for each chunk and epoch."""
 
     def __init__(self, vocabulary: Vocabulary, seed: int) -> None:
@@ -162,15 +162,15 @@ class Shuffled:
     def _holders_of(self, key: int, local: bool) -> np.ndarray:
         """All documents that have a key. This pass over the split is needed only when the random tries find none."""
         if (key, local) not in self._holders:
-            found = []
+            holders = []
             for start, shard in zip(self._starts.tolist(), self._shards, strict=False):
                 presence = shard.metadata["presence"][shard.examples["documents"] * len(self._keys) + key]
                 wanted = LOCAL if local else GLOBAL
                 for candidate in start + np.flatnonzero(presence == wanted):
                     number, tokens = self._donor(int(candidate), key, local)
                     if len(tokens):
-                        found.append((candidate, number))
-            self._holders[key, local] = np.array(found, [("candidate", "i8"), ("number", "i8")])
+                        holders.append((candidate, number))
+            self._holders[key, local] = np.array(holders, [("candidate", "i8"), ("number", "i8")])
         return self._holders[key, local]
 
 
@@ -217,9 +217,9 @@ class Assembler:
         self._dropout = np.array([config.dropout.get(key, 0.0) for key in keys])
         self._allowed = np.array([key not in config.leave_out for key in keys], bool)
         self.trained = np.array([key in config.train_on and config.condition == "real" for key in keys], bool)
-        control: Noise | Shuffled | None = None
+        control: NoiseTokens | Shuffled | None = None
         if config.condition == "noise":
-            control = Noise(vocabulary, seed)
+            control = NoiseTokens(vocabulary, seed)
         elif config.condition == "shuffled":
             control = Shuffled(table, keys, seed)
         self.controls = [control if controlled_keys is None or key in controlled_keys else None for key in keys]
@@ -323,7 +323,7 @@ class Assembler:
         return examples, donated
 
     def _entries(
-        self, example: Any, counts: list[int], first: list[bool], donated: Mapping[int, np.ndarray]
+        self, example: np.void, counts: list[int], first: list[bool], donated: Mapping[int, np.ndarray]
     ) -> tuple[list[_Part], list[_Part]]:
         """The heads and values of the prefix, and those of the suffix."""
         prefix: list[_Part] = []
@@ -342,7 +342,7 @@ class Assembler:
             affix.extend([(head, code), (value[: count - len(head)], code)])
         return prefix, suffix
 
-    def _value(self, example: Any, key: int, count: int) -> np.ndarray:
+    def _value(self, example: np.void, key: int, count: int) -> np.ndarray:
         control = self.controls[key]
         if control and count:
             occurrence = Occurrence(key, local=False, number=example.number, start=example.start, epoch=example.epoch)
@@ -350,7 +350,7 @@ class Assembler:
         start = example.value_at + sum(example.value_lengths[:key])
         return self.table.shards[example.shard].metadata["values"][start : start + count]
 
-    def _with_tags(self, text: np.ndarray, example: Any, keep: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _with_tags(self, text: np.ndarray, example: np.void, keep: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A chunk's text tokens with the tags of the keys to `keep` among them, and each token's code."""
         store = self.table.shards[example.shard].metadata
         span = slice(example.tag_start, example.tag_stop)

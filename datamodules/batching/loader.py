@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from datamodules.batching.collation import Objective
 from datamodules.batching.packing import Cursor, Step, StepRows
-from datamodules.batching.run import Run
+from datamodules.batching.run import RunPlan
 from datamodules.errors import MetalmError
 from datamodules.store.examples import Rows
 from datamodules.store.executors import signals_blocked
@@ -74,7 +74,7 @@ class Loader:
     It is not a DataLoader, so that Lightning adds no sampler: its distributed one would repeat examples.
     """
 
-    def __init__(self, run: Run, objectives: Sequence[Objective], placement: Placement, start: Cursor) -> None:
+    def __init__(self, run: RunPlan, objectives: Sequence[Objective], placement: Placement, start: Cursor) -> None:
         self.run = run
         self.start = start
         self._objectives = objectives
@@ -105,12 +105,12 @@ class Loader:
     def __getitem__(self, index: int) -> Any:
         step, part = divmod(index, self.accumulation)
         skipped = step - self.start.step
-        found = None
+        planned = None
         if skipped >= 0:
-            found = next(itertools.islice(self._steps(), skipped, None), None)
-        if found is None:
+            planned = next(itertools.islice(self._steps(), skipped, None), None)
+        if planned is None:
             raise IndexError(f"This loader has no batch {index}.")
-        return self.batch(found, part)
+        return self.batch(planned, part)
 
     def batch(self, step: Step, part: int = 0) -> Any:
         """This rank's share of one of the step's accumulated batches."""

@@ -16,6 +16,7 @@ import numpy as np
 
 from datamodules.batching.assembly import Assembler
 from datamodules.batching.draws import Purpose, generator
+from datamodules.store.cutting import SHAPE_MULTIPLE
 from datamodules.store.examples import ExampleTable
 
 RowMode = Literal["packed", "max_length", "buckets", "longest"]
@@ -24,7 +25,6 @@ Shape = tuple[int, ...]
 Weights = tuple[float, ...]
 
 
-_MULTIPLE = 8
 _QUANTILES = np.linspace(0, 1, 17)[1:]
 
 # Examples are packed in random samples of this size, which bounds memory and costs almost no padding.
@@ -189,11 +189,11 @@ def bucket_rows(shape: Shape, limit: Shape, rows_per_step: int) -> int:
 
 
 def _rounded(lengths: np.ndarray, limit: Shape) -> np.ndarray:
-    return np.minimum(-(-lengths // _MULTIPLE) * _MULTIPLE, limit)
+    return np.minimum(-(-lengths // SHAPE_MULTIPLE) * SHAPE_MULTIPLE, limit)
 
 
 @dataclass(frozen=True)
-class Plan:
+class EpochPlan:
     examples: np.ndarray  # Row after row.
     row_starts: np.ndarray  # [rows + 1], into `examples`.
     steps: np.ndarray  # [steps, 3]: the first row, the end of the rows, and the rows with fillers.
@@ -218,7 +218,7 @@ class WholeEpochOrder:
         self._measures = measures
         self._indices = indices
         self._seed = seed
-        self._latest: dict[tuple[int, int], Plan] = {}
+        self._latest: dict[tuple[int, int], EpochPlan] = {}
 
     def epoch_steps(self, epoch: int, rows_per_step: int) -> int:
         return len(self._plan(epoch, rows_per_step))
@@ -239,7 +239,7 @@ class WholeEpochOrder:
             )
             yield rows, {}
 
-    def _plan(self, epoch: int, rows_per_step: int) -> Plan:
+    def _plan(self, epoch: int, rows_per_step: int) -> EpochPlan:
         if (epoch, rows_per_step) not in self._latest:
             measures = self._measures
             rng = None if self._seed is None else generator(self._seed, Purpose.ORDER, epoch)
@@ -273,7 +273,7 @@ def plan_epoch(
     buckets: Sequence[Shape],
     rows_per_step: int,
     rng: np.random.Generator | None,
-) -> Plan:
+) -> EpochPlan:
     """Plan examples of `lengths` [examples, sequences], in their own order if there is no `rng`."""
     order = np.arange(len(lengths), dtype=np.uint32)
     if rng:
@@ -289,7 +289,7 @@ def plan_epoch(
         shapes = np.maximum.reduceat(lengths[order], first_rows)
     else:
         shapes = np.broadcast_to(limit, (len(steps), len(limit)))
-    return Plan(order, row_starts, steps, shapes)
+    return EpochPlan(order, row_starts, steps, shapes)
 
 
 def _steps(first: int, last: int, width: int) -> np.ndarray:
@@ -319,7 +319,7 @@ def _bucketed(
     shapes: Sequence[Shape],
     rows_per_step: int,
     rng: np.random.Generator | None,
-) -> Plan:
+) -> EpochPlan:
     buckets = bucket_of(lengths, shapes)
     order = order[np.argsort(buckets[order], kind="stable")]
     edges = [0, *np.bincount(buckets, minlength=len(shapes)).cumsum().tolist()]
@@ -331,4 +331,4 @@ def _bucketed(
     step_shapes = np.repeat(shapes, [len(group) for group in groups], axis=0)
     step_order = rng.permutation(len(steps)) if rng else np.arange(len(steps))
     row_starts = np.arange(len(order) + 1, dtype=np.uint32)
-    return Plan(order, row_starts, steps[step_order], step_shapes[step_order])
+    return EpochPlan(order, row_starts, steps[step_order], step_shapes[step_order])

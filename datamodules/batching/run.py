@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from datamodules.batching.packing import Cursor, Order, Step, Weights
 from datamodules.errors import MetalmError
+from datamodules.metadata.config import MetadataConfig
 
 _EPOCHS_PLANNED_AHEAD = 16
 # A budget of tokens becomes steps by walking the run if it has at most this many rows, and else from a sample.
@@ -49,9 +50,12 @@ class RunSettings:
         return any(limit is not None and count >= limit for limit, count in reached)
 
 
-class StageShare(NamedTuple):
+class StageSettings(NamedTuple):
+    """A stage, with the run's own weights and metadata settings wherever it gives none."""
+
     share: float  # Of the run's steps.
     weights: Weights
+    metadata: MetadataConfig
 
 
 class _Length(NamedTuple):
@@ -59,11 +63,11 @@ class _Length(NamedTuple):
     stage_starts: list[int]
 
 
-class Run:
+class RunPlan:
     """The steps that an order gives under some settings. `pass_tokens` counts the text tokens of all the examples."""
 
     def __init__(
-        self, order: Order, stages: Sequence[StageShare], settings: RunSettings, batch_size: int, pass_tokens: int
+        self, order: Order, stages: Sequence[StageSettings], settings: RunSettings, batch_size: int, pass_tokens: int
     ) -> None:
         self.settings = settings
         self._order = order

@@ -100,20 +100,20 @@ def read_document(record: Mapping[str, Any], text: str, config: MetadataConfig) 
     document = AnnotatedText(text, {}, {})
     listed = _listed_entries(record) if config.keys else {}
     for key in config.keys:
-        found = _find(record, key, config, listed)
-        is_listed = key in listed and found is listed[key]
-        if not is_listed and not _are_entries(found):
-            if not _is_missing(found) and key != "html":  # A plain `html` column is the raw page.
-                document.values[key] = found
+        content = _find(record, key, config, listed)
+        is_listed = key in listed and content is listed[key]
+        if not is_listed and not _are_entries(content):
+            if not _is_missing(content) and key != "html":  # A plain `html` column is the raw page.
+                document.values[key] = content
             continue
-        if len(found) > MAX_SPANS:
-            raise RecordError(f"it has {len(found):,} {key} entries, and the limit is {MAX_SPANS:,}.")
-        regular = _regular_spans(found, len(text))
+        if len(content) > MAX_SPANS:
+            raise RecordError(f"it has {len(content):,} {key} entries, and the limit is {MAX_SPANS:,}.")
+        regular = _regular_spans(content, len(text))
         if regular is not None:
             document.spans[key] = regular
             continue
         spans = []
-        for entry in found:
+        for entry in content:
             if entry.get("type") == "local" or (entry.get("type") is None and entry.get("char_end_idx") is not None):
                 spans.append(_span(key, entry, len(text)))
             elif not _is_missing(entry.get("value")):
@@ -125,10 +125,10 @@ def read_document(record: Mapping[str, Any], text: str, config: MetadataConfig) 
 
 def find_value(record: Mapping[str, Any], key: str, config: MetadataConfig) -> Any:
     """One global value, configured as a key or not."""
-    found = _find(record, key, config, _listed_entries(record))
-    if _are_entries(found):
-        found = found[-1].get("value")
-    return None if _is_missing(found) else found
+    content = _find(record, key, config, _listed_entries(record))
+    if _are_entries(content):
+        content = content[-1].get("value")
+    return None if _is_missing(content) else content
 
 
 def fields_behind(name: str) -> list[str]:
@@ -148,14 +148,14 @@ def available_keys(record: Mapping[str, Any]) -> set[str]:
 
 def follow(record: Mapping[str, Any], path: str) -> Any:
     """The value at a dotted path, or None."""
-    found: Any = record
+    reached: Any = record
     for name in path.split("."):
-        found = _decoded(found)
-        if isinstance(found, list) and name.isdigit():
-            found = found[int(name)] if int(name) < len(found) else None
+        reached = _decoded(reached)
+        if isinstance(reached, list) and name.isdigit():
+            reached = reached[int(name)] if int(name) < len(reached) else None
         else:
-            found = found.get(name) if isinstance(found, Mapping) else None
-    return found
+            reached = reached.get(name) if isinstance(reached, Mapping) else None
+    return reached
 
 
 def as_text(value: Any) -> str:
@@ -185,9 +185,9 @@ def _find(record: Mapping[str, Any], key: str, config: MetadataConfig, listed: M
     if not _is_missing(record.get(key)):
         return record[key]
     for container in _CONTAINERS:
-        found = follow(record, f"{container}.{key}")
-        if not _is_missing(found):
-            return found
+        content = follow(record, f"{container}.{key}")
+        if not _is_missing(content):
+            return content
     return follow(record, key)
 
 
@@ -229,8 +229,8 @@ def _is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _are_entries(found: Any) -> bool:
-    return isinstance(found, list) and bool(found) and all(isinstance(e, dict) and "value" in e for e in found)
+def _are_entries(content: Any) -> bool:
+    return isinstance(content, list) and bool(content) and all(isinstance(e, dict) and "value" in e for e in content)
 
 
 def _regular_spans(entries: list[Any], length: int) -> Spans | None:
@@ -268,10 +268,10 @@ def _span(key: str, entry: Mapping[str, Any], length: int) -> Span:
     if value is None:
         raise RecordError(f"the {key} span {start}..{end} has no value.")
     attributes: tuple[tuple[str, str], ...] = ()
-    found = get("html_attrs")
-    if found:
+    html_attrs = get("html_attrs")
+    if html_attrs:
         try:
-            attributes = tuple(zip(found["attrs"] or (), found["values"] or (), strict=True))
+            attributes = tuple(zip(html_attrs["attrs"] or (), html_attrs["values"] or (), strict=True))
         except (KeyError, TypeError, ValueError):
             raise RecordError(f"the {key} span {start}..{end} needs html_attrs.attrs and .values alike.") from None
     if get("relative_start_pos") is None:

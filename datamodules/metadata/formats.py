@@ -12,7 +12,7 @@ import numpy as np
 from datamodules.metadata.config import MetadataConfig, has_constant_prefix
 from datamodules.metadata.dates import NoDate
 from datamodules.metadata.document import AnnotatedText, Span, Spans, read_document, read_text
-from datamodules.metadata.transforms import Step, after_steps, is_date, transform_steps, transformed
+from datamodules.metadata.transforms import ValueStep, after_steps, is_date, transform_steps, transformed
 
 _LABELS = {
     "title": "Title",
@@ -77,10 +77,10 @@ def _in_words(key: str, config: MetadataConfig) -> bool:
     return key == "timestamp" and key not in config.labels and is_date(key, config)
 
 
-def value_steps(key: str, config: MetadataConfig) -> list[Step]:
+def value_steps(key: str, config: MetadataConfig) -> list[ValueStep]:
     """How the key's built-in format writes a global value."""
     steps = transform_steps(key, config, _in_words(key, config))
-    return [*steps, Step(unquote_plus)] if key == "url" else steps
+    return [*steps, ValueStep(unquote_plus)] if key == "url" else steps
 
 
 class _Entity(MetadataFormat):
@@ -239,7 +239,7 @@ class Prefix:
         return entries if in_suffix else self.constant + entries
 
 
-class Rendered(NamedTuple):
+class RenderedRecord(NamedTuple):
     prefix: str
     text: str
     suffix: str
@@ -254,7 +254,7 @@ class Tags(NamedTuple):
     closes: np.ndarray  # The tag ends a span that has text, so it belongs with the text before it.
 
 
-def render(record: Mapping[str, Any], config: MetadataConfig, text_field: str = "text") -> Rendered:
+def render(record: Mapping[str, Any], config: MetadataConfig, text_field: str = "text") -> RenderedRecord:
     """Show a record with all its configured metadata. Draws and conditions act later, on tokens.
 
     Example:
@@ -275,7 +275,7 @@ def render(record: Mapping[str, Any], config: MetadataConfig, text_field: str = 
             pieces += [document.text[done:offset], text]
             done = offset
     has_prefix = prefix.is_constant or prefix.written(values, announced)
-    return Rendered(
+    return RenderedRecord(
         prefix=prefix.text(values, announced) + config.prefix_end if has_prefix else "",
         text="".join(pieces) + document.text[done:],
         suffix=prefix.text(values, announced, in_suffix=True),

@@ -29,7 +29,7 @@ _ISO_DAY = re.compile(r"\d{4}-\d\d-\d\d")
 _SPELLINGS = {True: {"true", "yes", "on", "1"}, False: {"false", "no", "off", "0"}}
 
 
-class Step(NamedTuple):
+class ValueStep(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Any, ...] = ()  # These follow the value.
 
@@ -39,38 +39,39 @@ def is_date(key: str, config: MetadataConfig) -> bool:
     return isinstance(transform, str) and transform in _DATE_PARTS
 
 
-def transform_steps(key: str, config: MetadataConfig, in_words: bool = False) -> list[Step]:
+def transform_steps(key: str, config: MetadataConfig, in_words: bool = False) -> list[ValueStep]:
     """From a value to its text, through the key's transform if it has one. `in_words` is for dates."""
     if is_date(key, config):
         count = _DATE_PARTS[str(config.transforms.get(key, "month"))]
-        writing = Step(date_in_words, (count, config.separator)) if in_words else Step(iso_date, (count,))
-        return [Step(parse_date, (config.date_order,)), writing]
+        writing = ValueStep(date_in_words, (count, config.separator)) if in_words else ValueStep(iso_date, (count,))
+        return [ValueStep(parse_date, (config.date_order,)), writing]
     match config.transforms.get(key):
         case None:
-            return [Step(as_text)]
+            return [ValueStep(as_text)]
         case "domain":
-            return [Step(as_text), Step(domain)]
+            return [ValueStep(as_text), ValueStep(domain)]
         case "hash":
             # A URL's hash is its site's: the point is a label that groups documents and means nothing.
-            return [Step(as_text), Step(domain), Step(digest)] if key == "url" else [Step(as_text), Step(digest)]
+            functions = (as_text, domain, digest) if key == "url" else (as_text, digest)
+            return [ValueStep(function) for function in functions]
         case edges:
-            return [Step(bucket, (key, [float(edge) for edge in edges]))]
+            return [ValueStep(bucket, (key, [float(edge) for edge in edges]))]
 
 
 def transformed(key: str, value: Any, config: MetadataConfig) -> str:
     return after_steps(value, transform_steps(key, config))
 
 
-def after_steps(value: Any, steps: Sequence[Step]) -> str:
+def after_steps(value: Any, steps: Sequence[ValueStep]) -> str:
     for function, arguments in steps:
         value = function(value, *arguments)
     return value
 
 
-def as_expression(steps: Sequence[Step]) -> str:
+def as_expression(steps: Sequence[ValueStep]) -> str:
     """The steps as calls on `value`, which Python and Jinja read alike.
 
-    >>> as_expression([Step(parse_date, (None,)), Step(iso_date, (2,))])
+    >>> as_expression([ValueStep(parse_date, (None,)), ValueStep(iso_date, (2,))])
     'iso_date(parse_date(value, None), 2)'
     """
     expression = "value"

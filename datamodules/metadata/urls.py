@@ -50,9 +50,9 @@ def url_date(url: str) -> PartialDate | None:
     """
     path = _split(url).path.lower()
     for pattern in _DATES:
-        for found in pattern.finditer(path):
-            year, separator, month, day = found.groups()
-            next_character = path[found.end() : found.end() + 1]
+        for match in pattern.finditer(path):
+            year, separator, month, day = match.groups()
+            next_character = path[match.end() : match.end() + 1]
             # In /2021/03/10-best-ferries, the 10 belongs to the title.
             if separator == "/" and day and next_character in ("-", "_"):
                 continue

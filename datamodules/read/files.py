@@ -242,10 +242,10 @@ def _refuse_doubtful(folder: str, roles: Mapping[str, str | None]) -> None:
 
 def _for_split(folder: str, roles: Mapping[str, str | None], identities: Mapping[str, str], split: str) -> list[str]:
     """A folder whose files are all for one split is read whole."""
-    found = set(roles.values())
-    if len(found) < 2:
+    present = set(roles.values())
+    if len(present) < 2:
         return list(roles)
-    takes_unplaced = split == "train" or not found & {split, "train"}
+    takes_unplaced = split == "train" or not present & {split, "train"}
     # A link such as `test.csv -> raw/2.csv` places the file under both of its names.
     placed = {identities[path] for path, role in roles.items() if role}
     chosen = [
@@ -352,7 +352,7 @@ def find_files(
 
     `settled` has the identities of files whose split the caller knows, so that their names need not show it.
     """
-    found = []
+    matched = []
     for location in locations:
         name = without_secrets(location)
         with reading(name):
@@ -365,8 +365,8 @@ def find_files(
                 f"{name}: the folder has no file ending in {', '.join(EXTENSIONS)}. "
                 "Name the files, or set data.read.format."
             )
-        found += _each_once(files)
-    return found
+        matched += _each_once(files)
+    return matched
 
 
 def files_under(folder: str) -> list[SourceFile]:
@@ -436,10 +436,10 @@ def _remote(url: str) -> _Matches:
         return [SourceFile(name, path, fs)], {}
 
     def in_folder(folder: str) -> dict[str, SourceFile]:
-        found = {
+        by_relative_path = {
             file.path[len(folder) :].lstrip("/"): file for file in listed_files(url, fs, fs.find(folder, detail=True))
         }
-        return {below: file for below, file in found.items() if "/." not in f"/{below}"}
+        return {below: file for below, file in by_relative_path.items() if "/." not in f"/{below}"}
 
     fs.invalidate_cache()
     try:

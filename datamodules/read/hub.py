@@ -42,17 +42,19 @@ class NoSuchSplit(MetalmError):
 
 def checked_rows(source: Any) -> Iterable[Any]:
     """The rows of a Python object, or the reason why it has none to give."""
-    kind = type(source).__name__
+    type_name = type(source).__name__
     if isinstance(source, Mapping):
         raise MetalmError(
-            f"The source is a {kind} of {reprlib.repr(list(source))}. Pass one split, or a list of dicts."
+            f"The source is a {type_name} of {reprlib.repr(list(source))}. Pass one split, or a list of dicts."
         )
     if isinstance(source, Iterator):
-        raise MetalmError(f"The source is a {kind}, which can be read only once. Pass a list, or an IterableDataset.")
-    if kind == "DataFrame":
+        raise MetalmError(
+            f"The source is a {type_name}, which can be read only once. Pass a list, or an IterableDataset."
+        )
+    if type_name == "DataFrame":
         raise MetalmError('The source is a DataFrame. Pass frame.to_dict("records").')
     if not isinstance(source, Iterable) or isinstance(source, bytes | set):
-        raise MetalmError(f"The source is of type {kind}. Pass a path, a Hub name, a Dataset or a list of dicts.")
+        raise MetalmError(f"The source is of type {type_name}. Pass a path, a Hub name, a Dataset or a list of dicts.")
     # The torch and numpy formats would turn offsets and labels into tensors.
     formatted = _is_dataset(source) and getattr(source, "format", {}).get("type") not in (None, "custom")
     return source.with_format(None) if formatted else source  # type: ignore[attr-defined]
@@ -112,7 +114,7 @@ def read_stamped(rows: Iterable[Any], name: str, stamp: RowsStamp) -> Iterator[R
 
 
 def _is_dataset(rows: object) -> bool:
-    return any(kind.__module__.startswith("datasets.") for kind in type(rows).__mro__)
+    return any(base.__module__.startswith("datasets.") for base in type(rows).__mro__)
 
 
 def _new_digest(rows: Any) -> xxhash.xxh3_128:

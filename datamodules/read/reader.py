@@ -55,9 +55,9 @@ def source_files(source: Source, options: ReadOptions, split: str, excluded: Exc
     hosts = {"", *map(host_of, locations)}
     others = [(role, _identities(other, options, role, hosts)) for other, role in excluded]
     files = find_files(locations, options, split, settled=set().union(*(named for _, named in others)))
-    own = {file.identity for file in files}
+    identities = {file.identity for file in files}
     for role, named in others:
-        if named != own:
+        if named != identities:
             files = [file for file in files if file.identity not in named]
         if not files:
             raise MetalmError(

@@ -168,8 +168,8 @@ def _restorer(arrow_type: Any, feature: Any, decodes_json: bool) -> Restore | No
     if types.is_integer(arrow_type) and feature.get("_type") == "ClassLabel" and feature.get("names"):
         return functools.partial(_named, tuple(map(str, feature["names"])))
     if types.is_struct(arrow_type):
-        found = {field.name: _restorer(field.type, feature.get(field.name), decodes_json) for field in arrow_type}
-        by_name = {name: restore for name, restore in found.items() if restore}
+        restorers = {field.name: _restorer(field.type, feature.get(field.name), decodes_json) for field in arrow_type}
+        by_name = {name: restore for name, restore in restorers.items() if restore}
         return functools.partial(_in_dict, by_name) if by_name else None
     is_list = types.is_list(arrow_type) or types.is_large_list(arrow_type) or types.is_fixed_size_list(arrow_type)
     # A list of floats is an embedding or a signal. It is long, and is never written as text.

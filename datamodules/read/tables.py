@@ -109,7 +109,7 @@ class Dialect:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     """`header` is the header's cells as written, and `skip` the number of lines up to the first row of data."""
 
     dialect: Dialect
@@ -126,7 +126,7 @@ class _Candidate(NamedTuple):
     row: int
 
 
-def find_layout(name: str, head: str, is_tsv: bool, options: ReadOptions, expected: Sequence[str]) -> Layout:
+def find_layout(name: str, head: str, is_tsv: bool, options: ReadOptions, expected: Sequence[str]) -> TableLayout:
     """Find a table's delimiter, quoting and header from its first lines.
 
     The expected fields' names decide. A sniffer, such as CleverCSV, cuts a column of prose at its commas or spaces.
@@ -140,8 +140,8 @@ def find_layout(name: str, head: str, is_tsv: bool, options: ReadOptions, expect
     elif hint:
         delimiters = [hint[1]]
     else:
-        usual = "\t" if is_tsv else ","
-        delimiters = [usual, *(each for each in _DELIMITERS if each != usual)]
+        default_delimiter = "\t" if is_tsv else ","
+        delimiters = [default_delimiter, *(each for each in _DELIMITERS if each != default_delimiter)]
     dialects = []
     for delimiter in delimiters:
         usual_quoting = None if is_tsv and delimiter == "\t" else True
@@ -152,7 +152,7 @@ def find_layout(name: str, head: str, is_tsv: bool, options: ReadOptions, expect
     if is_tsv and default_columns and not _has_header(name, lines, dialects[0], expected):
         # Test data may lack the column of answers.
         width = max(len(dialects[0].split(line)) for line in lines)
-        return Layout(dialects[0], list(default_columns[:width]), None, start)
+        return TableLayout(dialects[0], list(default_columns[:width]), None, start)
 
     dialect, row = _by_names(name, lines, dialects, expected) if expected else _by_shape(lines, dialects)
     _require_titles_above(name, lines, dialect, row, start)
@@ -165,7 +165,7 @@ def find_layout(name: str, head: str, is_tsv: bool, options: ReadOptions, expect
     header = [cell.strip() for cell in dialect.split(lines[row])]
     header_line = start + row + 1
     names = match_names(header, expected, f"{name}, line {header_line}")
-    return Layout(dialect, _distinct(names), header, skip=header_line)
+    return TableLayout(dialect, _distinct(names), header, skip=header_line)
 
 
 def _has_header(name: str, lines: list[str], dialect: Dialect, expected: Sequence[str]) -> bool:
@@ -198,7 +198,7 @@ def _require_titles_above(name: str, lines: list[str], dialect: Dialect, row: in
         )
 
 
-def _headerless(lines: list[str], start: int, dialects: list[Dialect], columns: Sequence[str]) -> Layout:
+def _headerless(lines: list[str], start: int, dialects: list[Dialect], columns: Sequence[str]) -> TableLayout:
     # The last line of the sample may be cut short.
     sample = [line for line in lines[:-1] or lines if line.strip()]
     fitting = (each for each in dialects if all(len(each.split(line)) == len(columns) for line in sample))
@@ -206,10 +206,10 @@ def _headerless(lines: list[str], start: int, dialects: list[Dialect], columns: 
     dialect = dialects[0] if dialects[0].delimiter == "\t" or len(columns) == 1 else next(fitting, dialects[0])
     for row, line in enumerate(lines):
         if [loose_name(cell) for cell in dialect.split(line)] == [loose_name(column) for column in columns]:
-            return Layout(dialect, list(columns), dialect.split(line), start + row + 1)
+            return TableLayout(dialect, list(columns), dialect.split(line), start + row + 1)
         if line.strip():
             break
-    return Layout(dialect, list(columns), None, start)
+    return TableLayout(dialect, list(columns), None, start)
 
 
 def _by_names(name: str, lines: list[str], dialects: list[Dialect], expected: Sequence[str]) -> tuple[Dialect, int]:
@@ -234,10 +234,10 @@ def _by_names(name: str, lines: list[str], dialects: list[Dialect], expected: Se
     best = max(candidates, key=lambda candidate: (candidate.hits, -candidate.row), default=None)
     if best is None:
         dialect, row = _by_shape(lines, dialects)
-        found = ", ".join(repr(cell[:40]) for cell in dialect.split(lines[row])[:20])
+        cells = ", ".join(repr(cell[:40]) for cell in dialect.split(lines[row])[:20])
         setting = "delimiter" if is_unicode("".join(lines)) else "encoding"
         raise NoHeader(
-            f"{name}: no column is named {expected[0]!r}; line {row + 1} has {found}. Name one of those as the field, "
+            f"{name}: no column is named {expected[0]!r}; line {row + 1} has {cells}. Name one of those as the field, "
             f"or set data.read.columns if the table has no header, or data.read.{setting}."
         )
     return best.dialect, best.row
@@ -306,12 +306,12 @@ def read_table(
             yield Record(place, dict(zip(layout.names, cells, strict=False)))
 
 
-def _holds_data(cells: list[str], layout: Layout) -> bool:
+def _holds_data(cells: list[str], layout: TableLayout) -> bool:
     """False for an empty row, and for a repeat of the header, as where files were joined."""
     return any(cell.strip(" \t\x1a") for cell in cells) and (cells != layout.header or len(cells) == 1)
 
 
-def _wrong_width(count: int, layout: Layout) -> str:
+def _wrong_width(count: int, layout: TableLayout) -> str:
     names = "the header names" if layout.header else "data.read.columns names"
     cells = "cell" if count == 1 else "cells"
     cause = f"the row has {count} {cells}, but {names} {len(layout.names)}"
@@ -328,7 +328,7 @@ def _within_limits(file: TextFile, dialect: Dialect) -> _Lines:
         yield number, line
 
 
-def _tsv_rows(file: TextFile, lines: _Lines, layout: Layout) -> Iterator[_Row]:
+def _tsv_rows(file: TextFile, lines: _Lines, layout: TableLayout) -> Iterator[_Row]:
     """Rows without a quote read the same either way. Those from the first quote on show whether cells are quoted."""
     sample: list[tuple[int, str]] = []
     size = 0

@@ -145,8 +145,8 @@ def _request(method: str, url: str, headers: dict[str, str] | None = None) -> An
 
 
 def _refusal(response: Any) -> OSError:
-    kind = FileNotFoundError if response.status_code in (404, 410) else ConnectionError
-    return kind(f"the server answered {response.status_code} {response.reason}")
+    error_class = FileNotFoundError if response.status_code in (404, 410) else ConnectionError
+    return error_class(f"the server answered {response.status_code} {response.reason}")
 
 
 def _info(response: Any) -> dict[str, Any]:

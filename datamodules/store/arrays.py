@@ -59,12 +59,12 @@ class Store:
     def __contains__(self, name: str) -> bool:
         return name in self._layout
 
-    def manifest(self, kind: type[Manifest]) -> Manifest:
+    def manifest(self, schema: type[Manifest]) -> Manifest:
         """The record of this type that was given to `StoreWriter.record`."""
-        if kind not in self._manifests:
-            names = kind.__annotations__.keys() & self._recorded.keys()
-            self._manifests[kind] = kind(**{name: self._recorded[name] for name in names})
-        return self._manifests[kind]
+        if schema not in self._manifests:
+            names = schema.__annotations__.keys() & self._recorded.keys()
+            self._manifests[schema] = schema(**{name: self._recorded[name] for name in names})
+        return self._manifests[schema]
 
     def length(self, name: str) -> int:
         return self._layout[name]["length"]

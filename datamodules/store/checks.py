@@ -91,11 +91,11 @@ def _listed(places: list[str], count: int) -> str:
 
 
 def empty_filter_error(origin: Origin, shards: Sequence[PreparedShard], records: int) -> MetalmError:
-    found = _keys_found(shards, 0)
-    unknown = [field for field, _ in origin.where if field.partition(".")[0] not in found and field not in found]
+    present = _keys_found(shards, 0)
+    unknown = [field for field, _ in origin.where if field.partition(".")[0] not in present and field not in present]
     hint = ""
     if unknown:
-        hint += f"No record has {unknown[0]!r}, only {', '.join(found)}.{suggestion(unknown[0], found)}\n"
+        hint += f"No record has {unknown[0]!r}, only {', '.join(present)}.{suggestion(unknown[0], present)}\n"
     return MetalmError(
         f"{origin.where_setting} keeps none of the {records:,} records of {origin.setting}: "
         f"it asks for {dict(origin.where)}.\n{hint}Widen the filter, or remove it."
@@ -109,11 +109,11 @@ def missing_key(sources: Sequence[PreparedSource], formats: Sequence[MetadataCon
         for key in config.keys:
             if any(shard.metadata_manifest(index).coverage.get(key) for shard in shards):
                 continue
-            found = _keys_found(shards, index)
-            hint = " has no usable value in any record" if key in found else " is in no record"
+            present = _keys_found(shards, index)
+            hint = " has no usable value in any record" if key in present else " is in no record"
             return MetalmError(
-                f"The metadata key {key!r}{hint}. The keys found are: {', '.join(found)}."
-                f"{suggestion(key, set(found) - {key})}\n"
+                f"The metadata key {key!r}{hint}. The keys found are: {', '.join(present)}."
+                f"{suggestion(key, set(present) - {key})}\n"
                 "Change data.metadata.keys, point to the key with data.metadata.paths, or make it with metalm annotate."
             )
     return None

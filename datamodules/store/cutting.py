@@ -15,8 +15,9 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from datamodules.metadata.config import MetadataConfig
+from datamodules.metadata.config import MetadataConfig, format_settings
 from datamodules.metadata.formats import Entry, Prefix
+from datamodules.read.shards import digest_of
 from datamodules.store.arrays import Checksum, Store, StoreWriter, stored_text
 from datamodules.store.examples import ExamplesManifest, HashRange, stored_columns
 from datamodules.store.metadata import GLOBAL, LOCAL
@@ -175,9 +176,9 @@ def build_examples(
     hashes: HashRange,
     encoder: Encoder,
 ) -> None:
-    own = formats[0]
+    main_format = formats[0]
     tally = Tally(Counter(examples=0))
-    coverage = np.zeros(own.affixes.width, np.int64)
+    coverage = np.zeros(main_format.affixes.width, np.int64)
     text_lengths = np.zeros(1, np.int64)
     shapes: Counter[tuple[int, ...]] = Counter()
     checksum = Checksum()
@@ -195,16 +196,16 @@ def build_examples(
             examples=len(examples),
             text_tokens=int(examples["text_tokens"].sum()),
             full_tokens=int(examples["full_length"].sum()),
-            capped_prefixes=int(own.affixes.lengths(examples).capped.sum()),
+            capped_prefixes=int(main_format.affixes.lengths(examples).capped.sum()),
         )
         coverage += (documents["presence"] > 0).sum(axis=0)
-        found = np.bincount(examples["stop"] - examples["start"], minlength=len(text_lengths))
-        found[: len(text_lengths)] += text_lengths
-        text_lengths = found
+        length_counts = np.bincount(examples["stop"] - examples["start"], minlength=len(text_lengths))
+        length_counts[: len(text_lengths)] += text_lengths
+        text_lengths = length_counts
         full_lengths = _rounded_up(examples["full_length"]).tolist()
         target_lengths = _rounded_up(examples["target_length"]).tolist()
         shapes.update(zip(full_lengths, target_lengths, strict=True))
-        text_hashes = text["hash"][own.metadata["document"][examples["document"]]]
+        text_hashes = text["hash"][main_format.metadata["document"][examples["document"]]]
         checksum = checksum.add(text_hashes + (examples["start"] + examples["text_tokens"]).astype(np.uint64))
         shortest = int(examples["bare_length"].min(initial=shortest))
 
@@ -229,9 +230,9 @@ def document_rows(metadata: Store, documents: np.ndarray, keys: int) -> np.ndarr
 
 
 def _blocks(text: Store, formats: Sequence[StoredMetadata], hashes: HashRange) -> Iterator[DocumentBlock]:
-    own = formats[0].metadata
-    for first in range(0, own.length("document"), _BLOCK):
-        candidates = own["document"][first : first + _BLOCK]
+    main_store = formats[0].metadata
+    for first in range(0, main_store.length("document"), _BLOCK):
+        candidates = main_store["document"][first : first + _BLOCK]
         chosen = hashes.holds(text["hash"][candidates])
         if not chosen.any():
             continue
@@ -382,13 +383,13 @@ def _share_bytes(chunks: np.ndarray, documents: np.ndarray, block: DocumentBlock
     stops = chunks["stop"]
     sizes = chunks["bytes"]
     for index in np.flatnonzero(was_cut).tolist():
-        own = slice(first_chunks[index], first_chunks[index + 1])
+        of_document = slice(first_chunks[index], first_chunks[index + 1])
         tokens = block.text.item("text", block.in_text_store[index])
         estimated = encoder.byte_lengths.take(tokens).cumsum()
-        true_size = int(sizes[own.start])
-        byte_stops = estimated[stops[own] - 1] * true_size // max(estimated[-1], 1)
-        sizes[own] = byte_stops
-        sizes[own][1:] -= byte_stops[:-1]
+        true_size = int(sizes[of_document.start])
+        byte_stops = estimated[stops[of_document] - 1] * true_size // max(estimated[-1], 1)
+        sizes[of_document] = byte_stops
+        sizes[of_document][1:] -= byte_stops[:-1]
 
 
 def _add_tags(chunks: np.ndarray, cuts: _Cuts, space: np.ndarray, metadata: Store, tally: Tally) -> None:
@@ -409,3 +410,58 @@ def _tags_before(metadata: Store, document: int, length: int) -> np.ndarray:
     before[0] = 0
     before[-1] = len(slots)
     return before
+
+
+# Cut documents as if their metadata were in other formats, so that a new arm gets an experiment's old chunks.
+
+# The columns of the table of examples that do not depend on the table's own format.
+_OF_THE_TEXT = ["text_at", "start", "stop", "second_length", "text_tokens", "bytes", "ends"]
+_LENGTHS = ["bare_length", "full_length", "target_length"]
+
+
+def format_digest(config: MetadataConfig) -> str:
+    # Markers are left out, since a later arm may add some that the pinned formats do not write.
+    return digest_of(format_settings(config) | {"special_tokens": None})
+
+
+@dataclass(frozen=True)
+class PinnedCuts:
+    """`full_length`, by which examples are packed, is that of the pinned formats. An example may be longer."""
+
+    policy: Policy
+    formats: tuple[str, ...]  # The `format_digest` of each pinned format.
+
+    @property
+    def affix_cap(self) -> int:
+        return self.policy.affix_cap
+
+    def examples(self, block: DocumentBlock, encoder: Encoder, tally: Tally) -> np.ndarray:
+        pinned = [each for each in block.formats if format_digest(each.affixes.config) in self.formats]
+        documents = block.rows["document"]
+        rows = [document_rows(metadata, documents, affixes.width) for metadata, affixes in pinned]
+        budget = np.max([each.affixes.budget(its_rows) for each, its_rows in zip(pinned, rows, strict=True)], axis=0)
+        rows[0][_OF_THE_TEXT] = block.rows[_OF_THE_TEXT]
+        cut = self.policy.examples(block._replace(rows=rows[0], affix_budget=budget, formats=pinned), encoder, tally)
+
+        in_block = documents.searchsorted(cut["document"])
+        examples = block.rows[in_block]
+        examples[_OF_THE_TEXT + _LENGTHS] = cut[_OF_THE_TEXT + _LENGTHS]
+        metadata = block.formats[0].metadata
+        if metadata.length("tags"):
+            for example, document_length in zip(examples, block.rows["stop"][in_block], strict=True):
+                self._add_tags(example, document_length, metadata, tally)
+        return examples
+
+    def _add_tags(self, example: np.void, document_length: int, metadata: Store, tally: Tally) -> None:
+        """Each gap between text tokens has two slots for tags. At a cut, the first stays with the earlier chunk."""
+        first, last = metadata["tags_offsets"][example["document"] : example["document"] + 2]
+        slots = metadata["tag_slots"][first:last]
+        start, stop = first + slots.searchsorted([2 * example["start"], 2 * example["stop"]], side="right")
+        start = first if example["start"] == 0 else start
+        stop = last if example["stop"] == document_length else stop
+        kept = min(stop - start, 2 * self.affix_cap)
+        tally.counts["capped_tag_tokens"] += int(stop - start - kept)
+        example["tag_start"] = start
+        example["tag_stop"] = start + kept
+        keys = metadata["tag_keys"][start : start + kept]
+        example["tag_counts"] = np.bincount(keys, minlength=len(example["tag_counts"]))

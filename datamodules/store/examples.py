@@ -51,15 +51,17 @@ _COMMON_VALUES = 8
 _LEAST_DOCUMENTS = 10  # A value that fewer have could single one of them out.
 _LONGEST_VALUE = 32  # In tokens.
 
+Indices = np.ndarray | Sequence[int] | slice
+
 
 @functools.cache
 def stored_columns(keys: int) -> np.dtype:
-    return np.dtype([*_STORED, *((name, kind, (keys,)) for name, kind in _FOR_EACH_KEY)])
+    return np.dtype([*_STORED, *((name, dtype, (keys,)) for name, dtype in _FOR_EACH_KEY)])
 
 
 @functools.cache
 def columns(keys: int) -> np.dtype:
-    return np.dtype([*_STORED, *((name, kind, (keys,)) for name, kind in _FOR_EACH_KEY), *_TAKEN])
+    return np.dtype([*_STORED, *((name, dtype, (keys,)) for name, dtype in _FOR_EACH_KEY), *_TAKEN])
 
 
 class ExamplesManifest(NamedTuple):
@@ -115,12 +117,12 @@ class ExampleTable:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def __getitem__(self, indices: Any) -> np.ndarray:
+    def __getitem__(self, indices: Indices) -> np.ndarray:
         if isinstance(indices, slice):
             indices = np.arange(*indices.indices(len(self)))
         return self.take(indices)
 
-    def take(self, indices: Any, epochs: np.ndarray | int = 0) -> np.ndarray:
+    def take(self, indices: Indices, epochs: np.ndarray | int = 0) -> np.ndarray:
         indices = np.asarray(indices, np.int64)
         shard_of = self._starts.searchsorted(indices, side="right") - 1
         within = indices - self._starts[shard_of]
@@ -215,7 +217,7 @@ class HashRange(NamedTuple):
         return (top >= self.low) & (top < self.high)
 
 
-def usual_edge(fraction: float) -> int:
+def nominal_edge(fraction: float) -> int:
     return int(fraction * _ALL)
 
 
@@ -233,7 +235,7 @@ def holdout_edge(shards: Sequence[np.ndarray], fraction: float) -> int:
         return 0
     lowest = min(int(hashes[0]) for hashes in shards)
     highest = max(int(hashes[-1]) for hashes in shards)
-    return min(max(usual_edge(fraction), lowest + 1), highest)
+    return min(max(nominal_edge(fraction), lowest + 1), highest)
 
 
 def count_below(shards: Sequence[np.ndarray], edge: int) -> int:

@@ -330,8 +330,8 @@ class MetadataWriter:
             return ranges
         text = tokenised.document.texts.first
         encoder = self._tokenizer.encoder
-        found = encoder.ranges_from_lengths(text.encode(), ids) if encoder.spells_bytes else None
-        return self._tokenizer.with_ranges(text).ranges if found is None else found
+        from_lengths = encoder.ranges_from_lengths(text.encode(), ids) if encoder.spells_bytes else None
+        return self._tokenizer.with_ranges(text).ranges if from_lengths is None else from_lengths
 
     def _add_to_checksum(self, name: str, values: Any) -> None:
         self._checksums[name] = self._checksums[name].add(values)

@@ -271,8 +271,8 @@ class TextTokenizer:
         if thoroughly:
             added = self.encoder.plain.get_added_tokens_decoder().values()
             sample += [AWKWARD_TEXT, *(f"a {token.content} b{token.content}" for token in added)]
-        for text, fast, usual in zip(sample, self._encode_fast(sample), self.encoder.encode(sample), strict=True):
-            if fast.tolist() != usual:
+        for text, fast, reference in zip(sample, self._encode_fast(sample), self.encoder.encode(sample), strict=True):
+            if fast.tolist() != reference:
                 raise TokenizersDisagree(f"they differ on {text[:60]!r}")
 
 

@@ -7,13 +7,16 @@ import itertools
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import orjson
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from datamodules.errors import MetalmError, suggestion
 from datamodules.store.tokenising import Encoder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 SENTINELS = "sentinels"
 _INDENT = "  "
@@ -35,7 +38,10 @@ class Vocabulary(Encoder):
     """A transformers tokenizer with the markers added, its special ids, and its files."""
 
     def __init__(
-        self, tokenizer: Any, markers: Sequence[str] = (), languages: tuple[str | None, str | None] = (None, None)
+        self,
+        tokenizer: "str | Path | PreTrainedTokenizerBase",
+        markers: Sequence[str] = (),
+        languages: tuple[str | None, str | None] = (None, None),
     ) -> None:
         """`languages` are the codes of the inputs and of the targets, for a tokenizer that has such codes."""
         tokenizer = _load(str(tokenizer)) if isinstance(tokenizer, str | Path) else copy.deepcopy(tokenizer)
@@ -86,7 +92,7 @@ class Vocabulary(Encoder):
         return files_of(self._original)
 
 
-def _with_backend(tokenizer: Any) -> tuple[Any, str | None]:
+def _with_backend(tokenizer: "PreTrainedTokenizerBase") -> tuple["PreTrainedTokenizerBase", str | None]:
     """The tokenizer, or a stand-in that has a `tokenizers` backend; and the targets' definition, if it is another."""
     from transformers import PreTrainedTokenizerFast
 
@@ -102,7 +108,7 @@ def _first_defined(*ids: Any) -> Any:
     return next((token for token in ids if token is not None), None)
 
 
-def _load(name: str) -> Any:
+def _load(name: str) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
     try:
@@ -116,20 +122,20 @@ def _load(name: str) -> Any:
     return tokenizer
 
 
-def sentinels(tokenizer: Any) -> dict[str, int]:
+def sentinels(tokenizer: "PreTrainedTokenizerBase") -> dict[str, int]:
     """`<extra_id_0>`, `<extra_id_1>` and so on, with their ids. mT5's are ordinary pieces, after a space."""
     backend = tokenizer.backend_tokenizer
-    found: dict[str, int] = {}
+    by_name: dict[str, int] = {}
     for number in itertools.count():
         name = f"<extra_id_{number}>"
         ids = [index for index in map(backend.token_to_id, (f"▁{name}", name)) if index is not None]
         if not ids:
             break
-        found[name] = ids[0]
-    return found
+        by_name[name] = ids[0]
+    return by_name
 
 
-def named_tokens(tokenizer: Any, allowed: Sequence[str]) -> list[str]:
+def named_tokens(tokenizer: "PreTrainedTokenizerBase", allowed: Sequence[str]) -> list[str]:
     """The tokens of `data.allowed_special`."""
     sentinel_names = list(sentinels(tokenizer))
     if SENTINELS in allowed and not sentinel_names:
@@ -193,7 +199,9 @@ def _drops(encoder: Encoder, layout: str) -> bool:
     return ids in without or encoder.unknown_id in ids
 
 
-def with_additions(tokenizer: Any, tokens: Sequence[str], characters: Sequence[str]) -> Any:
+def with_additions(
+    tokenizer: "PreTrainedTokenizerBase", tokens: Sequence[str], characters: Sequence[str]
+) -> "PreTrainedTokenizerBase":
     """A copy that has these special tokens and characters. No id changes."""
     from transformers import AddedToken, PreTrainedTokenizerFast
 
@@ -212,7 +220,7 @@ def with_additions(tokenizer: Any, tokens: Sequence[str], characters: Sequence[s
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer.backend_tokenizer, **tokenizer.special_tokens_map, **kept)
 
 
-def decode_layout(tokenizer: Any) -> bool:
+def decode_layout(tokenizer: "PreTrainedTokenizerBase") -> bool:
     """SentencePiece starts every word with a space. Have the decoder drop it after layout, and say if it had to."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or type(backend.decoder).__name__ != "Metaspace":
@@ -224,7 +232,7 @@ def decode_layout(tokenizer: Any) -> bool:
     return True
 
 
-def _add_pieces(backend: Any, characters: Sequence[str]) -> None:
+def _add_pieces(backend: Tokenizer, characters: Sequence[str]) -> None:
     """Add characters to the model. As added tokens, they would lose the space before and gain one after."""
     definition = orjson.loads(backend.to_str())
     model = definition["model"]
@@ -242,11 +250,11 @@ def _add_pieces(backend: Any, characters: Sequence[str]) -> None:
     backend.model = Tokenizer.from_str(orjson.dumps(definition).decode()).model
 
 
-def has_language_codes(tokenizer: Any) -> bool:
+def has_language_codes(tokenizer: "PreTrainedTokenizerBase") -> bool:
     return hasattr(tokenizer, "src_lang") and hasattr(tokenizer, "tgt_lang")
 
 
-def set_languages(tokenizer: Any, source: str | None, target: str | None) -> None:
+def set_languages(tokenizer: "PreTrainedTokenizerBase", source: str | None, target: str | None) -> None:
     """Change the tokenizer in place, so that it is also saved with them. None keeps its own."""
     for setting, name, code in (("source_language", "src_lang", source), ("target_language", "tgt_lang", target)):
         if code is None:
@@ -267,26 +275,26 @@ def set_languages(tokenizer: Any, source: str | None, target: str | None) -> Non
         tokenizer.init_kwargs[name] = code
 
 
-def unset_languages(tokenizer: Any, source: str | None, target: str | None) -> list[str]:
+def unset_languages(tokenizer: "PreTrainedTokenizerBase", source: str | None, target: str | None) -> list[str]:
     """The settings that nobody has chosen. Without a target language, a tokenizer's source is its class's default."""
     if not has_language_codes(tokenizer) or tokenizer.tgt_lang is not None:
         return []
     return [f"data.{name}_language" for name, code in (("source", source), ("target", target)) if code is None]
 
 
-def _codes(tokenizer: Any) -> list[str]:
+def _codes(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
     added = (str(token) for token in tokenizer.added_tokens_decoder.values())
     return [token for token in added if token.replace("_", "").isalpha()]
 
 
-def marian_backends(tokenizer: Any) -> tuple[Tokenizer, Tokenizer]:
+def marian_backends(tokenizer: "PreTrainedTokenizerBase") -> tuple[Tokenizer, Tokenizer]:
     """One for inputs and one for targets, with the ids of the vocabulary that they share."""
     if tokenizer.separate_vocabs:
         raise MetalmError("This Marian tokenizer has two vocabularies. Use a model whose languages share one.")
     return _backend(tokenizer, tokenizer.spm_source), _backend(tokenizer, tokenizer.spm_target)
 
 
-def _backend(tokenizer: Any, processor: Any) -> Tokenizer:
+def _backend(tokenizer: "PreTrainedTokenizerBase", processor: Any) -> Tokenizer:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
 
     proto = ModelProto.FromString(processor.serialized_model_proto())
@@ -316,7 +324,7 @@ def template_file(name: str) -> str:
     return "chat_template.jinja" if name == "default" else f"{_NAMED_TEMPLATES}{name}.jinja"
 
 
-def files_of(tokenizer: Any) -> dict[str, str]:
+def files_of(tokenizer: "PreTrainedTokenizerBase") -> dict[str, str]:
     files = {}
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
@@ -336,7 +344,7 @@ def write_files(files: Mapping[str, str], folder: Path) -> None:
         (folder / name).write_bytes(base64.b64decode(content) if name.endswith(_BINARY) else content.encode())
 
 
-def tokenizer_from(files: Mapping[str, str]) -> Any:
+def tokenizer_from(files: Mapping[str, str]) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
     if any(name.endswith(_BINARY) for name in files):

@@ -81,8 +81,8 @@ class DocumentSpec(DataSpec):
         require_at_least("data.min_last_chunk", self.min_last_chunk, 0)
 
     def corpus(self, source: Source, role: str) -> Corpus:
-        kind = _InheritedFieldCorpus if "text_field" in self.inherited else Corpus
-        return kind(source=source, role=role, options=self.read, text_field=self.text_field)
+        corpus_class = _InheritedFieldCorpus if "text_field" in self.inherited else Corpus
+        return corpus_class(source=source, role=role, options=self.read, text_field=self.text_field)
 
     def policy(self, vocabulary: Vocabulary, split: str) -> CutPolicy:
         if vocabulary.eos_id is None:
@@ -208,5 +208,5 @@ def chat_marker(texts: Sequence[str]) -> str | None:
     >>> chat_marker(["[INST] Which way? [/INST] North.", "The ferry left."]), chat_marker(["The ferry left."])
     ('[/INST]', None)
     """
-    markers = [found[0] for found in map(_ASSISTANT.search, texts) if found]
+    markers = [match[0] for match in map(_ASSISTANT.search, texts) if match]
     return markers[0] if markers and len(markers) >= _LEAST_SHARE * len(texts) else None

@@ -140,7 +140,7 @@ class Masking:
     share: float
     whole_words: bool
     seed: int
-    given: bool = False  # The text has its own mask tokens, to be filled in.
+    masks_are_given: bool = False  # The text has its own mask tokens, to be filled in.
 
 
 class _Hidden(NamedTuple):
@@ -176,7 +176,7 @@ class MaskedObjective:
         text = np.flatnonzero(chunks.kinds == Kind.TEXT.value)
         places = text[hidden.among_text]
         tokens = chunks.tokens.copy()
-        if not self._masking.given:
+        if not self._masking.masks_are_given:
             tokens[places] = self._corrupted(tokens[places], rows.examples, hidden)
 
         layout = RowLayout(rows, chunks.lengths, shape[0])
@@ -202,7 +202,7 @@ class MaskedObjective:
         chunk_of = np.repeat(np.arange(len(examples)), lengths)
         positions = np.arange(len(chunk_of)) - _starts(lengths)[chunk_of]
         tokens = np.concatenate([np.empty(0, np.int64), *self.assembler.table.text(examples)])
-        if self._masking.given:
+        if self._masking.masks_are_given:
             chosen = tokens == self._mask_id
         else:
             eligible = self._is_ordinary[tokens]
@@ -239,7 +239,7 @@ class MaskedObjective:
 
         It is the count for a row filled with those of the split's chunks that hide the most tokens per position.
         """
-        if self._masking.given:
+        if self._masking.masks_are_given:
             return length
         text_lengths = np.flatnonzero(self._text_length_counts)
         chunk_lengths = text_lengths + 2  # With BOS and EOS.

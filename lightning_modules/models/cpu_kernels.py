@@ -32,12 +32,12 @@ def fuse_gelu(model: nn.Module) -> None:
 
 def fuse_llama_layers(model: nn.Module) -> None:
     for layer in model.modules():
-        kind = type(layer)
-        if not kind.__module__.startswith("transformers.models."):
+        layer_class = type(layer)
+        if not layer_class.__module__.startswith("transformers.models."):
             continue  # A model's remote code may give the same name to something else.
-        if kind.__name__ in (f"{family}RMSNorm" for family in _FAMILIES):
+        if layer_class.__name__ in (f"{family}RMSNorm" for family in _FAMILIES):
             layer.forward = functools.partial(_norm, layer)
-        elif kind.__name__ in (f"{family}MLP" for family in _FAMILIES) and "SiLU" in type(layer.act_fn).__name__:
+        elif layer_class.__name__ in (f"{family}MLP" for family in _FAMILIES) and "SiLU" in type(layer.act_fn).__name__:
             layer.forward = functools.partial(_mlp, layer)
 
 

@@ -5,7 +5,7 @@ Until then a block's weights take no memory. The embeddings, the head and the bu
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Source = Callable[[Sequence[str]], dict[str, Tensor]]  # From the names of one block's weights to their values.
 
+# Lightning's `init_module` passes nothing to a module's constructor, so this is ambient, as its own meta device is.
+# That device would not do as the signal: it would also empty the layers that a user's subclass adds.
 _DEFERRING = ContextVar("deferring", default=False)
 
 
@@ -38,7 +40,7 @@ def is_deferring() -> bool:
     return _DEFERRING.get()
 
 
-def is_placeholder(value: Any) -> bool:
+def is_placeholder(value: object) -> bool:
     return type(value) is Tensor and value.numel() > 1 and value.untyped_storage().nbytes() == value.element_size()
 
 
@@ -93,13 +95,13 @@ class DeferredBlocks:
     @contextlib.contextmanager
     def standing_in(self) -> Iterator[None]:
         """Meanwhile all blocks of one shape share the first one's values, so that probes can run the model."""
-        shared: dict[Any, list[Tensor]] = {}
+        shared: dict[Hashable, list[Tensor]] = {}
         for weights in self._waiting.values():
-            kind = tuple((weight.shape, weight.dtype) for weight in weights.values())
-            if kind not in shared:
+            signature = tuple((weight.shape, weight.dtype) for weight in weights.values())
+            if signature not in shared:
                 values = self._source(list(weights))
-                shared[kind] = [values[name].to(weight.dtype) for name, weight in weights.items()]
-            for weight, value in zip(weights.values(), shared[kind], strict=True):
+                shared[signature] = [values[name].to(weight.dtype) for name, weight in weights.items()]
+            for weight, value in zip(weights.values(), shared[signature], strict=True):
                 weight.data = value
         self._standing_in = True
         try:
@@ -151,7 +153,7 @@ def _convert_buffers(model: "PreTrainedModel", stored_dtype: torch.dtype, dtype:
     model.initialize_weights()
 
 
-def defer_new(build: Callable[[], Any]) -> tuple[Any, DeferredBlocks]:
+def defer_new(build: Callable[[], "PreTrainedModel"]) -> tuple["PreTrainedModel", DeferredBlocks]:
     """`build` makes a model with random weights. Here it does so on the meta device."""
     with torch.device("meta"):
         model = build()
@@ -196,7 +198,7 @@ def _initialise(model: "PreTrainedModel", names: Sequence[str]) -> None:
             )
 
 
-def _mark_initialised(parts: Sequence[Any], value: bool) -> None:
+def _mark_initialised(parts: Sequence[nn.Module | Tensor], value: bool) -> None:
     """transformers' `initialize_weights` passes over the layers and the tensors that have this mark."""
     for part in parts:
         vars(part)["_is_hf_initialized"] = value
@@ -211,8 +213,8 @@ def _block_weights(model: nn.Module) -> dict[nn.Module, dict[str, nn.Parameter]]
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     names = {weight: name for name, weight in model.named_parameters()}
     deferrable = {weight for weight in names if uses[weight] == 1 and weight.is_floating_point() and weight.numel() > 1}
-    found = {
+    by_block = {
         block: {names[weight]: weight for weight in block.parameters() if weight in deferrable}
         for block in blocks(model)
     }
-    return {block: weights for block, weights in found.items() if weights}
+    return {block: weights for block, weights in by_block.items() if weights}

@@ -146,13 +146,13 @@ def causal_settings(model: "PreTrainedModel", data: DataDescription) -> dict[str
 
 
 def stop_tokens(model: "PreTrainedModel", eos_id: int | None) -> list[int]:
-    own = model.generation_config.eos_token_id
-    if own is None:
+    configured = model.generation_config.eos_token_id
+    if configured is None:
         stops = []
-    elif isinstance(own, int):
-        stops = [own]
+    elif isinstance(configured, int):
+        stops = [configured]
     else:
-        stops = list(own)
+        stops = list(configured)
     return stops if eos_id is None or eos_id in stops else [eos_id, *stops]
 
 

@@ -52,7 +52,7 @@ class Opened:
         return plan_adapters(self.model, lora, [*self.new_weights, *head], new_tokens)
 
 
-def open_model(
+def model_from_settings(
     auto_class: str, settings: Settings, built: nn.Module | None, saved_config: dict[str, Any] | None = None
 ) -> Opened:
     """`built` is a user's own model. With a `saved_config` no weights are loaded: a checkpoint will give them."""
@@ -142,19 +142,21 @@ def _open_quantized(auto_class: str, name: str, settings: Settings) -> Opened:
     return Opened(model, new_weights=missing, tokenizer=name)
 
 
-def _adopt(model: "PreTrainedModel", auto_class: str, dtype: torch.dtype, settings: Settings) -> Any:
+def _adopt(model: "PreTrainedModel", auto_class: str, dtype: torch.dtype, settings: Settings) -> "PreTrainedModel":
     """Take a model that the user has built. It is trained in place."""
     import transformers
 
-    kind = type(model).__name__
+    class_name = type(model).__name__
     if hasattr(model, "peft_config"):
-        raise MetalmError(f"This {kind} has adapters. Give the plain model and model.lora, or the adapters' folder.")
+        raise MetalmError(
+            f"This {class_name} has adapters. Give the plain model and model.lora, or the adapters' folder."
+        )
     if not isinstance(model, transformers.PreTrainedModel):
-        raise MetalmError(f"The model is a {kind}. Give a transformers model, a Hub name or a folder.")
+        raise MetalmError(f"The model is a {class_name}. Give a transformers model, a Hub name or a folder.")
     classes = getattr(transformers, auto_class)._model_mapping
     is_stock = type(model).__module__.startswith("transformers.")
     if is_stock and not isinstance(model, classes.get(type(model.config), ())):
-        raise MetalmError(f"The model is a {kind}, which is for another task. Build it with {auto_class}.")
+        raise MetalmError(f"The model is a {class_name}, which is for another task. Build it with {auto_class}.")
     if settings.config or not settings.pretrained:
         raise MetalmError("model.config and model.pretrained cannot change a model that is built. Leave them out.")
     if model.dtype != dtype:

@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -102,14 +102,15 @@ def require_unchanged_base(
             use_safetensors=None if settings.allow_pickle else True,
             output_loading_info=True,
         )
-    own = {plain_name(name): weight for name, weight in state.items()}
+    trained = {plain_name(name): weight for name, weight in state.items()}
     for name, weight in saved.named_parameters():
-        if name in loading["missing_keys"] or name in adapters.whole or name not in own:
+        if name in loading["missing_keys"] or name in adapters.whole or name not in trained:
             continue
-        if own[name].shape != weight.shape or (adapters.new_tokens and name in vocabulary_shapes(saved)):
+        if trained[name].shape != weight.shape or (adapters.new_tokens and name in vocabulary_shapes(saved)):
             continue  # The folder holds the embeddings that have new rows.
-        roundings = (weight.to(dtype).to(own[name].dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16))
-        if not any(torch.equal(own[name], rounded) for rounded in roundings):
+        dtypes = (torch.float32, torch.bfloat16, torch.float16)
+        roundings = (weight.to(dtype).to(trained[name].dtype) for dtype in dtypes)
+        if not any(torch.equal(trained[name], rounded) for rounded in roundings):
             raise MetalmError(
                 f"{name} differs from that of {base}, and a folder of adapters would lose the change. "
                 "Export the whole model."
@@ -140,7 +141,7 @@ def find_base(name: str) -> str | None:
     )
 
 
-def merge_peft_folder(model: "PreTrainedModel", name: str, size: int | None, allow_pickle: bool) -> Any:
+def merge_peft_folder(model: "PreTrainedModel", name: str, size: int | None, allow_pickle: bool) -> "PreTrainedModel":
     """The base `model`, with the folder's adapters merged in. `size` is its vocabulary's, where that is known."""
     import_bitsandbytes()
     from peft import PeftModel

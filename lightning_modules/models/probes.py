@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 @contextlib.contextmanager
 def replaced(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     """For a while, `layer` computes `forward` instead."""
-    own = vars(layer).get("forward")
+    earlier = vars(layer).get("forward")
     layer.forward = forward
     try:
         yield
     finally:
         del layer.forward
-        if own is not None:
-            layer.forward = own
+        if earlier is not None:
+            layer.forward = earlier
 
 
 def gather(hidden: Tensor, columns: Tensor) -> Tensor:

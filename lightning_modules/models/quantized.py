@@ -171,12 +171,12 @@ def _quantizing(plain: "PreTrainedModel", quantization: str) -> Iterator[dict[st
 
 @contextlib.contextmanager
 def _changed(owner: Any, name: str, value: Any) -> Iterator[None]:
-    usual = getattr(owner, name)
+    original = getattr(owner, name)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, usual)
+        setattr(owner, name, original)
 
 
 def _open_unmapped(file: str, **options: Any) -> Any:

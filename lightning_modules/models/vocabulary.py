@@ -148,15 +148,16 @@ def vocabulary_weights(model: "PreTrainedModel") -> list[nn.Parameter]:
     return list(dict.fromkeys(weight for weight in weights if weight is not None and len(weight) == size))
 
 
-def first_new_token(data: DataDescription, model_size: int, own_tokenizer: str | None) -> int:
+def first_new_token(data: DataDescription, model_size: int, pretrained_tokenizer: str | None) -> int:
     """Where the tokens begin that a pretrained model has never seen. It may have had spare rows for them."""
     from transformers import AutoTokenizer
 
-    if own_tokenizer is not None:
+    if pretrained_tokenizer is not None:
         with contextlib.suppress(OSError, ValueError, TypeError):
-            own = AutoTokenizer.from_pretrained(own_tokenizer, trust_remote_code=False)
-            if len(own) > len(own.all_special_tokens):  # For a folder without one, transformers makes up an empty one.
-                return min(len(own), model_size)
+            pretrained = AutoTokenizer.from_pretrained(pretrained_tokenizer, trust_remote_code=False)
+            # For a folder without a tokenizer, transformers makes up an empty one.
+            if len(pretrained) > len(pretrained.all_special_tokens):
+                return min(len(pretrained), model_size)
     markers = set(data.added_tokens.values()) - {data.bos_id, data.eos_id, data.pad_id}
     first = min([data.vocab_size, *data.new_characters])
     while first - 1 in markers:

@@ -150,12 +150,12 @@ def _shards(tensor: Any) -> Iterator[Tensor]:
         yield tensor.full_tensor()
         return
     group = tensor.device_mesh.get_group()
-    own = tensor.to_local().reshape(-1)
+    local = tensor.to_local().reshape(-1)
     step = _PIECE_BYTES // tensor.element_size()
     for rank, shard in enumerate(torch.empty(tensor.shape, device="meta").chunk(group.size())):
         for start in range(0, shard.numel(), step):
             count = min(step, shard.numel() - start)
-            piece = own[start : start + count] if rank == group.rank() else own.new_empty(count)
+            piece = local[start : start + count] if rank == group.rank() else local.new_empty(count)
             torch.distributed.broadcast(piece, group=group, group_src=rank)
             yield piece
 

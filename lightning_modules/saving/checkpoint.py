@@ -23,7 +23,7 @@ from lightning_modules.saving.archive import INDEX, SHARDS_KEY, is_sharded, with
 from lightning_modules.settings import Settings
 
 if TYPE_CHECKING:
-    from transformers import GenerationConfig, PreTrainedModel
+    from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def complete_defaults(
     data: object,
     path: str | None,
     last_data: DataDescription | None,
-    load_tokenizer: Callable[[], Any],
+    load_tokenizer: Callable[[], "PreTrainedTokenizerBase"],
 ) -> ModelDefaults:
     """Add the tokenizer to a module's `defaults`. The run's checkpoint at `path` overrides what the module knows."""
     if path:

@@ -117,7 +117,7 @@ def _replace_folder(trained: Trained, state: Mapping[str, Tensor], destination: 
         ) from error
 
 
-def _card_was_edited(filesystem: Any, path: str) -> bool:
+def _card_was_edited(filesystem: fsspec.AbstractFileSystem, path: str) -> bool:
     try:
         written = json.loads(filesystem.cat_file(f"{path}/{DESCRIPTION_FILE}")).get("card_sha256")
     except ValueError:
@@ -209,8 +209,8 @@ def merged_state(
     with torch.device("meta"):
         tuner = inject(copy, lora, adapters)
     # Each adapted layer gets a weight of its own, so that merging into a head does not change a tied embedding.
-    own = {name: weight.to(torch.float32, copy=True) for name, weight in state.items() if ".base_layer." in name}
-    copy.load_state_dict({**state, **own}, assign=True)
+    untied = {name: weight.to(torch.float32, copy=True) for name, weight in state.items() if ".base_layer." in name}
+    copy.load_state_dict({**state, **untied}, assign=True)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")
         return tuner.merge_and_unload().state_dict()
@@ -228,9 +228,9 @@ def pruned_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _require_same_layout(empty: "PreTrainedModel", state: Mapping[str, Tensor]) -> None:
     """transformers would load such a folder with a warning at most, and fill the gaps at random."""
     wanted = {name: tensor.shape for name, tensor in empty.state_dict().items()}
-    found = {name: tensor.shape for name, tensor in state.items()}
-    for name in sorted(wanted.keys() | found.keys()):
-        if wanted.get(name) != found.get(name):
+    actual = {name: tensor.shape for name, tensor in state.items()}
+    for name in sorted(wanted.keys() | actual.keys()):
+        if wanted.get(name) != actual.get(name):
             raise MetalmError(
                 f"The model's {name} is not what its config describes, so transformers could not load an export. "
                 "Change layers through the config, and keep layers of your own on the module, outside module.model."

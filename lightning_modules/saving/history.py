@@ -22,7 +22,7 @@ from datamodules.redaction import without_secrets
 from datamodules.upgrading import FORMAT_VERSION
 from lightning_modules.models.loading import files_digest, find_file
 from lightning_modules.models.lora import Adapters
-from lightning_modules.models.opening import Opened, open_model
+from lightning_modules.models.opening import Opened, model_from_settings
 from lightning_modules.models.peft_folders import find_base
 from lightning_modules.models.vocabulary import ROWS, plain_name
 from lightning_modules.saving import checkpoint as checkpoints
@@ -50,7 +50,7 @@ _SAMPLED_VALUES = 256
 
 
 @dataclass(frozen=True)
-class Origin:
+class WeightsOrigin:
     """Digests of where a module's first weights came from. None is unknown, or does not apply."""
 
     files: str | None = None  # Of the model that `name_or_path` names.
@@ -58,12 +58,12 @@ class Origin:
     earlier_checkpoint: str | None = None  # What the run which saved those weights had itself been loaded from.
 
     @classmethod
-    def of_named_model(cls, settings: Settings) -> "Origin":
+    def of_named_model(cls, settings: Settings) -> "WeightsOrigin":
         files = _model_files(settings.name_or_path, settings.pretrained) if settings.name_or_path else []
         return cls(files_digest(files) if files else None)
 
     @classmethod
-    def of_loaded(cls, checkpoint: Mapping[str, Any]) -> "Origin":
+    def of_loaded(cls, checkpoint: Mapping[str, Any]) -> "WeightsOrigin":
         """Training moves nearly every value of a tensor, so a few of each tell two checkpoints apart."""
         digest = hashlib.sha256()
         for weight in filter(torch.is_tensor, checkpoint["state_dict"].values()):
@@ -82,14 +82,14 @@ class RunHistory:
     def __init__(self, call: ConstructorCall, base: dict[str, str] | None) -> None:
         self.call = call
         self.base = base
-        self._origin: Origin | None = None  # Computed when it is first needed, since that reads the model's files.
+        self._origin: WeightsOrigin | None = None  # Computed when first needed, since that reads the model's files.
         self._optimizers: dict[str, Any] = {}  # The options of this fit's optimizers, if a user's code made them.
         self._resumed_identity = RunIdentity()
         self._random_states: dict[str, Tensor] | None = None
 
-    def _known_origin(self, settings: Settings) -> Origin:
+    def _known_origin(self, settings: Settings) -> WeightsOrigin:
         if self._origin is None:
-            self._origin = Origin.of_named_model(settings)
+            self._origin = WeightsOrigin.of_named_model(settings)
         return self._origin
 
     def start_fit(self, trainer: L.Trainer, settings: Settings) -> None:
@@ -125,7 +125,7 @@ class RunHistory:
         part = checkpoint["metalm"]
         trainer = attached_trainer(module)
         if trainer is None:
-            self._origin = Origin.of_loaded(checkpoint)
+            self._origin = WeightsOrigin.of_loaded(checkpoint)
         elif trainer.state.fn == "fit":
             self._origin = _require_same_model(checkpoint, module, settings, self._known_origin(settings))
             self._resumed_identity = RunIdentity(part["identity"])
@@ -159,11 +159,13 @@ def _model_files(name: str, with_weights: bool) -> list[Path]:
     return [config, *weights] if with_weights else [config]
 
 
-def _require_same_model(checkpoint: Mapping[str, Any], module: nn.Module, settings: Settings, origin: Origin) -> Origin:
+def _require_same_model(
+    checkpoint: Mapping[str, Any], module: nn.Module, settings: Settings, origin: WeightsOrigin
+) -> WeightsOrigin:
     """Compare the settings and the first weights. Gives the origin of the run that is resumed."""
     part = checkpoint["metalm"]
     saved = {name: value for name, value in part["settings"].items() if name not in _FREE_ON_RESUME}
-    # A function is compared by what it builds. Earlier releases took a class in a config for one.
+    # A function is compared by what it builds, in `compare_optimizers`. The name `partial` says nothing of that.
     for name in ("optimizer", "lr_scheduler"):
         if saved.get(name) == {"callable": "partial"}:
             del saved[name]
@@ -171,14 +173,14 @@ def _require_same_model(checkpoint: Mapping[str, Any], module: nn.Module, settin
         del saved["learning_rate"]
     if settings.lora and saved["lora"] and _adapts_the_same_layers(checkpoint, module):
         saved["lora"] = saved["lora"] | {"targets": settings.lora.targets}
-    old = Origin(**part["origin"])
+    old = WeightsOrigin(**part["origin"])
     # A run may also be resumed by a module that was loaded from one of the run's own checkpoints.
     first_weights = origin.earlier_checkpoint if old.checkpoint == origin.earlier_checkpoint else origin.checkpoint
     _identity(saved, old).require_resumable_as(_identity(settings, replace(origin, checkpoint=first_weights)))
-    return Origin(old.files or origin.files, old.checkpoint)
+    return WeightsOrigin(old.files or origin.files, old.checkpoint)
 
 
-def _identity(settings: Mapping[str, Any], origin: Origin) -> RunIdentity:
+def _identity(settings: Mapping[str, Any], origin: WeightsOrigin) -> RunIdentity:
     digests = {MODEL_DIGEST: origin.files, "digest.first_weights": origin.checkpoint}
     return RunIdentity.of_settings("model", settings) | {key: digest for key, digest in digests.items() if digest}
 
@@ -204,7 +206,7 @@ def _optimizers_as_built(trainer: L.Trainer) -> dict[str, Any]:
 
 
 def _adapts_the_same_layers(checkpoint: Mapping[str, Any], module: nn.Module) -> bool:
-    """A target that matched no layer may be removed, although a released run was allowed to have one."""
+    """Two lists of targets are the same setting if they match the same layers."""
     now = {plain_name(name) for name, _ in module.named_parameters() if ".lora_" in name}
     return now == {plain_name(name) for name in checkpoint["state_dict"] if ".lora_" in name}
 
@@ -226,13 +228,13 @@ def open_with_base(
     built = arguments["name_or_path"] if isinstance(arguments["name_or_path"], nn.Module) else None
     settings = replace(settings, config=arguments["config"])  # It may hold objects, which JSON has made text.
     if part is None:
-        opened = open_model(auto_class, settings, built)
+        opened = model_from_settings(auto_class, settings, built)
     elif "frozen_weights" in part:
         source = part["frozen_weights"]["source"]
         if built is None and settings.name_or_path == part["settings"]["name_or_path"] and os.path.isdir(source):
             settings = replace(settings, name_or_path=source)  # A relative path need not lead there from this folder.
         try:
-            opened = open_model(auto_class, settings, built)
+            opened = model_from_settings(auto_class, settings, built)
         except MetalmError as error:
             raise MetalmError(
                 f"The checkpoint holds only what was trained on top of {source}. If that "
@@ -244,7 +246,7 @@ def open_with_base(
             "Export it, and give the export as model.name_or_path."
         )
     else:
-        return open_model(auto_class, settings, built, part["model_config"]), None
+        return model_from_settings(auto_class, settings, built, part["model_config"]), None
     if opened.is_new or built is not None:
         return opened, None
     return opened, _describe_base(opened, str(settings.name_or_path))

@@ -39,10 +39,10 @@ def predict(arguments: Sequence[str]) -> None:
     if is_an_input(settings.output, data.sources["test"], data.spec.read):
         raise MetalmError(f"--output would write over the inputs, {settings.output}. Choose another file.")
     if settings.ckpt_path:
-        given = settings.model.init_args
-        overrides = {name: given[name] for name in _FROM_THE_COMMAND if given.get(name) is not None}
-        if given.get("weights_dtype") in QUANTIZATIONS:
-            overrides["weights_dtype"] = given["weights_dtype"]  # It is refused if the checkpoint has another.
+        init_args = settings.model.init_args
+        overrides = {name: init_args[name] for name in _FROM_THE_COMMAND if init_args.get(name) is not None}
+        if init_args.get("weights_dtype") in QUANTIZATIONS:
+            overrides["weights_dtype"] = init_args["weights_dtype"]  # It is refused if the checkpoint has another.
         model = load_checkpoint(settings.ckpt_path, **overrides)
     else:
         model = config.build("model")

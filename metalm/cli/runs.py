@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import lightning as L
+from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from rich.console import Console
@@ -93,7 +94,7 @@ def _show(data: DataModule, config: RunConfig, rows: int) -> None:
         Console().print(preview(data.pipeline, split, settings, rows if split == splits[0] else 0))
 
 
-def _run_settings(trainer: Any) -> RunSettings:
+def _run_settings(trainer: Namespace) -> RunSettings:
     """From the config alone, since its devices need not be on this machine. `auto` counts as one."""
     devices = trainer.devices
     if isinstance(devices, list):
@@ -112,7 +113,7 @@ def _run_settings(trainer: Any) -> RunSettings:
     )
 
 
-def _run(config: RunConfig, trainer: L.Trainer, method: str, data: Any) -> Any:
+def _run(config: RunConfig, trainer: L.Trainer, method: str, data: DataModule) -> Any:
     settings = config.config
     names_no_model = not settings.model.init_args.get("name_or_path") and not settings.model.init_args.get("config")
     # A sharding strategy loads each block's weights only as it shards that block.

@@ -48,11 +48,12 @@ def doctor(arguments: Sequence[str]) -> None:
     from metalm.cli.doctor import doctor
 
     # The flags that change the config, each with the values after it, reach `doctor` as one list.
-    own: list[str] = []
+    doctor_flags: list[str] = []
     overrides: list[str] = []
-    receiver = own
+    receiver = doctor_flags
     for argument in arguments:
         if argument.startswith("-"):
-            receiver = overrides if argument.startswith(("--model", "--data.", "--data=", "--trainer")) else own
+            is_override = argument.startswith(("--model", "--data.", "--data=", "--trainer"))
+            receiver = overrides if is_override else doctor_flags
         receiver.append(argument)
-    call("doctor", doctor, [*own, f"--overrides={json.dumps(overrides)}"])
+    call("doctor", doctor, [*doctor_flags, f"--overrides={json.dumps(overrides)}"])

@@ -62,7 +62,7 @@ def _callbacks(callbacks: Namespace | list[Namespace] | None) -> dict[str, list[
     stock = []
     users = []
     for callback in [callbacks] if isinstance(callbacks, Namespace) else callbacks or []:
-        cls: Any = pydoc.locate(callback.class_path)
+        cls = pydoc.locate(callback.class_path)
         if isinstance(cls, type) and issubclass(cls, _CHANGE_TRAINING):
             stock.append(callback.as_dict())
         elif not _is_from_library(cls):
@@ -70,7 +70,7 @@ def _callbacks(callbacks: Namespace | list[Namespace] | None) -> dict[str, list[
     return {"callbacks": stock, "user_callbacks": users}
 
 
-def _is_from_library(cls: Any) -> bool:
+def _is_from_library(cls: object) -> bool:
     return getattr(cls, "__module__", "").partition(".")[0] in (*_OUR_PACKAGES, "lightning")
 
 

@@ -121,9 +121,9 @@ class ClassificationSpec(PairedSpec):
     def inheritable(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """A GLUE task stands for the fields and the labels, so it never goes with them."""
         of_task = ("text_field", "pair_field", "label_field", "labels", "regression", "multi_label")
-        usual = ClassificationSpec()
-        has_own = any(getattr(self, name) != getattr(usual, name) for name in of_task)
-        is_glue = self.glue_task or (settings.get("glue_task") and not has_own)
+        defaults = ClassificationSpec()
+        sets_fields = any(getattr(self, name) != getattr(defaults, name) for name in of_task)
+        is_glue = self.glue_task or (settings.get("glue_task") and not sets_fields)
         return {name: value for name, value in settings.items() if name not in (of_task if is_glue else ["glue_task"])}
 
     def frame(self, vocabulary: Vocabulary) -> Frame:

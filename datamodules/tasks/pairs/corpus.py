@@ -139,19 +139,19 @@ class PairedCorpus(Corpus):
         first = self._fill(layout.first, fields)
         if not layout.label or (is_test and self._lacks(fields, field_template(layout.label))):
             return Texts(first, second)
-        given = self._value(fields, layout.label)
-        number = given[0] if isinstance(given, list) and given else given
+        raw_label = self._value(fields, layout.label)
+        number = raw_label[0] if isinstance(raw_label, list) and raw_label else raw_label
         names = number.names if isinstance(number, ClassNumber) and not layout.literal_labels else ()
         if layout.multi_label:
-            if not isinstance(given, list):
-                given = [given] if names else self._split(self._read(fields, layout.label))
-            return Texts(first, second, self._label_set(given, names), names)
-        if isinstance(given, list):
+            if not isinstance(raw_label, list):
+                raw_label = [raw_label] if names else self._split(self._read(fields, layout.label))
+            return Texts(first, second, self._label_set(raw_label, names), names)
+        if isinstance(raw_label, list):
             raise RecordError(
                 f"the field {layout.label!r} holds a list. For several labels, set data.multi_label=true."
             )
-        if isinstance(given, Float32) and layout.numeric and layout.literal_labels:
-            text = str(float(np.float32(given)))  # Such a run's digest of its labels has all the digits.
+        if isinstance(raw_label, Float32) and layout.numeric and layout.literal_labels:
+            text = str(float(np.float32(raw_label)))  # Such a run's digest of its labels has all the digits.
         else:
             text = label_text(self._read(fields, layout.label))
         return Texts(first, second, self._label(text, names), names)
@@ -172,16 +172,16 @@ class PairedCorpus(Corpus):
             raise RecordError(f"the labels {text!r:.60} can be separated in two ways. List the classes in data.labels.")
         return readings[0] if readings else [text]
 
-    def _label_set(self, given: list[Any], names: tuple[str, ...]) -> LabelSet:
+    def _label_set(self, raw_labels: list[Any], names: tuple[str, ...]) -> LabelSet:
         """An empty list is an example to which no class applies."""
-        if any(isinstance(label, list | dict) or label is None for label in given):
-            raise RecordError(f"the labels {given!r:.60} are not all names or numbers.")
-        texts = [label_text(as_text(int(each) if isinstance(each, bool) else each)) for each in given]
+        if any(isinstance(label, list | dict) or label is None for label in raw_labels):
+            raise RecordError(f"the labels {raw_labels!r:.60} are not all names or numbers.")
+        texts = [label_text(as_text(int(each) if isinstance(each, bool) else each)) for each in raw_labels]
         labels = [_class_name(text, names) if names else text for text in texts if text]
         if len(labels) > 1 and set(labels) <= {"0", "1"} and not names and not self.fields.literal_labels:
             return MaybeFlags(json.dumps(labels))
         if len(set(labels)) < len(labels):
-            raise RecordError(f"the labels {given!r:.60} repeat.")
+            raise RecordError(f"the labels {raw_labels!r:.60} repeat.")
         return LabelSet.of(labels)
 
     def _label(self, text: str, names: tuple[str, ...]) -> str | float | None:
@@ -253,19 +253,19 @@ class PairedCorpus(Corpus):
 class InheritedFieldsCorpus(PairedCorpus):
     """A record that lacks a field of the model's training data may have `text` or `label` in its place."""
 
-    usual_names: Mapping[str, str]
+    default_names: Mapping[str, str]
 
     @property
     def text_fields(self) -> list[str]:
-        return [*super().text_fields, *self.usual_names.values()]
+        return [*super().text_fields, *self.default_names.values()]
 
     def settings(self) -> list[Any]:
-        return [*super().settings(), self.usual_names]
+        return [*super().settings(), self.default_names]
 
     def texts(self, fields: Mapping[str, Any]) -> Texts:
         renamed = {
-            name: fields[usual]
-            for name, usual in self.usual_names.items()
-            if usual in fields and self._lacks(fields, field_template(name))
+            name: fields[default_name]
+            for name, default_name in self.default_names.items()
+            if default_name in fields and self._lacks(fields, field_template(name))
         }
         return super().texts({**fields, **renamed} if renamed else fields)

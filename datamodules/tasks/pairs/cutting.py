@@ -205,8 +205,8 @@ class FitPolicy:
         is_usable = ~is_empty & ~is_unlabelled
         is_long = is_usable & (rows["text_tokens"] < first + second)
         reported = {"long_examples": is_long, "empty_examples": is_empty, "unlabelled_examples": is_unlabelled}
-        for name, found in reported.items():
-            tally.report(name, block.text, block.in_text_store[found])
+        for name, affected in reported.items():
+            tally.report(name, block.text, block.in_text_store[affected])
         if self.long_examples == "skip":
             return rows[is_usable & ~is_long]
         return rows[is_usable]

@@ -31,11 +31,11 @@ class Classes(NamedTuple):
 def classes_in(shards: Sequence[PreparedShard], role: str | None, fields: Fields) -> Classes:
     """The classes that one role's data names or has."""
     manifests = [shard.text.manifest(PairManifest) for shard in shards]
-    found = {label for shard in shards for _, label in _labels(shard)}
-    if role == "train" and not found:
+    distinct = {label for shard in shards for _, label in _labels(shard)}
+    if role == "train" and not distinct:
         raise MetalmError("No example in data.train has a label. Check data.label_field.")
-    if role == "train" and len(found) < 2:
-        raise MetalmError(f"Every label in data.train is {min(found)!r}. Check data.label_field and max_documents.")
+    if role == "train" and len(distinct) < 2:
+        raise MetalmError(f"Every label in data.train is {min(distinct)!r}. Check data.label_field and max_documents.")
     named = [name for manifest in manifests for names in manifest.class_names for name in names]
     if named:
         return Classes(list(dict.fromkeys(named)), "data")
@@ -43,14 +43,14 @@ def classes_in(shards: Sequence[PreparedShard], role: str | None, fields: Fields
     if flags:
         return Classes([str(index) for index in range(flags)], "data")
     # Numbers go by their value, so that class 10 follows class 9.
-    are_numbers = all(name.removeprefix("-").isdecimal() for name in found)
-    names = sorted(found, key=int if are_numbers else None)
+    are_numbers = all(name.removeprefix("-").isdecimal() for name in distinct)
+    names = sorted(distinct, key=int if are_numbers else None)
     others = [name for name in names if name != UNLABELLED]
     # As one of two classes, or on a scale with other negative numbers, -1 is plainly a class.
     is_class = len(others) < 2 or (are_numbers and names[0] != UNLABELLED)
     if fields.multi_label and not fields.literal_labels:
-        _refuse_doubtful(found, role)
-    if UNLABELLED in found and not is_class and not fields.literal_labels:
+        _refuse_doubtful(distinct, role)
+    if UNLABELLED in distinct and not is_class and not fields.literal_labels:
         raise MetalmError(
             f"data.{role}: the label -1 may be a class, or may mean that an example has no label. If it means no "
             f"label, set data.labels=[{','.join(others):.200}], and those examples are left out. If it is a class, "
@@ -72,7 +72,7 @@ def _refuse_doubtful(labels: set[str], role: str | None) -> None:
 def class_indices(sources: Sequence[PreparedSource], classes: Classes, strict: bool) -> dict[str, int]:
     """Each label's index among the classes. If `strict`, one that is none of them is an error."""
     names = classes.names
-    own = {name: index for index, name in enumerate(names)}
+    index_of = {name: index for index, name in enumerate(names)}
     matched: dict[str, int] = {}
     for shard in all_shards(sources):
         manifest = shard.text.manifest(PairManifest)
@@ -84,7 +84,7 @@ def class_indices(sources: Sequence[PreparedSource], classes: Classes, strict: b
         for stored, label in _labels(shard):
             column = next((column for column in manifest.class_names if label in column), None)
             spelt = str(column.index(label)) if column and _goes_by_number(column, classes) else label
-            index = int(label) if manifest.flags and classes.order != "sorted" else own.get(spelt)
+            index = int(label) if manifest.flags and classes.order != "sorted" else index_of.get(spelt)
             if index is None and classes.order != "sorted":
                 index = match_label(spelt, names)
             if index is not None and matched.setdefault(label, index) == index:
@@ -97,7 +97,7 @@ def class_indices(sources: Sequence[PreparedSource], classes: Classes, strict: b
                     f"{first_place(shard, shard.text['label'] == stored)}: the label {label!r} is not one of "
                     f"{names[:20]}.{suggestion(label, names)}\n{remedy}"
                 )
-    return own | matched
+    return index_of | matched
 
 
 def _goes_by_number(column: Sequence[str], classes: Classes) -> bool:

@@ -62,7 +62,7 @@ class PairedSpec(DataSpec):
     def frame(self, vocabulary: Vocabulary) -> Frame:
         """The special tokens of an input row."""
 
-    def _usual_names(self) -> dict[str, str]:
+    def _default_names(self) -> dict[str, str]:
         """For the fields that are those of a model's training data, the names that other data may have instead."""
         fields = self.fields()
         names: dict[str, str] = {}
@@ -79,9 +79,9 @@ class PairedSpec(DataSpec):
         return None
 
     def corpus(self, source: Source, role: str) -> PairedCorpus:
-        usual_names = self._usual_names()
-        kind = functools.partial(InheritedFieldsCorpus, usual_names=usual_names) if usual_names else PairedCorpus
-        corpus = kind(source=source, role=role, options=self.read, fields=self.fields(), aligned=self.aligned(role))
+        default_names = self._default_names()
+        make = functools.partial(InheritedFieldsCorpus, default_names=default_names) if default_names else PairedCorpus
+        corpus = make(source=source, role=role, options=self.read, fields=self.fields(), aligned=self.aligned(role))
         return corpus.with_columns()
 
     def policy(self, vocabulary: Vocabulary, split: str) -> FitPolicy:
@@ -171,8 +171,8 @@ def second_texts(assembler: Assembler, examples: np.ndarray) -> Framed:
 def first_place(shard: PreparedShard, chosen: np.ndarray) -> str | None:
     """The place of the first example that the filter keeps and that `chosen`, a mask over the text store, picks."""
     kept = shard.metadata[0]["document"]
-    found = kept[chosen[kept]]
-    if not len(found):
+    matching = kept[chosen[kept]]
+    if not len(matching):
         return None
-    stored_place = stored_text(shard.text, "place", int(found[0]))
+    stored_place = stored_text(shard.text, "place", int(matching[0]))
     return shard.job.shard.locate(stored_place)

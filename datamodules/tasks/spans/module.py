@@ -180,7 +180,7 @@ class SpanCorruptionDataModule(MetadataDataModule):
         DataModule.__init__(self, locals())
 
 
-class _Sequence(NamedTuple):
+class _MarkedTokens(NamedTuple):
     """One chunk's input or target."""
 
     tokens: np.ndarray
@@ -233,25 +233,25 @@ class SpanObjective:
         references = ("",) * len(inputs)  # Nothing is generated, so no target is needed as text.
         return seq2seq_batch(rows, shape, step_targets, framed_inputs, framed_targets, references, self._pad_id)
 
-    def _with_sentinels(self, tokens: np.ndarray, kinds: np.ndarray, places: np.ndarray) -> _Sequence:
+    def _with_sentinels(self, tokens: np.ndarray, kinds: np.ndarray, places: np.ndarray) -> _MarkedTokens:
         sentinels = self._sentinels[: len(places)]
-        return _Sequence(np.insert(tokens, places, sentinels), np.insert(kinds, places, Kind.CONTEXT))
+        return _MarkedTokens(np.insert(tokens, places, sentinels), np.insert(kinds, places, Kind.CONTEXT))
 
     def _spans(self, examples: np.ndarray) -> list[np.ndarray]:
         """For each chunk, [spans, 2] among its text tokens, in order."""
         corruption = self._policy.corruption
-        found = []
+        by_example = []
         for chunk, (store, document) in zip(examples, self.assembler.table.documents(examples), strict=True):
             rng = generator(self._seed, Purpose.SPANS, int(chunk["epoch"]), int(chunk["number"]), int(chunk["start"]))
             length = int(chunk["text_tokens"])
             hidden = int(corruption.hidden(length))
             if corruption.keyed:
                 candidates = rng.permutation(self._policy.candidates(store, document, chunk))
-                found.append(_chosen_spans(candidates, hidden, len(self._sentinels), self._policy.target_budget))
+                by_example.append(_chosen_spans(candidates, hidden, len(self._sentinels), self._policy.target_budget))
             else:
                 count = int(corruption.spans(length, len(self._sentinels)))
-                found.append(_random_spans(length, hidden, count, rng))
-        return found
+                by_example.append(_random_spans(length, hidden, count, rng))
+        return by_example
 
 
 def _random_spans(length: int, hidden: int, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -282,7 +282,7 @@ def _chosen_spans(candidates: np.ndarray, hidden: int, most: int, target_budget:
     return np.array(sorted(chosen), np.int64)
 
 
-def _joined(examples: list[_Sequence]) -> Framed:
+def _joined(examples: list[_MarkedTokens]) -> Framed:
     tokens = np.concatenate([np.empty(0, np.int64), *(example.tokens for example in examples)])
     kinds = np.concatenate([np.empty(0, np.uint8), *(example.kinds for example in examples)])
     lengths = np.array([len(example.tokens) for example in examples], np.int64)
