@@ -77,7 +77,7 @@ def test_a_pages_python_runs(page, gpt2, tmp_path, monkeypatch):
     code = code.replace("seq_len=256", "seq_len=64").replace("max_steps=100", "max_steps=2")
     if "t5-small" in code:
         code = code.replace("google-t5/t5-small", tiny_tasks.save_model(tmp_path / "t5", "text_to_text"))
-    if page.stem in ("tpu", "devices"):
+    if page.stem in ("tpu", "mlu"):
         # These get as far as asking for their device.
         with pytest.raises(MetalmError, match=r"torch_xla|torch_mlu"):
             exec(code, {})
