@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from datamodules import lightning_internals as internals
 from datamodules.base import DataModule
 from datamodules.errors import MetalmError
-from datamodules.trainer_view import run_settings, token_budget
+from datamodules.trainer_view import device_count, run_settings, token_budget
 from lightning_modules.metrics import ends_run, ends_step, log_scalars, logs_now
 from lightning_modules.seq2seq_lm import Seq2SeqLM
 
@@ -19,6 +19,8 @@ _TRAINING_BATCH_COST = 3  # The backward pass costs twice the forward pass.
 _GENERATING_BATCH_COST = 10
 _VALIDATION_SHARE = 0.1
 _POINTS = 10
+# The loss of fewer rows can be far from that of the whole set, so that the curve would seem to jump at its end.
+_LEAST_SAMPLED_ROWS = 16
 
 
 class TokenBudget(L.Callback):
@@ -84,9 +86,18 @@ class ValidationPass(NamedTuple):
 
 
 def plan_curve(
-    steps: int, accumulation: int, batches: int, *, generates: bool, repeats_data: bool, may_sample: bool = True
+    steps: int,
+    accumulation: int,
+    batches: int,
+    *,
+    generates: bool,
+    repeats_data: bool,
+    may_sample: bool = True,
+    least_batches: int = 1,
 ) -> dict[int, ValidationPass]:
     """The passes before a run's last one, by step. `batches` is the length of a whole pass, which the last one is.
+
+    A sample has at least `least_batches`. A short run takes fewer points, so that they cost at most a fifth of it.
 
     >>> curve = plan_curve(1000, 1, 100, generates=False, repeats_data=False)
     >>> list(curve), curve[100].share
@@ -94,9 +105,11 @@ def plan_curve(
     """
     whole_cost = batches * (_GENERATING_BATCH_COST if generates else 1)
     budget = _VALIDATION_SHARE * _TRAINING_BATCH_COST * steps * accumulation
+    least_batches = min(least_batches, batches)
+    affordable = max(int(2 * budget // least_batches), 1)
     budget = max(budget - whole_cost, budget / 2)  # The curve keeps half, however long the last pass is.
     # A pass takes one batch at least, so a very short run has fewer of them.
-    count = min(_POINTS, steps, math.ceil(steps * accumulation / _TRAINING_BATCH_COST))
+    count = min(_POINTS, steps, affordable, math.ceil(steps * accumulation / _TRAINING_BATCH_COST))
     if not may_sample:
         count = min(count, int(budget // batches))
     points = [round(number * steps / count) for number in range(count)]
@@ -106,7 +119,7 @@ def plan_curve(
         return dict.fromkeys(points, ValidationPass(generates=False))
     # A run that repeats its data may overfit, so half of its budget goes to whole passes, which can choose best.ckpt.
     whole_count = int(budget / 2 // batches) if repeats_data else 0
-    sampled_batches = max((budget - whole_count * batches) // (count - whole_count), 1)
+    sampled_batches = max((budget - whole_count * batches) // (count - whole_count), least_batches)
     curve = dict.fromkeys(points, ValidationPass(sampled_batches / batches, generates=False))
     for number in range(1, whole_count + 1):
         curve[points[round(number * count / (whole_count + 1))]] = ValidationPass(generates=False)
@@ -130,6 +143,7 @@ class ValidationSchedule(L.Callback):
         steps = planned_steps(trainer) if self._is_left_to_us and _can_follow_curve(trainer) else None
         batches = internals.reload_validation(trainer) if steps else 0
         if steps and batches:
+            rows = trainer.datamodule.spec.batch_size * device_count(trainer)
             self._curve = plan_curve(
                 steps,
                 trainer.accumulate_grad_batches,
@@ -137,6 +151,7 @@ class ValidationSchedule(L.Callback):
                 generates=isinstance(pl_module, Seq2SeqLM) and pl_module.generates_to_evaluate,
                 repeats_data=steps * trainer.accumulate_grad_batches > trainer.num_training_batches,
                 may_sample=isinstance(trainer.limit_val_batches, float) and trainer.limit_val_batches == 1,
+                least_batches=math.ceil(_LEAST_SAMPLED_ROWS / rows),
             )
 
     def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:

@@ -17,8 +17,8 @@ from tests.batches import data_module
 from tests.training import trainer
 
 
-def documents(validation=40):
-    return data_module(tiny.records(40), validation=tiny.records(validation, seed=5), batch_size=2)
+def documents(validation=40, batch_size=2):
+    return data_module(tiny.records(40), validation=tiny.records(validation, seed=5), batch_size=batch_size)
 
 
 def watched(**options):
@@ -50,7 +50,7 @@ class StopAt(L.Callback):
 
 
 def test_the_curve_starts_before_training_and_ends_exactly_at_the_last_step(gpt2):
-    module, data = CausalLM(gpt2, learning_rate=1e-2), documents()
+    module, data = CausalLM(gpt2, learning_rate=1e-2), documents(160, batch_size=16)
     run = watched(max_steps=30)
     run.fit(module, data)
     curve = points(run)
@@ -61,6 +61,19 @@ def test_the_curve_starts_before_training_and_ends_exactly_at_the_last_step(gpt2
     assert sampled[0] < whole / 4
     run.validate(module, data, verbose=False)
     assert points(run)[-1] == curve[-1]
+
+
+def test_a_short_run_of_small_batches_has_fewer_points_of_sixteen_rows_each(gpt2):
+    data = data_module(tiny.records(40), validation=tiny.records(40, seed=5), batch_size=2, rows="max_length")
+    rows = {}
+
+    class CountRows(L.Callback):
+        def on_validation_batch_start(self, run, module, batch, *_, **__):
+            rows[run.global_step] = rows.get(run.global_step, 0) + len(batch.info.examples)
+
+    watched(max_steps=30, callbacks=CountRows()).fit(CausalLM(gpt2), data)
+    assert list(rows) == [0, 15, 30]
+    assert 16 <= rows[0] == rows[15] <= 17 < rows[30]
 
 
 @pytest.mark.parametrize("steps", [30, 100, 1234, 100_000])
@@ -81,7 +94,7 @@ def test_only_a_whole_pass_chooses_the_best_checkpoint_and_a_resumed_run_has_the
         L.seed_everything(0, verbose=False)
         saving = Checkpoints(every_n_steps=20)
         run = watched(max_steps=50, run_name=name, enable_checkpointing=True, callbacks=[saving, *callbacks])
-        data = data_module(tiny.records(4), validation=tiny.records(4, seed=5), batch_size=2)
+        data = data_module(tiny.records(4), validation=tiny.records(32, seed=5), batch_size=16)
         run.fit(CausalLM(gpt2, learning_rate=0.03, schedule="constant"), data)
         return run, data
 
@@ -100,7 +113,7 @@ def test_only_a_whole_pass_chooses_the_best_checkpoint_and_a_resumed_run_has_the
 
 
 def test_a_run_that_is_told_to_stop_at_a_point_of_the_curve_ends_with_a_whole_pass(gpt2):
-    module, data = CausalLM(gpt2), documents()
+    module, data = CausalLM(gpt2), documents(batch_size=16)
     run = watched(max_steps=30, callbacks=StopAt(3))
     run.fit(module, data)
     assert points(run)[-1] == (3, pytest.approx(whole_loss(module, data)))
@@ -129,7 +142,7 @@ def test_the_curve_and_the_samples_change_no_weight(tmp_path):
     for logger in (False, True):
         L.seed_everything(0, verbose=False)
         run = trainer(max_steps=24, logger=logger)
-        run.fit(module := CausalLM(folder), documents(4))
+        run.fit(module := CausalLM(folder), documents(4, batch_size=16))
         weights.append([module.state_dict(), torch.get_rng_state()])
     torch.testing.assert_close(*weights, atol=0, rtol=0)
     samples = texts(run, "sample")
