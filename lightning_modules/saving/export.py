@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import posixpath
+import shutil
 import tempfile
 import warnings
 from collections import defaultdict
@@ -151,6 +152,9 @@ def _write(trained: Trained, state: Mapping[str, Tensor], folder: Path, base: st
     description["card_sha256"] = hashlib.sha256(card).hexdigest()
     text = json.dumps({"format_version": EXPORT_VERSION, **description}, indent=2, ensure_ascii=False)
     (folder / DESCRIPTION_FILE).write_text(text + "\n", encoding="utf-8")
+    # safetensors writes a temporary file, which only its owner may read, whatever the umask.
+    for weights in folder.glob("*.safetensors"):
+        shutil.copymode(folder / DESCRIPTION_FILE, weights)
 
 
 def _host_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """An export's files name no folder of this machine, and have the names that transformers 4 reads."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -118,6 +119,18 @@ def test_the_tokenizer_has_a_class_and_settings_that_both_versions_read(kind):
     saved = transformers.AutoTokenizer.from_pretrained("export")
     assert saved("the ferry <extra_id_1>", "left Oban") == own("the ferry <extra_id_1>", "left Oban")
     assert set(saved.all_special_ids) == set(own.all_special_ids)
+
+
+@pytest.mark.parametrize("adapters", [False, True])
+def test_every_file_of_an_export_and_a_checkpoint_follow_the_umask(gpt2, adapters):
+    module = metalm.CausalLM(gpt2, lora={"rank": 2})
+    before = os.umask(0o027)
+    try:
+        export(module, tiny.tokenizer(), adapters=adapters)
+        module.trainer.save_checkpoint("last.ckpt")
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o777 for path in [*Path("export").iterdir(), Path("last.ckpt")]} == {0o640}
 
 
 @pytest.mark.parametrize("adapters", [False, True])
