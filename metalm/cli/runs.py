@@ -29,6 +29,13 @@ def fit(arguments: Sequence[str]) -> None:
     record = next(callback for callback in trainer.callbacks if isinstance(callback, RunRecord))
     record.config = config.dump()
     _run(config, trainer, "fit", config.build("data"))
+    scores = [
+        f"{name.removeprefix('val/')}={float(value):.4g}"
+        for name, value in trainer.callback_metrics.items()
+        if name.startswith("val/") and not name.endswith("/tokens")
+    ]
+    if scores and trainer.is_global_zero:
+        print(f"Last validation: {', '.join(scores)}")
 
 
 def validate(arguments: Sequence[str]) -> None:

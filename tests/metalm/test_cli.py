@@ -55,6 +55,8 @@ def test_fit_logs_checkpoints_and_exports_without_a_warning(options, tmp_path, c
     speed = {f"throughput/{n}" for n in ("useful_tokens_per_s", "padding_share", "data_wait_share", "peak_memory_gb")}
     assert train | speed | {"val/loss", "val/perplexity", "val/bits_per_byte", "val/tokens"} <= set(tags["scalars"])
     assert {"config/text_summary", "sample_batch/text_summary"} <= set(tags["tensors"])
+    last = EventAccumulator(str(run)).Reload().Scalars("val/bits_per_byte")[-1].value
+    assert f"bits_per_byte={last:.4g}" in capsys.readouterr().out.partition("Last validation: ")[2]
 
     checkpoint = str(max(run.glob("checkpoints/*.ckpt")))
     main(["export", checkpoint, "again"])
