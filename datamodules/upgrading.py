@@ -96,6 +96,17 @@ def _optimizer_identity(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
 
 
+def optimizer_lacks_subclass_weights(checkpoint: Mapping[str, Any], in_model: int, in_module: int) -> bool:
+    """Format 1 trained only the model's weights. The counts are of the tensors that train now.
+
+    >>> saved = {"optimizer_states": [{"param_groups": [{"params": [0, 1]}]}]}
+    >>> optimizer_lacks_subclass_weights(saved, 2, 3), optimizer_lacks_subclass_weights(saved, 1, 2)
+    (True, False)
+    """
+    groups = [group for state in checkpoint.get("optimizer_states", ()) for group in state["param_groups"]]
+    return sum(len(group["params"]) for group in groups) == in_model < in_module
+
+
 def upgraded_adapters(checkpoint: Mapping[str, Any], head: Iterable[str], embeddings: Iterable[str]) -> dict[str, Any]:
     """The fields of a LoRA checkpoint's `Adapters`. `head` and `embeddings` name those weights of its model.
 

@@ -203,7 +203,7 @@ def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in converted.items() if _is_plain(value)}
 
 
-def _is_plain(value: object) -> bool:
+def _is_plain(value: Any) -> bool:
     if type(value) is dict:
         return all(_is_plain(key) and _is_plain(item) for key, item in value.items())
     if type(value) in (list, tuple):

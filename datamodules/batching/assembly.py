@@ -323,7 +323,7 @@ class Assembler:
         return examples, donated
 
     def _entries(
-        self, example: np.void, counts: list[int], first: list[bool], donated: Mapping[int, np.ndarray]
+        self, example: _Example, counts: list[int], first: list[bool], donated: Mapping[int, np.ndarray]
     ) -> tuple[list[_Part], list[_Part]]:
         """The heads and values of the prefix, and those of the suffix."""
         prefix: list[_Part] = []
@@ -342,7 +342,7 @@ class Assembler:
             affix.extend([(head, code), (value[: count - len(head)], code)])
         return prefix, suffix
 
-    def _value(self, example: np.void, key: int, count: int) -> np.ndarray:
+    def _value(self, example: _Example, key: int, count: int) -> np.ndarray:
         control = self.controls[key]
         if control and count:
             occurrence = Occurrence(key, local=False, number=example.number, start=example.start, epoch=example.epoch)
@@ -350,7 +350,7 @@ class Assembler:
         start = example.value_at + sum(example.value_lengths[:key])
         return self.table.shards[example.shard].metadata["values"][start : start + count]
 
-    def _with_tags(self, text: np.ndarray, example: np.void, keep: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _with_tags(self, text: np.ndarray, example: _Example, keep: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A chunk's text tokens with the tags of the keys to `keep` among them, and each token's code."""
         store = self.table.shards[example.shard].metadata
         span = slice(example.tag_start, example.tag_stop)

@@ -234,10 +234,10 @@ def _by_names(name: str, lines: list[str], dialects: list[Dialect], expected: Se
     best = max(candidates, key=lambda candidate: (candidate.hits, -candidate.row), default=None)
     if best is None:
         dialect, row = _by_shape(lines, dialects)
-        cells = ", ".join(repr(cell[:40]) for cell in dialect.split(lines[row])[:20])
+        shown = ", ".join(repr(cell[:40]) for cell in dialect.split(lines[row])[:20])
         setting = "delimiter" if is_unicode("".join(lines)) else "encoding"
         raise NoHeader(
-            f"{name}: no column is named {expected[0]!r}; line {row + 1} has {cells}. Name one of those as the field, "
+            f"{name}: no column is named {expected[0]!r}; line {row + 1} has {shown}. Name one of those as the field, "
             f"or set data.read.columns if the table has no header, or data.read.{setting}."
         )
     return best.dialect, best.row

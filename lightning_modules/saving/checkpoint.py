@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from datamodules.description import DataDescription, DescribedData, ModelDefaults
 from datamodules.errors import MetalmError
 from datamodules.lightning_internals import attached_trainer
-from datamodules.upgrading import upgrade_checkpoint, upgraded_adapters
+from datamodules.upgrading import optimizer_lacks_subclass_weights, upgrade_checkpoint, upgraded_adapters
 from lightning_modules.models.lora import Adapters
 from lightning_modules.models.vocabulary import plain_name, tied_names
 from lightning_modules.saving.archive import INDEX, SHARDS_KEY, is_sharded, with_shards
@@ -180,12 +180,10 @@ def require_same_data(trainer: L.Trainer, checkpoint: Mapping[str, Any]) -> None
 
 
 def trains_own_weights(checkpoint: Mapping[str, Any], module: nn.Module, model: nn.Module) -> bool:
-    """Whether the saved optimizer has a subclass's own weights. That of format version 1 has only the model's."""
-    groups = [group for state in checkpoint.get("optimizer_states", ()) for group in state["param_groups"]]
-    in_optimizer = sum(len(group["params"]) for group in groups)
+    """Whether a resumed optimizer gets the weights that a subclass has outside `model`."""
     in_model = sum(weight.requires_grad for weight in model.parameters())
     in_module = sum(weight.requires_grad for weight in module.parameters())
-    if in_optimizer == in_model and in_model < in_module:
+    if optimizer_lacks_subclass_weights(checkpoint, in_model, in_module):
         rank_zero_warn("The saved run did not train this subclass's own weights, so it carries on without them.")
         return False
     return True
