@@ -18,6 +18,7 @@ class Family(NamedTuple):
     reasons: bool = False
     most_calls: int = 2  # In one turn.
     arguments_as_text: bool = False
+    writes_ends: bool = True  # Whether a conversation's last turn has its end.
 
 
 FAMILIES = {
@@ -97,6 +98,19 @@ FAMILIES = {
         reasons=True,
         most_calls=1,
     ),
+    # Nothing ends a turn but the role of the next, and reasoning is kept only since the last question.
+    "glm": Family(
+        "{% if tools %}<|im_start|>tools{{ tools | tojson }}{% endif %}{% for m in messages %}"
+        "{{ {'user': '<|user|>', 'tool': '<|observation|>'}.get(m.role, '<|im_start|>' + m.role) }}"
+        "{% if m.role == 'assistant' %}"
+        "{% set is_current = 'user' not in messages[loop.index :] | map(attribute='role') %}"
+        "<think>{{ m.reasoning_content if is_current }}</think>{% endif %}{{ m.content }}"
+        + _CALLS
+        + "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{% endif %}",
+        ends=("<|user|>", "<|observation|>"),
+        reasons=True,
+        writes_ends=False,
+    ),
 }
 TOOLS = [
     {"type": "function", "function": {"name": name, "description": "Looks it up.", "parameters": {"properties": {}}}}
@@ -108,7 +122,7 @@ TOOLS = [
 def tokenizer(family, kind="bytes"):
     # transformers drops the first line break after a block.
     made = tiny_chat.tokenizer.__wrapped__(FAMILIES[family].source.replace("%}\n", "%}\n\n"), kind)
-    made.add_tokens(["<|call|>", "<|channel|>"], special_tokens=True)
+    made.add_tokens(["<|call|>", "<|channel|>", "<|user|>", "<|observation|>"], special_tokens=True)
     made.add_tokens(["<call>", "</call>"])
     return made
 

@@ -74,11 +74,12 @@ def test_each_turn_is_trained_once_and_whole_after_its_generation_prompt(name, k
             assert whole.count("<think>") - whole.count("</think>") == 0
             if name != "deepseek":  # Its template cannot write the turn that follows its prompt.
                 finished = saved.decode(saved.apply_chat_template(messages[: index + 1], **options)["input_ids"])
-                assert finished.rstrip().endswith(text)
+                end = "" if family.writes_ends else family.ends["tool_calls" in message]
+                assert (finished.rstrip() + end).endswith(text)
     assert not after
 
 
-@pytest.mark.parametrize(("name", "count"), [("qwen 2.5", 1), ("llama 3", 1), ("gemma", 1), ("qwen 3", 3)])
+@pytest.mark.parametrize(("name", "count"), [("qwen 2.5", 1), ("llama 3", 1), ("gemma", 1), ("glm", 1), ("qwen 3", 3)])
 def test_turns_share_an_example_where_they_can(name, count):
     assert len(texts([{"messages": [USER, ANSWER] * 3}], chat_templates.tokenizer(name))) == count
 
@@ -128,6 +129,38 @@ def test_a_template_without_a_generation_prompt_is_exported_with_one():
     prompt = data.describe().load_tokenizer().apply_chat_template([USER], add_generation_prompt=True)["input_ids"]
     assert turns_of(data) == [(prompt, " left Oban<|endoftext|>")]
     assert QWEN.decode(prompt).endswith("assistant says")
+
+
+def test_where_the_next_role_ends_a_turn_it_is_a_target_and_a_stop_token():
+    glm = chat_templates.tokenizer("glm")
+    data = chat([{"messages": [USER, CALL, RESULT, ANSWER]}], glm)
+    assert [text for _, text in turns_of(data)] == [
+        '<think></think><call>tide {"port": "Oban"}</call><|observation|>',
+        "<think></think>left Oban<|user|>",
+    ]
+    described = data.describe()
+    assert glm.decode([described.end_of_turn_id, described.end_of_call_id]) == "<|user|><|observation|>"
+
+
+@pytest.mark.parametrize("name_in_template", ["reasoning_content", "thinking"])
+def test_reasoning_is_trained_on_whatever_the_record_and_the_template_call_it(name_in_template):
+    source = chat_templates.tokenizer("gpt-oss").chat_template.replace("reasoning_content", name_in_template)
+    parts = [{"type": "thinking", "thinking": "dawn"}, {"type": "text", "text": "left Oban"}]
+    turns = [{"reasoning_content": "dawn"}, {"reasoning": "dawn"}, {"thinking": "dawn"}, {"content": parts}]
+    records = [{"messages": [USER, ANSWER | turn]} for turn in turns]
+    expected = "<|channel|>analysis dawn<|im_end|><|im_start|>assistant<|channel|>final left Oban<|endoftext|>"
+    assert [text for _, text in turns_of(chat(records, chat_template=source))] == [expected] * 4
+
+
+def test_a_prefix_keeps_the_first_token_of_a_template_for_tools_that_has_no_bos():
+    named = chat_templates.tokenizer.__wrapped__("qwen 2.5")
+    named.chat_template = {"default": "{{ bos_token }}" + QWEN.chat_template, "tool_use": QWEN.chat_template}
+    records = [{"messages": [USER, ANSWER], "tools": tools, "source": "log"} for tools in (None, TOOLS)]
+    data = chat(records, named, metadata={"keys": ["source"]})
+    saved = data.describe().load_tokenizer()
+    for record, (ids, _) in zip(records, examples_of(data.train_dataloader()), strict=True):
+        expected = saved.apply_chat_template(record["messages"], tools=record["tools"], metadata={"source": "log"})
+        assert ids == expected["input_ids"]
 
 
 def test_variables_and_documents_reach_the_template():

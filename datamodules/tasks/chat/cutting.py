@@ -3,9 +3,7 @@
 A conversation is one document, so its examples are held out together. Its tokens are those of its examples, end to end.
 Arrays, for D conversations:
 
-    examples (D items)     as rows of `EXAMPLE`
-    turns (D items)        the assistant's turns, as rows of `TURN`
-    first_words (D items)  each example's `first_word`, as a JSON list
+    examples (D items)     in JSON, each `Example` with its length in place of its ids
     lacks_words            [D]: whether the template left out a part of an assistant's turn
     is_whole               [D]: whether the rendering of the whole conversation has every turn after its prompt
     place (D items)        where the record is, in UTF-8, for messages
@@ -22,11 +20,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import orjson
 from tokenizers import Encoding
 
 from datamodules.errors import RecordError
 from datamodules.read.shards import digest_of
-from datamodules.store.arrays import Store, stored_text, utf8
+from datamodules.store.arrays import Store, utf8
 from datamodules.store.cutting import DocumentBlock, LongExamples, Tally
 from datamodules.store.text import Corpus, Document, Texts, TextWriter
 from datamodules.store.tokenising import WINDOW_CHARACTERS, Encoder, Tokens
@@ -37,26 +36,35 @@ from datamodules.tasks.chat.template import ChatTemplate, ControlTokens, Rendere
 # can be this much longer.
 PREFIX_SLACK = 2
 
-TURN = np.dtype(
-    [
-        ("start", "i4"),  # Its targets, counted from the start of its example.
-        ("stop", "i4"),
-        ("cut", "i4"),  # Where an example ends that is cut after this turn.
-        ("bytes", "i4"),  # Without the token that ends it.
-    ]
-)
-# Its tokens and its turns, among those of its conversation.
-EXAMPLE = np.dtype([(name, "i4") for name in ("start", "stop", "first_turn", "stop_turn", "lead_tokens")])
-
 _FIRST_WORD = re.compile(r"\s*\S*")
+
+
+class Span(NamedTuple):
+    """An assistant's turn. Its tokens are counted from the start of its example."""
+
+    start: int
+    stop: int
+    cut: int  # Where an example ends that is cut after this turn.
+    bytes: int  # Without the token that ends it.
 
 
 class Example(NamedTuple):
     ids: np.ndarray
-    turns: np.ndarray  # Of `TURN`.
+    turns: list[Span]
     # A prefix can change the tokens of the word that follows it, so these are tokenised again with it.
     lead_tokens: int  # BOS, if it opens the conversation, and the first word or control token.
     first_word: str  # Empty if a control token comes first.
+
+    @property
+    def target_count(self) -> int:
+        return sum(turn.stop - turn.start for turn in self.turns)
+
+    def within(self, length: int) -> "Example":
+        """Cut after the last turn that fits. If none does, nothing is left."""
+        if len(self.ids) <= length:
+            return self
+        turns = [turn for turn in self.turns if turn.cut <= length]
+        return self._replace(ids=self.ids[: turns[-1].cut if turns else 0], turns=turns)
 
 
 class _Shared(NamedTuple):
@@ -80,7 +88,7 @@ def encode(template: ChatTemplate, conversations: Sequence[Rendered]) -> list[li
 def encode_prompt(template: ChatTemplate, prompt: str) -> Example:
     text = template.controls.swapped(prompt)
     ((ids, encoding),) = template.controls.encode([text])
-    return Example(ids, np.empty(0, TURN), *_lead(template, text, ids, encoding, len(ids)))
+    return Example(ids, [], *_lead(template, text, ids, encoding, len(ids)))
 
 
 def _shared_texts(rendered: Rendered) -> list[_Shared]:
@@ -114,7 +122,7 @@ def _examples(
     text = "".join(pieces)
     edges = list(itertools.accumulate(map(len, pieces)))
     after_end = _ids(controls, controls.swapped(template.end + template.after_end))[1:]
-    rows = []
+    spans = []
     for turn, prompt_end, turn_end in zip(turns, edges[::2], edges[1::2], strict=False):
         start = bisect.bisect_right(range(len(ids)), prompt_end, key=lambda place: range_of(place)[1])
         stop = bisect.bisect_left(range(len(ids)), turn_end, key=lambda place: range_of(place)[0])
@@ -122,14 +130,13 @@ def _examples(
         prompt_tail = _ids(controls, text[max(text.rfind(controls.secret, 0, prompt_end), 0) : prompt_end])
         if ids[start - len(prompt_tail) : start].tolist() == prompt_tail:
             cut = stop + len(shared_start(ids[stop : stop + len(after_end)].tolist(), after_end))
-            rows.append((max(start, 1), stop, cut, template.size(turn)))  # Nothing predicts the first token.
+            spans.append(Span(max(start, 1), stop, cut, template.size(turn)))  # Nothing predicts the first token.
             continue
         prompt = encode_prompt(template, turn.prompt)
         apart = np.concatenate([prompt.ids, controls.continuation(text[prompt_end:turn_end])])
-        row = (len(prompt.ids), len(apart), len(apart), template.size(turn))
-        yield prompt._replace(ids=apart, turns=np.array([row], TURN))
-    if rows:
-        yield Example(ids, np.array(rows, TURN), *_lead(template, text, ids, encoding, limit=rows[0][0]))
+        yield prompt._replace(ids=apart, turns=[Span(len(prompt.ids), len(apart), len(apart), template.size(turn))])
+    if spans:
+        yield Example(ids, spans, *_lead(template, text, ids, encoding, limit=spans[0].start))
 
 
 @functools.lru_cache(maxsize=16)
@@ -142,7 +149,8 @@ def _ids(controls: ControlTokens, swapped: str) -> list[int]:
 def _lead(template: ChatTemplate, text: str, ids: np.ndarray, encoding: Encoding, limit: int) -> tuple[int, str]:
     """An example's `lead_tokens`, of which there are at most `limit`, and its `first_word`."""
     stand_ins = template.controls.stand_ins
-    first = int(bool(template.bos))
+    # A tokenizer's template for tools may lack the BOS that its default one has.
+    first = int(bool(template.bos) and text.startswith(template.controls.swapped(template.bos)))
     if first >= limit:
         return first, ""
     if ids[first] in stand_ins:
@@ -172,7 +180,7 @@ class ChatCorpus(Corpus):
         return [*([self.messages_field] if self.messages_field else TURN_FIELDS), *CONTEXT_FIELDS]
 
     def settings(self) -> list[Any]:
-        return [dataclasses.astuple(self.options), "turns", self.messages_field, self._format_digests]
+        return [dataclasses.astuple(self.options), "examples", self.messages_field, self._format_digests]
 
     def texts(self, fields: Mapping[str, Any]) -> Texts:
         conversation = read_conversation(fields, self.messages_field)
@@ -219,13 +227,10 @@ class _ConversationWriter(TextWriter):
                 continue
             documents.append(document)
         encoded = encode(template, rendered)
-        turns = [np.concatenate([example.turns.view(np.int32) for example in examples]) for examples in encoded]
-        first_words = [json.dumps([example.first_word for example in examples]) for examples in encoded]
+        stored = [json.dumps([(len(ids), *rest) for ids, *rest in examples]) for examples in encoded]
         is_whole = [all(each.whole.startswith("".join(turn)) for turn in each.turns) for each in rendered]
         store = self.store
-        store.append_items("examples", [_example_rows(examples).view(np.int32) for examples in encoded], np.int32)
-        store.append_items("turns", turns, np.int32)
-        store.append_items("first_words", list(map(utf8, first_words)), np.uint8)
+        store.append_items("examples", list(map(utf8, stored)), np.uint8)
         store.append("lacks_words", [each.lacks_words for each in rendered], np.uint8)
         store.append("is_whole", is_whole, np.uint8)
         store.append_items("place", [utf8(self.shard.stored_place(each.record.place)) for each in documents], np.uint8)
@@ -233,23 +238,15 @@ class _ConversationWriter(TextWriter):
         return list(zip(documents, tokens, strict=True))
 
 
-def _example_rows(examples: list[Example]) -> np.ndarray:
-    rows = []
-    start = first_turn = 0
-    for example in examples:
-        stop, stop_turn = start + len(example.ids), first_turn + len(example.turns)
-        rows.append((start, stop, first_turn, stop_turn, example.lead_tokens))
-        start, first_turn = stop, stop_turn
-    return np.array(rows, EXAMPLE)
-
-
-def stored_example(store: Store, document: int, start: int, ids: np.ndarray) -> Example:
-    """The example that begins at a conversation's token `start`. `ids` are those of its tokens that a row keeps."""
-    examples = store.item("examples", document).view(EXAMPLE)
-    index = examples["start"].searchsorted(start)
-    _, _, first_turn, stop_turn, lead_tokens = examples[index].item()
-    turns = store.item("turns", document).view(TURN)[first_turn:stop_turn]
-    return Example(ids, turns, lead_tokens, json.loads(stored_text(store, "first_words", document))[index])
+def stored_examples(store: Store, document: int) -> dict[int, Example]:
+    """A conversation's examples, by the token of the conversation at which each starts."""
+    ids = store.item("text", document)
+    examples = {}
+    start = 0
+    for length, turns, lead_tokens, first_word in orjson.loads(store.item("examples", document).data):
+        examples[start] = Example(ids[start : start + length], list(map(Span._make, turns)), lead_tokens, first_word)
+        start += length
+    return examples
 
 
 @dataclass(frozen=True)
@@ -278,30 +275,23 @@ class TurnPolicy:
 
     def _kept(self, text: Store, document: int, budget: int, tally: Tally) -> list[tuple[int, int, int, int]]:
         """The start, the length, the targets and the bytes of each of a conversation's examples that is kept."""
-        examples = text.item("examples", document).view(EXAMPLE)
-        all_turns = text.item("turns", document).view(TURN)
-        is_long = bool((examples["stop"] - examples["start"] > budget).any())
+        examples = stored_examples(text, document)
+        is_long = any(len(example.ids) > budget for example in examples.values())
+        kept = {start: cut for start, example in examples.items() if (cut := example.within(budget)).turns}
         if is_long and self.long_examples == "skip":
-            examples = examples[:0]
-        kept = []
-        for start, stop, first_turn, stop_turn, _ in examples.tolist():
-            turns = all_turns[first_turn:stop_turn]
-            turns = turns[turns["cut"] <= budget]
-            if len(turns):
-                length = stop - start if stop - start <= budget else int(turns["cut"][-1])
-                kept.append((start, length, _target_count(turns), int(turns["bytes"].sum())))
+            kept = {}
         if is_long:
-            tally.counts["dropped_tokens"] += _target_count(all_turns) - sum(targets for _, _, targets, _ in kept)
+            tally.counts["dropped_tokens"] += sum(example.target_count for example in examples.values())
+            tally.counts["dropped_tokens"] -= sum(example.target_count for example in kept.values())
             tally.report("cut_examples" if kept else "long_examples", text, [document])
         if text["lacks_words"][document]:
             tally.report("shortened_by_template", text, [document])
         tally.counts["rebuilt"] += not text["is_whole"][document]
-        return kept
+        return [
+            (start, len(example.ids), example.target_count, sum(turn.bytes for turn in example.turns))
+            for start, example in kept.items()
+        ]
 
 
 def with_slack(budgets: np.ndarray) -> np.ndarray:
     return budgets + PREFIX_SLACK * (budgets > 0)
-
-
-def _target_count(turns: np.ndarray) -> int:
-    return int((turns["stop"] - turns["start"]).sum())

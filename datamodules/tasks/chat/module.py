@@ -30,9 +30,8 @@ from datamodules.store.text import Corpus, TextUse
 from datamodules.store.vocabulary import Vocabulary
 from datamodules.tasks.card import opening_code, usage_of, writing_code
 from datamodules.tasks.causal import CausalObjective, MetadataDataModule
-from datamodules.tasks.chat.cutting import ChatCorpus, Example, TurnPolicy, stored_example, with_slack
+from datamodules.tasks.chat.cutting import ChatCorpus, Example, TurnPolicy, stored_examples, with_slack
 from datamodules.tasks.chat.prefix import (
-    Opening,
     chat_template,
     chat_tokens,
     opening,
@@ -245,15 +244,15 @@ class ChatDataModule(MetadataDataModule):
         DataModule.__init__(self, locals())
 
 
-class _Sequence(NamedTuple):
-    """A conversation, or its opening. Each array has an entry for each token."""
+class _Part(NamedTuple):
+    """A stretch of an example. Each array has an entry for each token."""
 
     tokens: np.ndarray
     kinds: np.ndarray
     is_target: np.ndarray
 
 
-_EMPTY = _Sequence(np.empty(0, np.int64), np.empty(0, np.uint8), np.empty(0, bool))
+_EMPTY = _Part(np.empty(0, np.int64), np.empty(0, np.uint8), np.empty(0, bool))
 
 
 class ChatAssembler(Assembler):
@@ -284,60 +283,47 @@ class ChatAssembler(Assembler):
         shown = self.shown(examples)
         budgets = with_slack(self.affixes.budget(examples, shown)).tolist()
         written = np.asarray(shown.keys) & (examples["presence"] == GLOBAL)
-        conversations = []
-        stored = zip(examples, self.table.text(examples), self.table.documents(examples), strict=True)
-        for index, (row, tokens, (store, document)) in enumerate(stored):
-            example = stored_example(store, document, row["start"], tokens)
-            conversation = self._without_prefix(example)
-            if budgets[index]:
-                uncapped = opening(self._template, self.affixes.prefix, self._texts(row, written[index]), example)
-                start = self._opening_part(uncapped.within(example.lead_tokens + budgets[index]), row)
-                conversation = _with_opening(conversation, start, replaced=example.lead_tokens)
-            conversations.append(conversation)
-        tokens, kinds, is_target = map(np.concatenate, zip(_EMPTY, *conversations, strict=True))
-        lengths = np.array([len(conversation.tokens) for conversation in conversations], np.int64)
+        parts = [_EMPTY]
+        lengths = np.zeros(len(examples), np.int64)
+        for index, (row, (store, document)) in enumerate(zip(examples, self.table.documents(examples), strict=True)):
+            example = stored_examples(store, document)[int(row["start"])].within(int(row["bare_length"]))
+            budget = budgets[index]
+            first = self._opening(example, row, written[index], budget) if budget else _EMPTY
+            rest = _turns(example, after=example.lead_tokens if budget else 0)
+            parts += [first, rest]
+            lengths[index] = len(first.tokens) + len(rest.tokens)
+        tokens, kinds, is_target = map(np.concatenate, zip(*parts, strict=True))
+        starts = lengths.cumsum() - lengths
+        is_target[starts] = False  # Nothing predicts an example's first token.
+        if self._template.bos:
+            kinds[starts] = Kind.BOS
         return Assembled(tokens, kinds, is_target, lengths)
 
-    def _without_prefix(self, example: Example) -> _Sequence:
-        tokens = example.ids
-        kinds = np.full(len(tokens), Kind.CONTEXT, np.uint8)
-        if self._template.bos:
-            kinds[:1] = Kind.BOS
-        for start, stop, cut, _ in example.turns.tolist():
-            if cut <= len(tokens):
-                kinds[start:stop] = Kind.TEXT
-        return _Sequence(tokens, kinds, is_target=kinds == Kind.TEXT.value)
-
-    def _texts(self, example: np.void, written: np.ndarray) -> dict[str, str]:
-        store = self.table.shards[example["shard"]].metadata
-        first = int(example["document"]) * len(written)
+    def _texts(self, row: np.void, written: np.ndarray) -> dict[str, str]:
+        store = self.table.shards[row["shard"]].metadata
+        first = int(row["document"]) * len(written)
         longest = self.affixes.cap * _MOST_CHARACTERS_PER_TOKEN
         indices = np.flatnonzero(written).tolist()
         return {
             self.config.keys[index]: stored_text(store, "value_texts", first + index)[:longest] for index in indices
         }
 
-    def _opening_part(self, first: Opening, example: np.void) -> _Sequence:
-        tokens = first.ids
+    def _opening(self, example: Example, row: np.void, written: np.ndarray, budget: int) -> _Part:
+        """The example's lead, with the prefix of the keys that are `written`."""
+        uncapped = opening(self._template, self.affixes.prefix, self._texts(row, written), example)
+        tokens, in_prefix, keys, in_value = uncapped.within(example.lead_tokens + budget)
+        number, start, epoch = (int(row[name]) for name in ("number", "start", "epoch"))
         for key, control in enumerate(self.controls):
-            replaced = first.in_value & (first.keys == key)
-            if control and replaced.any():
-                occurrence = Occurrence(
-                    key,
-                    local=False,
-                    number=int(example["number"]),
-                    start=int(example["start"]),
-                    epoch=int(example["epoch"]),
-                )
+            if control and (replaced := in_value & (keys == key)).any():
+                occurrence = Occurrence(key, local=False, number=number, start=start, epoch=epoch)
                 tokens[replaced] = control.tokens(int(replaced.sum()), occurrence)
-        kinds = np.where(first.in_prefix, Kind.PREFIX, Kind.CONTEXT).astype(np.uint8)
-        if self._template.bos:
-            kinds[:1] = Kind.BOS
-        is_target = np.isin(first.keys, np.flatnonzero(self.trained))
-        is_target[0] = False  # Without a BOS, nothing predicts it.
-        return _Sequence(tokens, kinds, is_target)
+        kinds = np.where(in_prefix, Kind.PREFIX.value, Kind.CONTEXT.value).astype(np.uint8)
+        return _Part(tokens, kinds, is_target=np.isin(keys, np.flatnonzero(self.trained)))
 
 
-def _with_opening(conversation: _Sequence, start: _Sequence, replaced: int) -> _Sequence:
-    """The conversation with `start` in place of its first `replaced` tokens."""
-    return _Sequence(*(np.concatenate([new, old[replaced:]]) for new, old in zip(start, conversation, strict=True)))
+def _turns(example: Example, after: int) -> _Part:
+    """The example without its first `after` tokens."""
+    kinds = np.full(len(example.ids), Kind.CONTEXT.value, np.uint8)
+    for turn in example.turns:
+        kinds[turn.start : turn.stop] = Kind.TEXT.value
+    return _Part(example.ids[after:], kinds[after:], is_target=kinds[after:] == Kind.TEXT.value)

@@ -213,8 +213,10 @@ class Opening(NamedTuple):
 
     def within(self, length: int) -> "Opening":
         """Cut to `length` by dropping the entries' last tokens. The tokens that close the prefix are kept."""
+        if len(self.ids) <= length:
+            return self
         order = np.lexsort((-np.arange(len(self.ids)), ~self.in_prefix, self.keys == NO_KEY))
-        dropped = order[: max(len(self.ids) - length, 0)]
+        dropped = order[: len(self.ids) - length]
         return Opening(*(np.delete(column, dropped) for column in self))
 
 
@@ -224,17 +226,16 @@ def opening(template: ChatTemplate, prefix: Prefix, texts: Mapping[str, str], ex
     text = swapped(template.bos + prefix.constant)
     entries = []
     for index, head, value in prefix.written(texts):
-        if (
-            prefix.entries[index].key == "timestamp"
-        ):  # Its month and day follow separators, which may be control tokens.
+        # A date's month and day follow separators, which may be control tokens.
+        if prefix.entries[index].key == "timestamp":
             value = value.replace(prefix.separator, swapped(prefix.separator))
         entry_start = len(text)
         text += swapped(head) + value
         entries.append((index, entry_start, len(text) - len(value), len(text)))
     text += swapped(prefix.end)
     stop = len(text)
-    lead = example.ids[bool(template.bos) : example.lead_tokens].tolist()
-    text += example.first_word or "".join(template.controls.stand_ins[token] for token in lead)
+    lead = (template.controls.stand_ins[token] for token in example.ids[: example.lead_tokens].tolist())
+    text += example.first_word or "".join(lead).removeprefix(swapped(template.bos))
 
     ((ids, encoding),) = template.controls.encode([text])
     token_starts, token_stops = np.array(encoding.offsets).T

@@ -30,6 +30,7 @@ _ANSWER = {"role": "assistant", "content": "North."}
 _LAST_ANSWER = {"role": "assistant", "content": "Two miles."}
 _TRIAL = Conversation([_QUESTION, _ANSWER, {"role": "user", "content": "How far?"}, _LAST_ANSWER])
 _OBJECT = {"port": "Oban"}
+_RESULT = {"role": "tool", "content": ""}
 _PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "A port."}}}
 _TOOL = {"name": "tide", "description": "The next tide.", "parameters": _PARAMETERS}
 
@@ -157,14 +158,19 @@ class ChatTemplate:
         except RecordError as error:
             raise MetalmError(f"On a trial conversation, {error}\nGive another in data.chat_template.") from error
         self.end, self.after_end = self._ending(whole)
+        # GLM's template ends a turn with nothing, and the model stops by writing the role that comes next.
+        followed = Conversation([_QUESTION, _ANSWER, _QUESTION])
+        self._role_after_answer = "" if self.end else self._next_role(followed, _ANSWER["content"])
+        if self._role_after_answer:
+            self.end, self.after_end = self._role_after_answer.lstrip(), ""
         self._ids = {text: index for index, text in self.controls.texts.items()}
         self.end_of_turn_id = self._ids.get(self.end)
 
     @functools.cached_property
     def end_of_call_id(self) -> int | None:
         """Some templates end a tool call with another token than an answer."""
-        rendered = self._attempt(self._fitted(_trial_call(_OBJECT)))
-        return self._ids.get(self._end_token(rendered.removesuffix(self.after_end).rstrip()))
+        trial = self._fitted(_trial_call(_OBJECT))
+        return self._ids.get(self._end_token(self._ended(self._attempt(trial), trial.messages[-1]).rstrip()))
 
     def prompt(self, conversation: Conversation) -> str:
         """Up to where the assistant's next turn starts."""
@@ -203,7 +209,7 @@ class ChatTemplate:
         """The conversation's last turn, as the model must write it after `prompt`."""
         place = f"turn {len(conversation.messages)}"
         written = rendered[len(prompt) :] if rendered.startswith(prompt) else self._written_alone(conversation, prompt)
-        written = written.removesuffix(self.after_end)
+        written = self._ended(written, conversation.messages[-1])
         names = Counter(_function(call)["name"] for call in conversation.messages[-1].get("tool_calls", ()))
         if any(written.count(name) < count for name, count in names.items()):
             raise _dropped(f"the tool calls of {place}")
@@ -233,6 +239,24 @@ class ChatTemplate:
         tag = _OPEN_TAG.search(short_prompt, len(header))
         written = rendered[len(header) :]
         return _closing(tag[1], tag[2], turn, written) if tag and prompt.endswith(tag[0]) else written
+
+    def _ended(self, rendered: str, turn: Message) -> str:
+        """A text whose last turn is `turn`, up to where the model stops."""
+        role = self._role_after_answer
+        if role and "tool_calls" in turn:
+            role = self._role_after_call or role
+        return rendered.removesuffix(self.after_end) + role
+
+    @functools.cached_property
+    def _role_after_call(self) -> str:
+        return self._next_role(self._fitted(_trial_call(_OBJECT, _RESULT)), _OBJECT["port"])
+
+    def _next_role(self, trial: Conversation, last_word: str) -> str:
+        """The control token that opens a trial's last message, with any space. `last_word` is in the turn before."""
+        before = self._attempt(trial._replace(messages=trial.messages[:-1])).rpartition(last_word)[2]
+        message = self._attempt(trial).rpartition(last_word)[2].removeprefix(before)
+        role = re.match(rf"\s*(?:{self.controls.pattern.pattern})", message)
+        return role[0] if role else ""
 
     def _end_token(self, written: str) -> str:
         return next((text for text in (self.end, *self._ids) if written.endswith(text)), "")
@@ -272,11 +296,13 @@ class ChatTemplate:
                 raise _dropped(f"`{name}`, since it has no such variable")
 
     def _fitted(self, conversation: Conversation) -> Conversation:
-        """Escaped, and with calls and results in the form that this template takes."""
+        """Escaped, and with reasoning, calls and results in the form that this template takes."""
         escaped = self.controls.escaped
         # An assistant writes the added tokens that are not special, such as <think> and <tool_call>.
         messages = [escaped(message, only_special=message["role"] == "assistant") for message in conversation.messages]
         for message in messages:
+            if reasoning := next(filter(None, map(message.get, REASONING_FIELDS)), None):
+                message |= dict.fromkeys(REASONING_FIELDS, reasoning)  # Each template reads one of these names.
             if not (calls := message.get("tool_calls")):
                 message.pop("tool_calls", None)  # Some templates take an empty list for a call.
             elif self._wants_arguments_as_text:
@@ -318,8 +344,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _encodes_results(self) -> bool:
-        messages, tools, _ = _trial_call({})
-        answered = self._fitted(Conversation([*messages, {"role": "tool", "content": ""}], tools))
+        answered = self._fitted(_trial_call({}, _RESULT))
         answered.messages[-1]["content"] = _OBJECT
         return _shows_object(self._attempt(answered))
 
@@ -387,14 +412,14 @@ def _dropped(part: str) -> RecordError:
 def _closing(tag: str, space: str, turn: Message, written: str) -> str:
     r"""What follows a prompt that opens `<tag>`: the turn's reasoning, the closing tag, and the rest of `written`.
 
-    >>> _closing("think", "\n", {"content": "North.", "thinking": "Sun up."}, "North.</s>")
+    >>> _closing("think", "\n", {"content": "North.", "reasoning": "Sun up."}, "North.</s>")
     'Sun up.\n</think>North.</s>'
     """
     opening, closing = f"<{tag}>", f"</{tag}>"
     if closing not in written:
         inline, is_inline, _ = turn["content"].partition(closing)
-        reasoning = inline if is_inline else next((turn[name] + space for name in REASONING_FIELDS if name in turn), "")
-        written = reasoning + closing + written
+        reasoning = f"{turn['reasoning']}{space}" if turn.get("reasoning") else ""
+        written = (inline if is_inline else reasoning) + closing + written
     return written.lstrip().removeprefix(opening).lstrip()
 
 
@@ -403,14 +428,14 @@ def _lacks_words(written: str, message: Message) -> bool:
     >>> _lacks_words("North.", {"content": "<think>The sun is behind us.</think>North."})
     True
     """
-    texts = [str(message.get(field, "")) for field in ("content", *REASONING_FIELDS)]
+    texts = [str(message.get(field, "")) for field in ("content", "reasoning")]
     rewritten = " ".join(text for text in texts if text.strip() not in written)
     return any(word not in written for word in _WORD.findall(_TAG.sub(" ", rewritten)))
 
 
-def _trial_call(arguments: Any) -> Conversation:
+def _trial_call(arguments: Any, *results: Message) -> Conversation:
     call = {"role": "assistant", "content": "", "tool_calls": [{"name": _TOOL["name"], "arguments": arguments}]}
-    return Conversation([_QUESTION, call], [_TOOL])
+    return Conversation([_QUESTION, call, *results], [_TOOL])
 
 
 def _shows_object(rendered: str) -> bool:
