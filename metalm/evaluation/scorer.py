@@ -165,20 +165,22 @@ class Scorer:
         distinct = list(dict.fromkeys(contexts))
         encoded = self.encode([*texts, *distinct])
         wholes = encoded[: len(texts)]
+        if len(distinct) == 1:
+            (context,), before = distinct, encoded[-1]
+            start = min(common_length(before, whole) for whole in wholes)
+            repeated = self.vocabulary.decode(before[start:].tolist()) if start < len(before) else ""
+            return [
+                EncodedChoice(whole, len(whole) - start, len((repeated + text.removeprefix(context)).encode()))
+                for text, whole in zip(texts, wholes, strict=True)
+            ]
         context_tokens = dict(zip(distinct, encoded[len(texts) :], strict=True))
         encoded_choices = []
         for text, context, whole in zip(texts, contexts, wholes, strict=True):
             before = context_tokens[context]
             rest = text.removeprefix(context)
-            if len(distinct) == 1:
-                start = min(common_length(before, rival) for rival in wholes)
-                if start < len(before):
-                    rest = self.vocabulary.decode(before[start:].tolist()) + rest
-            else:
-                start = len(before)
-                if common_length(before, whole) < start:
-                    whole = np.concatenate([before, *self.encode([rest])])
-            encoded_choices.append(EncodedChoice(whole, len(whole) - start, len(rest.encode())))
+            if common_length(before, whole) < len(before):
+                whole = np.concatenate([before, *self.encode([rest])])
+            encoded_choices.append(EncodedChoice(whole, len(whole) - len(before), len(rest.encode())))
         return encoded_choices
 
     def request(self, opening: np.ndarray, text: np.ndarray, targets: int) -> Request:

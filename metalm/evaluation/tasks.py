@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -243,19 +243,10 @@ def read_task(
         items = [items[index] for index in np.arange(count) * len(items) // count]
     examples = items if shots_from is None else _read_items(name, shots_from)
     examples = [examples[index] for index in np.random.default_rng(seed).permutation(len(examples))]
-
-    # Where all items have one context, such as an instruction, their choices are the question.
-    contexts = {choice.context for item in items + examples for choice in item.question.choices}
-
-    def wording(item: Item) -> frozenset[str]:
-        texts = (context if context and len(contexts) > 1 else answer for context, answer in item.question.choices)
-        return frozenset(" ".join(text.casefold().split()) for text in texts)
-
-    with_shots = _with_shots(name, items, examples, shots, wording)
-    content: list[Any] = [[item.id, dict(item.record.fields)] for item in items]
-    if not _has_format_2_prompts(with_shots, _with_shots(name, items, examples, shots, lambda item: {_key(item)})):
-        content.append([item.prompts() for item in with_shots])
-    return Task(name, with_shots, hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest()[:32])
+    if shots:
+        items = _with_shots(name, items, examples, shots)
+    content = [*([item.id, dict(item.record.fields)] for item in items), [item.prompts() for item in items]]
+    return Task(name, items, hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest()[:32])
 
 
 def _read_items(name: str, source: Source | pd.DataFrame, split: str = "test") -> list[Item]:
@@ -290,26 +281,29 @@ def _item(record: Record, number: int) -> Item:
     return Item(record_id(fields, number), as_text(group), question, record)
 
 
-def _with_shots(
-    name: str, items: list[Item], examples: list[Item], shots: int, wording: Callable[[Item], Set[Hashable]]
-) -> list[Item]:
+def _with_shots(name: str, items: list[Item], examples: list[Item], shots: int) -> list[Item]:
     """Give each item the first examples that share no wording with it, preferring those of its own subject.
 
     Most items thus get the same shots, which are then computed once.
     """
-    if not shots:
-        return items
-    distinct: dict[Hashable, Item] = {}
+    # Where all items have one context, such as an instruction, their choices are the question.
+    contexts = {choice.context for item in items + examples for choice in item.question.choices}
+
+    def wording(question: Question) -> set[str]:
+        texts = {context if context and len(contexts) > 1 else answer for context, answer in question.choices}
+        return {" ".join(text.casefold().split()) for text in texts}
+
+    distinct: dict[frozenset[Choice], Question] = {}
     for example in examples:
-        distinct.setdefault(_key(example), example)
+        distinct.setdefault(frozenset(example.question.choices), example.question)
     pools = {
-        subject: sorted(distinct.values(), key=lambda example: example.question.subject != subject)
+        subject: sorted(distinct.values(), key=lambda question: question.subject != subject)
         for subject in {item.question.subject for item in items}
     }
     with_shots = []
     for item in items:
-        asked = wording(item)
-        others = (example.question for example in pools[item.question.subject] if asked.isdisjoint(wording(example)))
+        asked = wording(item.question)
+        others = (other for other in pools[item.question.subject] if asked.isdisjoint(wording(other)))
         solved = ["".join(other.choices[other.gold]) + "\n\n" for other in itertools.islice(others, shots)]
         if len(solved) < shots:
             raise MetalmError(
@@ -317,27 +311,6 @@ def _with_shots(
             )
         with_shots.append(dataclasses.replace(item, shots="".join(solved)))
     return with_shots
-
-
-def _key(item: Item) -> Hashable:
-    return frozenset(item.question.choices)
-
-
-def _has_format_2_prompts(items: list[Item], with_format_2_shots: list[Item]) -> bool:
-    """Whether a result that format 2 stored, under a digest of the records alone, is a result for these prompts.
-
-    It put a space after every query, and kept only exact copies of an item out of its shots.
-    """
-    for item, earlier in zip(items, with_format_2_shots, strict=True):
-        fields = item.record.fields
-        query = "" if fields.get("query") is None else as_text(fields["query"])
-        answers = [fields.get("answer"), fields.get("sentence_good"), fields.get("sentence_bad")]
-        if "query" in fields and fields.get("choices") is not None:
-            answers = _listed(fields, "choices")
-        written = {Choice(query, (" " if query else "") + as_text(answer)) for answer in answers}
-        if item.shots != earlier.shots or not written.issuperset(item.question.choices):
-            return False
-    return True
 
 
 # Answering.

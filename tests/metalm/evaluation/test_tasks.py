@@ -296,17 +296,12 @@ def test_where_the_query_asks_nothing_the_shots_share_no_choice_with_the_item(qu
     assert [item.shots.split()[-1] for item in items] == ["ferry", "ferry", "gulls"]
 
 
-def test_the_digest_of_an_earlier_release_holds_only_for_the_prompts_that_it_wrote():
-    def is_reused(records, shots=0):
-        content = json.dumps([[record.get("id", number), record] for number, record in enumerate(records)])
-        return read_task("quiz", records, shots=shots).digest == hashlib.sha256(content.encode()).hexdigest()[:32]
-
-    others = [{"query": "the", "answer": "ferry"}, {"sentence_good": "it left", "sentence_bad": "left it"}]
-    assert is_reused([*ITEMS, *others]) and is_reused(ITEMS, shots=2)
-    for spaced in ({"query": "while "}, {"query": "while\n"}, {"choices": [" at dawn", "Oban"]}):
-        assert not is_reused([*ITEMS[:4], ITEMS[4] | spaced])
-    asked_twice = [*ITEMS, ITEMS[0] | {"choices": ["dawn", "noon"]}]
-    assert is_reused(asked_twice) and not is_reused(asked_twice, shots=4)
+def test_a_result_is_not_reused_from_an_earlier_release_or_for_other_prompts():
+    # That release named a result by its records alone, and scored a token that spans query and choice otherwise.
+    earlier = json.dumps([[record.get("id", number), record] for number, record in enumerate(ITEMS)])
+    digests = [read_task("quiz", ITEMS, shots=shots, seed=seed).digest for shots, seed in ((0, 0), (2, 0), (2, 1))]
+    assert len({*digests, hashlib.sha256(earlier.encode()).hexdigest()[:32]}) == 4
+    assert read_task("renamed", ITEMS, seed=1).digest == digests[0]
 
 
 def test_the_weights_leave_the_device_once_however_many_tasks_there_are(gpt2, monkeypatch):
