@@ -232,10 +232,14 @@ def _machine() -> str:
 
 
 def _start_time(pid: int) -> float | None:
-    """When a process started, or None if it has ended. This tells it from a later process with the same pid."""
+    """When a process started, or None if it has ended. This tells it from a later process with the same pid.
+
+    On Linux it is counted from the boot, since the time of day that psutil gives moves whenever the clock is set.
+    """
     try:
+        boot = psutil.boot_time() if psutil.LINUX else 0
         process = psutil.Process(pid)
-        return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time()
+        return None if process.status() == psutil.STATUS_ZOMBIE else round(process.create_time() - boot, 2)
     except psutil.Error:
         return None
 

@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from datamodules import files
@@ -93,3 +94,16 @@ def test_stores_and_partial_files_of_another_node_are_kept_until_it_is_long_sile
         os.utime(path, (0, 0))
     assert cache.remove_unused(Path("cache")) and not partial.exists()
     del loader
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="Only there does a process's start depend on the clock.")
+def test_setting_the_clock_does_not_free_a_live_holders_lock(monkeypatch):
+    def take():
+        with locked("run", "It is in use."):
+            pass
+
+    with locked("run"), ThreadPoolExecutor(1) as other_thread:
+        later = psutil.boot_time() + 5
+        monkeypatch.setattr("psutil._pslinux.boot_time", lambda: later)
+        with pytest.raises(InUse):
+            other_thread.submit(take).result()
