@@ -47,17 +47,17 @@ class Writer:
         model = self.model
         vocabulary = self.vocabulary
         device = self.model.device
-        given, text = self.tokens(metadata, prompt, announce)
+        context, text = self.tokens(metadata, prompt, announce)
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        if positions and len(given) + max_new_tokens > positions:
+        if positions and len(context) + max_new_tokens > positions:
             raise MetalmError(
-                f"The prefix and the prompt take {len(given)} of the model's {positions} positions. "
+                f"The prefix and the prompt take {len(context)} of the model's {positions} positions. "
                 "Lower max_new_tokens, or shorten the prompt."
             )
         stops = stop_tokens(model, vocabulary.eos_id)
         if self.template is not None:
             stops += [end for end in (self.template.end_of_turn_id, self.template.end_of_call_id) if end is not None]
-        ids = torch.tensor([given], device=device)
+        ids = torch.tensor([context], device=device)
         options: dict[str, Any] = {"do_sample": temperature > 0}
         if temperature:
             options |= {"temperature": temperature, "top_p": top_p, "top_k": 0}
@@ -80,7 +80,7 @@ class Writer:
                     eos_token_id=stops,
                     pad_token_id=vocabulary.pad_id,
                     **options,
-                )[0, len(given) :].tolist()
+                )[0, len(context) :].tolist()
         finally:
             model.train(was_training)
         return _continuation(vocabulary, text, [token for token in written if token not in stops])

@@ -132,17 +132,17 @@ def _requeue(job: str) -> str:
 @contextlib.contextmanager
 def _quiet_threads() -> Iterator[None]:
     """TensorBoard's writer prints a traceback for a full disk, besides handing the error to the main thread."""
-    usual = threading.excepthook
+    earlier_hook = threading.excepthook
 
     def report(failure: threading.ExceptHookArgs) -> None:
         if disk_fault(failure.exc_value) is None:
-            usual(failure)
+            earlier_hook(failure)
 
     threading.excepthook = report
     try:
         yield
     finally:
-        threading.excepthook = usual
+        threading.excepthook = earlier_hook
 
 
 @contextlib.contextmanager

@@ -40,8 +40,8 @@ class CheckpointFolder:
 
     def steps(self) -> list[int]:
         """Oldest first."""
-        found = (_STEP.fullmatch(name) for name in self._names() if not self._is_unfinished(name))
-        return sorted(int(match[1]) for match in found if match)
+        matches = (_STEP.fullmatch(name) for name in self._names() if not self._is_unfinished(name))
+        return sorted(int(match[1]) for match in matches if match)
 
     def newest_whole(self, strategy: Strategy | None = None) -> tuple[int | None, dict[int, str]]:
         """The step to carry on from, and what is wrong with each later file. Nothing is changed.

@@ -40,9 +40,9 @@ class RunState:
     def forget(checkpoint: dict[str, Any]) -> None:
         """Cut a checkpoint loose from the run that wrote it, so that another can begin with it."""
         checkpoint.pop(_KEY, None)
-        own = own_part(checkpoint)
-        own["identity"] = {}
-        own.pop("constructor", None)
+        ours = own_part(checkpoint)
+        ours["identity"] = {}
+        ours.pop("constructor", None)
 
     def write(self, checkpoint: dict[str, Any], trainer: L.Trainer) -> None:
         settings = {"fixed": dict(_fixed(trainer)), "limits": dict(_limits(trainer))}

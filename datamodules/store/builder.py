@@ -344,8 +344,8 @@ class StoreBuilder:
         # The largest first, so that the workers end together.
         jobs = sorted(jobs, key=lambda job: -job.shard.size)
         calls = [job.portable(saved).run if isinstance(job, ShardJob) else job.run for job in jobs]
-        given = contextlib.nullcontext(self._executor) if self._executor else executors.local_executor(len(calls))
-        with given as executor:
+        pool = contextlib.nullcontext(self._executor) if self._executor else executors.local_executor(len(calls))
+        with pool as executor:
             executors.run_all(executor, calls, activity)
         if self._unfinished(jobs):
             raise MetalmError(f"The workers' stores are not in {self.cache}. Set data.cache_dir to a shared folder.")

@@ -48,8 +48,8 @@ def store_key(value: Any) -> str:
 
 def cache_folder(cache_dir: str | Path | None) -> Path:
     """`cache_dir`, or else $METALM_CACHE, or else ~/.cache/metalm."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "metalm"
-    chosen = str(cache_dir or os.environ.get("METALM_CACHE") or usual)
+    default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "metalm"
+    chosen = str(cache_dir or os.environ.get("METALM_CACHE") or default)
     # A Path has turned the two slashes of a URL into one.
     if re.match(r"[a-z][a-z0-9+]+:/", chosen):
         setting = "data.cache_dir" if cache_dir else "METALM_CACHE"
@@ -117,7 +117,7 @@ def has_older_stores(cache: Path) -> bool:
 
 
 @dataclass
-class Entry:
+class CachedShard:
     """The stores of one shard."""
 
     source: str = "(unfinished)"
@@ -127,9 +127,9 @@ class Entry:
     in_use: bool = False
 
 
-def list_entries(cache: Path) -> list[Entry]:
+def list_entries(cache: Path) -> list[CachedShard]:
     """Only folders with the names of stores count, so a user's own files in the same folder are safe."""
-    entries: defaultdict[str, Entry] = defaultdict(Entry)
+    entries: defaultdict[str, CachedShard] = defaultdict(CachedShard)
     folders = sorted(cache.iterdir()) if cache.is_dir() else []
     for folder in folders:
         store = STORE_NAME.fullmatch(folder.name)
@@ -152,7 +152,7 @@ def list_entries(cache: Path) -> list[Entry]:
     return list(entries.values())
 
 
-def remove_unused(cache: Path, unused_for_days: float = 0) -> list[Entry]:
+def remove_unused(cache: Path, unused_for_days: float = 0) -> list[CachedShard]:
     """Remove the stores that no process is using, nor has used for so many days, and give what was removed."""
     latest = time.time() - unused_for_days * 86_400
     with locked(cache / _LEASES):

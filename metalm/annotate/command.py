@@ -24,7 +24,7 @@ from datamodules.read.options import ReadOptions, Source, format_by_extension
 from datamodules.read.plain_text import decode_page
 from datamodules.read.reader import file_locations, read_records
 from datamodules.read.records import MAX_RECORD_CHARACTERS, BadRecord, Record, too_large
-from metalm.annotate.documents import Annotator, Document, Key, read_site_descriptions
+from metalm.annotate.documents import AnnotatedDocument, Annotator, Key, read_site_descriptions
 from metalm.annotate.entities import EntityLabeller, Labelled
 
 _OUTPUT = re.compile(r"\.(jsonl|ndjson|json)(\.gz|\.zst)?$", re.IGNORECASE)
@@ -236,7 +236,7 @@ def _read_page(file: SourceFile, encoding: str | None, html_field: str) -> Recor
 
 def _documents(
     records: Iterator[Record | BadRecord], annotator: Annotator, skip: Write | None, summary: Summary
-) -> Iterator[Document]:
+) -> Iterator[AnnotatedDocument]:
     """The readers' messages are reworded: what a training run calls `data.read.*` is `read.*` in this command."""
     try:
         for record in records:
@@ -254,14 +254,14 @@ def _documents(
         raise MetalmError(str(error).replace("data.read.", "read.")) from error
 
 
-def _annotated(record: Record, annotator: Annotator) -> Document | BadRecord:
+def _annotated(record: Record, annotator: Annotator) -> AnnotatedDocument | BadRecord:
     try:
         return annotator.document(record.fields)
     except RecordError as error:
         return BadRecord(record.place, str(error).rstrip("."), repr(record.fields))
 
 
-def _groups(documents: Iterator[Document], size: int) -> Iterator[list[Document]]:
+def _groups(documents: Iterator[AnnotatedDocument], size: int) -> Iterator[list[AnnotatedDocument]]:
     """Enough short documents to fill the model's batches, but never many long ones at once."""
     group = []
     characters = 0

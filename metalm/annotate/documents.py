@@ -24,7 +24,7 @@ _USUAL_PLACES = MetadataConfig()
 
 
 @dataclass
-class Document:
+class AnnotatedDocument:
     text: str
     fields: dict[str, Any]  # The record's other fields.
     present: set[str]  # The keys that the record came with, in any layout. They are never replaced.
@@ -53,7 +53,7 @@ class Annotator:
     url_field: str
     sites: Mapping[str, str]  # Descriptions by domain.
 
-    def document(self, fields: Mapping[str, Any]) -> Document:
+    def document(self, fields: Mapping[str, Any]) -> AnnotatedDocument:
         html = _string(fields, self.html_field)
         text = _string(fields, self.text_field)
         if html is None and text is None:
@@ -88,7 +88,7 @@ class Annotator:
         entries = [entry for entry in entries if entry["key"] in missing]
         if "html" in missing:
             entries += page.tags
-        return Document(page.text, others, existing.keys() - missing, entries, page.simplified)
+        return AnnotatedDocument(page.text, others, existing.keys() - missing, entries, page.simplified)
 
     def _description(self, host: str) -> str | None:
         """The description of the host itself or, failing that, of the nearest domain above it."""

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from datamodules.errors import MetalmError, printable
-from datamodules.store.cache import Entry, cache_folder, list_entries, remove_unused
+from datamodules.store.cache import CachedShard, cache_folder, list_entries, remove_unused
 from metalm.endings import requeuing
 
 
@@ -66,7 +66,7 @@ def cache(arguments: Sequence[str]) -> None:
     _say(f"{decimal(sum(entry.bytes for entry in entries))} in {folder}")
 
 
-def _table(entries: Sequence[Entry]) -> Table:
+def _table(entries: Sequence[CachedShard]) -> Table:
     by_source = defaultdict(list)
     for entry in entries:
         by_source[entry.source].append(entry)

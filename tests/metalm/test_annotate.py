@@ -100,6 +100,16 @@ def test_a_bad_record_stops_the_run_and_leaves_the_old_output():
     assert sorted(os.listdir()) == ["in.jsonl", "out.jsonl"] and Path("out.jsonl").read_text() == "old"
 
 
+@pytest.mark.parametrize("entry", ["calm", None, {"key": "mood"}, {"value": "calm"}, {"key": 1, "value": "calm"}])
+def test_a_malformed_metadata_list_is_a_bad_record(entry):
+    records = [PAGE | {"metadata": [entry]}, PAGE | {"metadata": [{"key": "title", "type": "global", "value": "Mine"}]}]
+    with pytest.raises(MetalmError, match=r"row 1: the metadata entry .* a `key` and a `value`"):
+        annotate(records, "out.jsonl")
+    (kept,) = annotated(records, on_bad_record="skip")
+    assert global_values(kept)["title"] == "Mine"
+    assert "metadata entry" in json.loads(Path("out.jsonl.skipped").read_text())["cause"]
+
+
 def test_skipped_and_empty_records_are_counted_and_max_documents_stops_the_reading():
     Path("in.jsonl").write_text('{"text": 1}\n{"html": "<p> "}\n{"text": "a"}\n{"text": "b"}\nbroken\n')
     summary = annotate("in.jsonl", "out.jsonl", on_bad_record="skip", max_documents=2)
