@@ -19,7 +19,7 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from callbacks.checkpointing.checkpoints import Checkpoints
-from callbacks.checkpointing.stopping import StopPredicting, leave
+from callbacks.checkpointing.stopping import StopScoring, leave
 from callbacks.checkpointing.writers import use_atomic_io
 from callbacks.progress import Progress, ProgressLines, RunRecord, can_redraw
 from callbacks.samples import DefaultSamples
@@ -290,7 +290,7 @@ def _callbacks(options: Mapping[str, Any]) -> list[L.Callback]:
     """The user's, and those of ours that they do not replace."""
     users = [options["callbacks"]] if isinstance(options["callbacks"], L.Callback) else list(options["callbacks"] or ())
     # The samples are taken before `Throughput` restarts its clock after a validation.
-    ours: list[L.Callback] = [DefaultSamples(), Throughput(), RunRecord(), StopPredicting()]
+    ours: list[L.Callback] = [DefaultSamples(), Throughput(), RunRecord(), StopScoring()]
     if getattr(options["accelerator"], "device_type", None) == "xla":
         ours.append(XLAReport())
     if isinstance(options["logger"], BucketLogger):

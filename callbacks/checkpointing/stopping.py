@@ -11,7 +11,7 @@ import lightning as L
 import torch
 from torch import Tensor
 
-from lightning_modules.devices import send
+from lightning_modules.devices import send, strategy_traits
 
 
 class Stop:
@@ -76,12 +76,38 @@ class Stop:
         self._saved_since = True
 
 
-class StopPredicting(L.Callback):
-    """Lightning notes a SIGTERM, but its prediction loop would go on to the end."""
+class StopScoring(L.Callback):
+    """Ends `validate`, `test` or `predict` at a signal. Lightning's prediction loop would go on to the end.
+
+    Ranks that share sharded weights leave after the same batch, or one would wait for the weights of another.
+    """
+
+    _stop: Stop | None = None
+
+    def on_predict_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if trainer.state.fn != "fit" and trainer.world_size > 1 and strategy_traits(trainer).lends_shards:
+            self._stop = Stop(announce=False)
 
     def on_predict_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        if trainer.received_sigterm:
+        if self._stop:
+            # Lightning has noted any signal that came before the loop.
+            if self._stop.agree(trainer, trainer.received_sigterm, at_once=True):
+                leave(trainer, self._stop.number or signal.SIGTERM)
+        elif trainer.predicting and trainer.received_sigterm:
             leave(trainer, signal.SIGTERM)
+
+    def on_predict_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self.on_predict_batch_end(trainer)
+        self.on_exception()
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        if self._stop:
+            self._stop.release()
+            self._stop = None
+
+    on_validation_start = on_test_start = on_predict_start
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end
+    on_validation_end = on_test_end = on_predict_end
 
 
 def leave(trainer: L.Trainer, number: int) -> NoReturn:
