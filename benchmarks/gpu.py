@@ -218,6 +218,7 @@ def ours(setting: Setting, compiled: bool = True, batches: int = 1, without: str
         **options,
     )
     trainer.strategy.teardown = lambda: None
+    torch.utils.deterministic.fill_uninitialized_memory = False  # As in an experiment.
     with WITHOUT[without]():
         trainer.fit(module, data)
 
@@ -312,12 +313,12 @@ ROWS = [
     Row("gpu_study", "Trainer, compiled", _COMPILED_PEER),
     Row("gpu_study", "metalm, compiled", partial(ours, deterministic=True), "Trainer, compiled"),
     Row("GPT-2 124M", "metalm, compiled", ours),
-    Row("Llama 1B", "Trainer", peer),
-    Row("Llama 1B", "metalm", partial(ours, compiled=False), "Trainer"),
-    Row("Llama 1B", "metalm, compiled", ours, "Trainer"),
+    Row("Llama 1B", "metalm, compiled", ours),
     Row("Llama 1B", "metalm, compiled, 8 batches a step", partial(ours, batches=8), "metalm, compiled"),
     Row("Llama 1B, packed", "TRL, padding-free", trl_packed, needs="trl"),
     Row("Llama 1B, packed", "metalm, compiled", ours, "TRL, padding-free"),
+    Row("Llama 1B", "Trainer", peer, "metalm, compiled"),
+    Row("Llama 1B", "metalm", partial(ours, compiled=False), "Trainer"),
     _without("gpu_study", "CUDA graphs", deterministic=True),
     _without("Llama 1B", "cuDNN and sdpa", compiled=False),
     _without("Llama 1B", "the lean softmax", compiled=False),
@@ -356,7 +357,8 @@ def _outcome(row: Row, setting: Setting, seconds: float) -> Result | str:
         return "not run: out of time"
     # Forked from a server that has done the slow imports, and has not started CUDA.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["transformers.trainer", "metalm.trainer", "lightning_modules.causal_lm"])
+    models = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "qwen3")]
+    context.set_forkserver_preload(["transformers.trainer", "metalm.trainer", "lightning_modules.causal_lm", *models])
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_report, args=(row.train, setting, sender))
     process.start()
@@ -472,7 +474,8 @@ def main() -> None:
                 continue
             shape = sized[row.shape]
             setting = Setting(shape, device, dtype, options.steps, scratch, corpus)
-            outcomes[row.shape, row.contender] = outcome = _outcome(row, setting, seconds_left())
+            seconds = min(seconds_left(), 60 * options.minutes / 3)  # A row that hangs leaves time for the others.
+            outcomes[row.shape, row.contender] = outcome = _outcome(row, setting, seconds)
             cells = _cells(outcome, outcomes.get((row.shape, row.beside)), row, peak)
             print(f"| {row.shape}, {shape.rows} x {shape.length} | {row.contender} | {' | '.join(cells)} |", flush=True)
     raise SystemExit(any(str(outcome).startswith("failed") for outcome in outcomes.values()))

@@ -341,7 +341,8 @@ class TaskModule(L.LightningModule, abc.ABC):
     def _training_loss(self, batch: Any, metric: Metric) -> Tensor:
         self._batch = batch
         try:
-            loss = self._summed_loss(batch, metric)
+            with self._compiling_for_one_shape():
+                loss = self._summed_loss(batch, metric)
             extra = self.extra_loss(batch)
         finally:
             self._batch = self._hidden = None
@@ -350,6 +351,15 @@ class TaskModule(L.LightningModule, abc.ABC):
             loss = loss + extra * targets.sum()  # As a sum, it counts for nothing in a batch of filler rows.
         # Lightning averages over accumulated batches and over ranks. Undo both, and divide by the whole step's targets.
         return loss * (self.trainer.accumulate_grad_batches * self.trainer.world_size) / batch.step_targets.clamp(min=1)
+
+    def _compiling_for_one_shape(self) -> contextlib.AbstractContextManager[Any]:
+        """After a second shape, torch compiles for any shape, and those kernels are slower and round differently.
+
+        A packed run has one shape, and its result must not depend on which runs its process has taken before.
+        """
+        if self._compiled and self.device.type == "cuda" and self.description and self.description.packed:
+            return torch._dynamo.config.patch(automatic_dynamic_shapes=False)
+        return contextlib.nullcontext()
 
     def extra_loss(self, batch: Any) -> Tensor | None:
         """For a subclass: a term to add to the training loss, as its mean over this batch.
@@ -452,7 +462,8 @@ class TaskModule(L.LightningModule, abc.ABC):
         self.scoreboard.log_evaluation(self, "test")
 
     def _evaluate(self, batch: Any, metric: Metric) -> None:
-        self._summed_loss(batch, metric)
+        with self._compiling_for_one_shape():
+            self._summed_loss(batch, metric)
         devices.cut_graph(self.device)
 
     # Checkpoints and exports.

@@ -88,7 +88,7 @@ class CausalLM(TaskModule):
         return self.runner(self.model.base_model, batch)
 
     def _step_shape(self, batch: TokenBatch) -> Hashable:
-        return self.runner.chunk_slots(batch) if self.runner.packed and isinstance(batch, TokenBatch) else None
+        return self.runner.chunk_bounds(batch) if self.runner.packed and isinstance(batch, TokenBatch) else None
 
     def _generation_settings(self, data: DataDescription) -> dict[str, Any]:
         return causal_settings(self.model, data)

@@ -53,6 +53,10 @@ def skip_metadata_server(environment: MutableMapping[str, str] = os.environ) -> 
 
 # At import, which comes before any Trainer that will run one of our modules, Lightning's own included.
 skip_metadata_server()
+if torch.__version__ < "2.10":
+    # `deterministic` needs it, and an experiment sets that. Lightning sets it too late for a process that has already
+    # multiplied on a GPU, since these releases read it only once.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
 class StrategyTraits:

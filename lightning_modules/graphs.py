@@ -5,6 +5,7 @@ around them, with its accumulation, hooks and clipping. A graph is used only aft
 """
 
 import contextlib
+import gc
 import itertools
 import os
 import warnings
@@ -15,6 +16,7 @@ import lightning as L
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torchmetrics import Metric
 
 Function = Callable[..., Sequence[Tensor]]
@@ -149,6 +151,9 @@ class StepGraphs:
                 self._give_up("the model reads values back from the GPU")
             else:
                 self._give_up(f"torch could not capture the step ({cause})")
+        if module is not None:
+            gc.collect()  # The compiler or a failed trial may leave a loss in a cycle, with a whole step's memory.
+        torch.cuda.empty_cache()  # No other stream could use what the trials' stream has freed.
 
     def _give_up(self, reason: str) -> None:
         self.stop(reason)
@@ -183,6 +188,16 @@ def _require_suitable(module: Any) -> None:
     for reason, applies in obstacles.items():
         if applies:
             raise _Unsuitable(reason)
+    if any(_is_in_a_kept_loss(weight) for weight in weights if weight.requires_grad):
+        raise _Unsuitable("an earlier loss is kept without `detach`")
+
+
+def _is_in_a_kept_loss(weight: Tensor) -> bool:
+    """Such a loss keeps the node that takes the weight's gradient, on the stream of its own step. A backward pass would
+    then join that stream to the capture, which CUDA voids. A node that nothing keeps is made anew, without our mark.
+    """
+    get_gradient_edge(weight).node.metadata["metalm"] = True  # type: ignore[index]
+    return "metalm" in get_gradient_edge(weight).node.metadata  # type: ignore[operator]
 
 
 def _is_trusted(code: Any) -> bool:
@@ -284,7 +299,6 @@ class Graph:
                 self._outputs = self._record(function, device)
                 if not _agree(itertools.chain(self(others), changes()), expected):
                     raise _Unsuitable("a replay did not give the eager result")
-        torch.cuda.empty_cache()  # No other stream could use what this one has freed.
 
     def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         _copy(self._inputs, inputs)
@@ -324,7 +338,7 @@ def _leave_broken_capture(pool: Any, device: torch.device) -> None:
 
 def _agree(replayed: Iterable[Tensor], expected: Sequence[Tensor]) -> bool:
     pairs = zip(replayed, expected, strict=True)
-    if torch.are_deterministic_algorithms_enabled():
+    if torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled():
         return all(torch.equal(one, other) for one, other in pairs)
     errors = torch.stack([(one.float() - other.float()).norm() for one, other in pairs])
     sizes = torch.stack([tensor.float().norm() for tensor in expected])

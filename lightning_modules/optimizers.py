@@ -176,12 +176,12 @@ def _users_optimizer(settings: Settings, trained: nn.Module, argument: Any) -> O
         optimizer = factory(groups, lr=learning_rate)
     else:  # Such an optimizer may take one group alone, as L-BFGS does.
         optimizer = factory([{"params": [weight for group in groups for weight in group["params"]]}], lr=learning_rate)
-    kind = type(optimizer).__name__
+    name = type(optimizer).__name__
     decays = "weight_decay" in optimizer.defaults and optimizer.param_groups[0]["weight_decay"] == decay
     if must_decay and not decays:
-        raise MetalmError(f"This {kind} takes no weight decay from its groups. Leave model.weight_decay out.")
+        raise MetalmError(f"This {name} takes no weight decay from its groups. Leave model.weight_decay out.")
     if settings.betas is not None and len(optimizer.defaults.get("betas", ())) != len(settings.betas):
-        raise MetalmError(f"{kind} takes no such betas. Leave model.betas out.")
+        raise MetalmError(f"{name} takes no such betas. Leave model.betas out.")
     for group in optimizer.param_groups:
         if learning_rate is not None and "callable" in settings.optimizer:
             group["lr"] = learning_rate

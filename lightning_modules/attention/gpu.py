@@ -180,13 +180,13 @@ def _compare(kernel: Kernel, chunks: Chunks, dtype: torch.dtype, heads: Heads, d
     scale = 0.8 * heads.width**-0.5
     window = heads.window and min(heads.window, _PROBE_WINDOW)
 
-    def output_and_gradients(attend: Kernel, given: list[Tensor], dropout_rate: float) -> list[Tensor]:
-        output = attend(*given, chunks, scale, dropout_rate, window).float()
+    def output_and_gradients(attend: Kernel, tensors: list[Tensor], dropout_rate: float) -> list[Tensor]:
+        output = attend(*tensors, chunks, scale, dropout_rate, window).float()
         return [output.detach(), *torch.autograd.grad(output, inputs, output.detach())]
 
-    found = output_and_gradients(kernel, inputs, 0.0)
+    actual = output_and_gradients(kernel, inputs, 0.0)
     expected = output_and_gradients(one_by_one, [tensor.float() for tensor in inputs], 0.0)
-    if not all(map(_is_near, found, expected)):
+    if not all(map(_is_near, actual, expected)):
         return "its results differ from the plain ones"
     if not dropout:
         return None
@@ -199,8 +199,8 @@ def _compare(kernel: Kernel, chunks: Chunks, dtype: torch.dtype, heads: Heads, d
     return None
 
 
-def _is_near(found: Tensor, expected: Tensor) -> bool:
-    return bool((found.float() - expected.float()).norm() <= _TOLERANCE * expected.float().norm())
+def _is_near(actual: Tensor, expected: Tensor) -> bool:
+    return bool((actual.float() - expected.float()).norm() <= _TOLERANCE * expected.float().norm())
 
 
 # torch's memory-efficient attention for sequences of several lengths, as an operator with a derivative of its own.

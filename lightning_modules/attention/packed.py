@@ -21,6 +21,15 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
 _MASKABLE_LAYERS = {"full_attention", "sliding_attention"}
+_LEAST_SLOTS = 4  # For each row.
+_WORKSPACE_ROWS = 8  # A kernel's workspace is kept to this many times a batch's tokens, where the chunks allow.
+
+
+class ChunkBounds(NamedTuple):
+    """All that attention takes from the host in a batch of one shape. Most batches of a run have the same."""
+
+    slots: int  # The length of the list of chunks. It is 0 where each row is one causal chunk, and needs no list.
+    longest: int  # No chunk is longer, nor any row's padding.
 
 
 class BranchingBatch(NamedTuple):
@@ -118,8 +127,8 @@ class PackedRunner:
         self.per_chunk = self._passes_probe(model) and bool(seen)
         self._seen = None
         self._layers = frozenset(seen)
-        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(seen)
-        windows = [self._window if kind == "sliding_attention" else None for kind in kinds]
+        layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * len(seen)
+        windows = [self._window if name == "sliding_attention" else None for name in layer_types]
         self._passes_windows = [heads.window for heads in seen] == windows
 
     def require_isolation(self, model: "PreTrainedModel", packed: bool) -> None:
@@ -189,37 +198,41 @@ class PackedRunner:
         layers = self._layers if slides else frozenset(heads._replace(window=None) for heads in self._layers)
         # In one shape, a CUDA graph, a compiled layer or a plan of cuDNN's serves every batch.
         one_shape = self._compiled or (self.packed and network.training)
-        slots = self.chunk_slots(batch) if one_shape else None
-        layout: gpu.Layout = "ragged" if slots is None else "padded" if slots else "rows"
+        bounds = self.chunk_bounds(batch) if one_shape else None
+        layout: gpu.Layout = "ragged" if bounds is None else "padded" if bounds.slots else "rows"
         dropout = self._has_dropout and network.training
         deterministic = torch.are_deterministic_algorithms_enabled()
         choice = gpu.choose(device, dtype, layers, self.causal, dropout, layout, deterministic)
         self._report(network, device, choice.description)
         if choice.kernel is None:
             return None
-        if slots is None:
+        if bounds is None:
             return dataclasses.replace(Chunks.of(lengths, self.causal, device), slides=slides, kernel=choice.kernel)
-        starts = chunk_starts(batch.segment_ids, slots or 2 * len(batch.input_ids))
+        starts = chunk_starts(batch.segment_ids, bounds.slots or 2 * len(batch.input_ids))
         if self._compiled:
             torch._dynamo.maybe_mark_dynamic(starts, 0)
         # The padding stays, and the host need not know the chunks' lengths.
-        return Chunks([], starts, length, self.causal, slides, choice.kernel)
+        return Chunks([], starts, bounds.longest, self.causal, slides, choice.kernel)
 
-    def chunk_slots(self, batch: PackedRows) -> int:
-        """How long the list of chunks is made: 4 for each row, doubled until it holds them and each row's padding.
+    def chunk_bounds(self, batch: PackedRows) -> ChunkBounds:
+        """They depend on the batch alone, so a resumed run sums and drops out as the unbroken one did.
 
-        It depends on the batch alone, so a resumed run sums and drops out as the unbroken one did. It is 0 where each
-        row is one causal chunk, which never sees the padding after it.
+        cuDNN's kernel and the memory-efficient one take memory for `slots * longest` tokens. Bounds that held for any
+        batch would be far too large, so these go in powers of two.
         """
         rows, length = batch.input_ids.shape
         info = batch.info
         if self.causal and len(info.lengths) == rows and info.row_lengths.all():
-            return 0
-        needed = len(info.lengths) + np.count_nonzero(info.row_lengths < length)
-        slots = 4 * rows
-        while slots < needed:
+            return ChunkBounds(0, length)  # No token sees the padding after it.
+        paddings = length - info.row_lengths
+        slots = _LEAST_SLOTS * rows
+        while slots < len(info.lengths) + np.count_nonzero(paddings):
             slots *= 2
-        return slots
+        needed = max(info.lengths.max(initial=0), paddings.max())
+        longest = length
+        while slots * longest > _WORKSPACE_ROWS * rows * length and longest // 2 >= needed:
+            longest //= 2
+        return ChunkBounds(slots, longest)
 
     def _report(self, network: "PreTrainedModel", device: torch.device, path: str) -> None:
         if device.type != "cuda" or not network.training:

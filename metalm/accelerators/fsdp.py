@@ -231,6 +231,6 @@ def _split_like(value: Any, weight: Tensor | None, name: str = "") -> Any:
         return DTensor.from_local(value.to(weight.device, copy=True), mesh, [Replicate()])
     rows_per_rank = math.ceil(len(value) / mesh.size())
     first_row = rows_per_rank * mesh.get_local_rank()
-    own = value[first_row : first_row + rows_per_rank].to(weight.device, copy=True).contiguous()
+    shard = value[first_row : first_row + rows_per_rank].to(weight.device, copy=True).contiguous()
     stride = torch.empty(value.shape, device="meta").stride()
-    return DTensor.from_local(own, mesh, weight.placements, shape=value.shape, stride=stride)
+    return DTensor.from_local(shard, mesh, weight.placements, shape=value.shape, stride=stride)

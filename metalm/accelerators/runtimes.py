@@ -79,13 +79,13 @@ def _require_one_host() -> None:
 
 def installed_versions() -> str:
     """The versions of torch, torch_xla and libtpu, for an error message. None of them is imported for this."""
-    found = []
+    versions = []
     for name in ("torch", "torch_xla", "libtpu"):
         try:
-            found.append(f"{name} {importlib.metadata.version(name)}")
+            versions.append(f"{name} {importlib.metadata.version(name)}")
         except importlib.metadata.PackageNotFoundError:
-            found.append(f"no {name}")
-    return ", ".join(found)
+            versions.append(f"no {name}")
+    return ", ".join(versions)
 
 
 def claim(devices: list[torch.device]) -> torch.device:

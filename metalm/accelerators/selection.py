@@ -117,7 +117,7 @@ def _device_type(accelerator: str | Accelerator, strategy: str | Strategy) -> st
     """None where the caller's objects have settled the device, and there is nothing to add."""
     if isinstance(accelerator, Accelerator):
         known = {MLUAccelerator: "mlu", CUDAAccelerator: "cuda", CPUAccelerator: "cpu"}
-        return next((name for kind, name in known.items() if isinstance(accelerator, kind)), None)
+        return next((name for base, name in known.items() if isinstance(accelerator, base)), None)
     if isinstance(strategy, Strategy) and accelerator == "auto":
         if strategy.accelerator is not None:
             return None
@@ -227,7 +227,7 @@ def _brings_its_own_precision(strategy: str | Strategy) -> bool:
     """DeepSpeed and Lightning's own FSDP build their plugin from the precision's name."""
     if isinstance(strategy, str):
         return strategy.startswith(("deepspeed", "fsdp"))
-    lineage = {kind.__name__ for kind in type(strategy).__mro__}
+    lineage = {base.__name__ for base in type(strategy).__mro__}
     return bool(lineage & {"DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy"})
 
 

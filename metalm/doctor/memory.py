@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
@@ -15,8 +16,8 @@ from metalm.doctor.skeleton import Skeleton, skeleton_of
 from metalm.doctor.workload import Workload
 
 DEVICES_PER_NODE = 8
-# Python with torch, transformers and Lightning loaded, as measured.
-_RUNTIME_ON_CPU = 0.6 * GIB
+# Python with torch, transformers and Lightning loaded, as measured. A build with CUDA loads its libraries too.
+_RUNTIME_ON_CPU = (0.9 if torch.backends.cuda.is_built() else 0.6) * GIB
 # Allowances for an accelerator's context, kernels and workspaces, and for its libraries on the host.
 _RUNTIME_ON_DEVICE = 0.5 * GIB
 _RUNTIME_ON_HOST = 2 * GIB

@@ -23,25 +23,26 @@ class Regularised(metalm.CausalLM):
 
 
 class Observer(lightning.Callback):
-    """Reads what a user's callback may, and makes the named change before the fourth step."""
+    """Reads what a user's callback may, and makes the named changes, each before a step of its own."""
 
-    def __init__(self, change, save):
-        self.change, self.save = change, save
+    def __init__(self, change, save, keeps):
+        self.change, self.save, self.keeps = change, save, keeps
         self.seen = {"losses": [], "before clipping": [], "after clipping": [], "logged": {}, "tf32": set()}
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        if trainer.global_step != 3:
-            return
         assert copy.deepcopy(module.cuda_graphs).replays == 0  # A callback may copy the module.
         layers = list(module.model.modules())
-        if self.change == "freeze":
+        if (self.change, trainer.global_step) == ("settings", 2):
             module.model.get_input_embeddings().requires_grad_(False)
-        if self.change == "dropout":
+        if (self.change, trainer.global_step) == ("settings", 4):
             next(layer for layer in layers if isinstance(layer, torch.nn.Dropout)).p = 0.5
-        if self.change == "hook":
+        if (self.change, trainer.global_step) == ("hook", 3):
             layers[-2].register_forward_hook(lambda layer, inputs, output: output * (1 + trainer.global_step))
-        if self.change == "decay":
+        if (self.change, trainer.global_step) == ("settings", 6):
             trainer.optimizers[0].param_groups[0]["weight_decay"] = 5.0
+
+    def on_before_backward(self, trainer, module, loss):
+        self.loss = loss if self.keeps else loss.detach()
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         self.seen["before clipping"].append(_norm(module))
@@ -51,6 +52,7 @@ class Observer(lightning.Callback):
         self.seen["losses"].append(outputs["loss"])
         self.seen["after clipping"].append(_norm(module))
         self.seen["reason"] = module.cuda_graphs.reason
+        self.seen["graphs"] = len(module.cuda_graphs._graphs)
         self.seen["logged"] |= {name: value for name, value in trainer.callback_metrics.items() if "loss" in name}
         if self.save and trainer.global_step == 3:
             trainer.save_checkpoint(self.save)
@@ -89,7 +91,7 @@ def train(task, model, data, trainer, on=True, card=None, change=None, fault=Non
     lightning.seed_everything(0, verbose=False)
     settings = {"learning_rate": 1e-2, "warmup_steps": 2, "max_grad_norm": 0.5}
     module = (Regularised if extra else metalm.CausalLM)(**settings | model)
-    observer = Observer(change, save)
+    observer = Observer(change, save, keeps=fault == "keeps")
     options = QUIET | {"accelerator": "gpu", "devices": 1, "max_steps": STEPS, "deterministic": True}
     watches = [] if save or fault or change or "strategy" in trainer else [NoWaits()]
     switch = mock.patch.dict(os.environ, METALM_CUDA_GRAPHS=str(int(on)))
@@ -110,10 +112,24 @@ def train(task, model, data, trainer, on=True, card=None, change=None, fault=Non
     return {
         "outcome": map_tensors(outcome, torch.Tensor.cpu),
         "reason": seen["reason"],
+        "graphs": seen["graphs"],
         "replays": module.cuda_graphs.replays,
         "attention": module.runner.path,
         "tf32": [sorted(seen["tf32"]), torch.get_float32_matmul_precision()],
     }
+
+
+def compile_three_runs(task, model, data, trainer):
+    """The second has wider rows. Gives, for each, the types of the token counts in what it has compiled."""
+    counts = []
+    with simulating("A100"), tracing(inputs := []):
+        for seq_len in (32, 48, 32):
+            rows = metalm.MetadataDataModule(**data | {"seq_len": seq_len}, cache_dir="cache")
+            runner = metalm.Trainer(**QUIET | trainer, max_steps=2, limit_val_batches=0)
+            runner.fit(metalm.CausalLM(**model, compile=True), rows)
+            counts.append([type(shape[1]).__name__ for shape in inputs if len(shape) == 3])
+            inputs.clear()
+    return [sorted(set(names)) for names in counts]
 
 
 def replay_a_python_number():

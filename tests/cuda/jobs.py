@@ -74,13 +74,16 @@ def rehearse(name, card=None, **arguments):
 
 
 @contextlib.contextmanager
-def tracing():
-    """Gives the operators of each graph that was traced. No kernel is generated."""
+def tracing(shapes=None):
+    """Gives the operators of each graph that was traced, and adds its inputs' `shapes`. No kernel is generated."""
     graphs = []
 
     def backend(graph, inputs):
         nodes = [node for part in graph.modules() for node in part.graph.nodes]
         graphs.append([str(node.target) for node in nodes if node.op.startswith("call")])
+        if shapes is not None:
+            examples = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+            shapes.extend(example.shape for example in examples if torch.is_tensor(example))
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()

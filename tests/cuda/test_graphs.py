@@ -38,11 +38,12 @@ def ran(folder, arguments):
     planned["resumed"] = partial(planned["dropout"], resume="third.ckpt")
     planned["frozen"] = partial(graph_jobs.replay_a_python_number)
     planned["hopper"] = partial(planned["muon"], card="H100", trainer=BF16 | {"deterministic": False})
-    planned["hopper, deterministic"] = partial(planned["muon"], card="H100")
+    planned["muon"] = partial(planned["muon"], card="H100")
     one = {"accelerator": "gpu", "devices": 1}
     planned["rows"] = partial(jobs.rehearse, name="rows", card="H100", **arguments["full"], trainer=one | BF16)
     planned["cudnn"] = partial(jobs.rehearse, name="cudnn", card="H100", **arguments["llama"], trainer=one | BF16)
     planned["place"] = partial(jobs.place_after_a_fit, **arguments["llama"], trainer=one)
+    planned["three runs"] = partial(graph_jobs.compile_three_runs, **arguments["llama"], trainer=one | BF16)
     for optimizer in OPTIMIZERS:
         planned[f"clipped {optimizer}"] = partial(fit, **clipped(arguments["llama"], optimizer), trainer=one)
     planned["one rank"] = partial(planned["float32"], trainer={"strategy": "ddp"})  # Last, since its group stays.
@@ -62,6 +63,14 @@ def test_graphs_give_the_eager_weights_state_gradients_logs_and_draws(ran, name)
 def test_a_run_that_no_graph_can_hold_says_why_and_is_otherwise_unchanged(folder, ran, name):
     graph_cases.assert_as_without_graphs(ran, name)
     assert f"Steps run without CUDA graphs: {ran[name]['reason']}.\n" in (folder / "output.log").read_text()
+
+
+def test_validating_and_compiling_make_no_further_graph(ran):
+    assert ran["whole rows"]["graphs"] == ran["compiled"]["graphs"] == 2
+
+
+def test_a_packed_run_is_compiled_for_its_own_shape_whatever_ran_before_and_only_once(ran):
+    assert ran["three runs"] == [["int"], ["int"], []]
 
 
 def test_a_run_with_graphs_and_dropout_resumes_to_the_bit(ran):
@@ -95,7 +104,7 @@ def test_hopper_takes_the_kernels_that_reach_cudnn(folder, arguments, ran, name,
 
 def test_a_deterministic_run_keeps_to_the_flash_kernel(ran):
     assert "cuDNN" in ran["hopper"]["attention"] and ran["hopper"]["reason"] is None
-    assert "flash" in ran["hopper, deterministic"]["attention"]
+    assert "flash" in ran["muon"]["attention"]
 
 
 def test_a_process_group_stays_eager_and_prints_no_advice_about_syncing(folder, ran):

@@ -44,3 +44,4 @@ def test_gpu_study_with_four_workers_on_one_card_gives_the_serial_results(tmp_pa
     assert results("4-workers") == results("1-workers") != {}
     logs = [path.read_text() for path in Path("runs/4-workers").rglob("output.log")]
     assert len(logs) == 8 and all("Simulated GPU" in log for log in logs)  # Three rates, three arms and two budgets.
+    assert all("Steps are replayed" in log and "without CUDA graphs" not in log for log in logs)

@@ -1,5 +1,8 @@
 """The parts of the GPU path that can be checked on CPU tensors."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
@@ -8,7 +11,7 @@ from datamodules.batches import IGNORE
 from lightning_modules import loss
 from lightning_modules.attention import gpu
 from lightning_modules.attention.chunks import Chunks, Heads, one_by_one
-from lightning_modules.attention.packed import chunk_starts
+from lightning_modules.attention.packed import PackedRunner, chunk_starts
 from lightning_modules.loss import Head, head_loss
 
 CPU = torch.device("cpu")
@@ -105,6 +108,23 @@ def test_a_kernel_is_used_only_if_it_gives_the_plain_result(kernel, reason):
 def test_a_batch_of_one_shape_keeps_each_rows_padding_as_a_chunk():
     segments = torch.tensor([[1, 1, 1, 2, 2, 2, 2, 0], [1] * 8, [1, 1, 0, 0, 0, 0, 0, 0], [0] * 8, [0] * 8])
     assert chunk_starts(segments, slots=10).diff().tolist() == [3, 4, 1, 8, 2, 6, 8, 8, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "slots", "longest"),
+    [
+        ([[1024], [900]], 0, 1024),
+        ([[24, 1000], [10]], 8, 1024),
+        ([[16] * 64, [16] * 64], 128, 128),
+        ([[16] * 64, [16] * 63], 128, 128),
+        ([[16] * 64, [300] + [16] * 45], 128, 512),
+        ([[16] * 64, [16]], 128, 1024),
+    ],
+)
+def test_many_short_chunks_get_a_short_bound_that_still_holds_each_chunk_and_the_padding(rows, slots, longest):
+    info = SimpleNamespace(lengths=np.concatenate(rows), row_lengths=np.array([sum(row) for row in rows]))
+    batch = SimpleNamespace(input_ids=torch.empty(2, 1024), info=info)
+    assert PackedRunner.chunk_bounds(SimpleNamespace(causal=True), batch) == (slots, longest)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-8)])
