@@ -106,7 +106,7 @@ class TaskModule(L.LightningModule, abc.ABC):
     def _setup_run(self, stage: str) -> None:
         """The task's part of `setup`, once the model has been prepared."""
 
-    def _check_checkpoint(self, own: Mapping[str, Any]) -> None:
+    def _check_checkpoint(self, part: Mapping[str, Any]) -> None:
         """Refuse a checkpoint whose weights would load but mean something else. `own` is its `metalm` part."""
 
     def _head_weights(self) -> list[str]:
@@ -178,9 +178,11 @@ class TaskModule(L.LightningModule, abc.ABC):
     def offer_defaults(self, data: object, stage: str = "validate") -> None:
         """Let a data module use this model's tokenizer, classes and settings, or those of the run's checkpoint."""
         if isinstance(data, TakesDefaults):
-            own = ModelDefaults(stage=stage, labels=self.default_labels(), trained_on=self.training_description())
+            offered = ModelDefaults(stage=stage, labels=self.default_labels(), trained_on=self.training_description())
             path = checkpoints.starts_from(self)
-            data.use_defaults(checkpoints.complete_defaults(own, data, path, self.description, self.default_tokenizer))
+            data.use_defaults(
+                checkpoints.complete_defaults(offered, data, path, self.description, self.default_tokenizer)
+            )
 
     def prepare(self, data: DataDescription) -> None:
         """Make the model ready for this data. A Trainer calls it, so it is only needed without one."""
