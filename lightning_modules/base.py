@@ -107,7 +107,7 @@ class TaskModule(L.LightningModule, abc.ABC):
         """The task's part of `setup`, once the model has been prepared."""
 
     def _check_checkpoint(self, part: Mapping[str, Any]) -> None:
-        """Refuse a checkpoint whose weights would load but mean something else. `own` is its `metalm` part."""
+        """Refuse a checkpoint whose weights would load but mean something else. `part` is its `metalm` part."""
 
     def _head_weights(self) -> list[str]:
         """Names of pretrained weights that train under LoRA too."""
@@ -180,9 +180,8 @@ class TaskModule(L.LightningModule, abc.ABC):
         if isinstance(data, TakesDefaults):
             offered = ModelDefaults(stage=stage, labels=self.default_labels(), trained_on=self.training_description())
             path = checkpoints.starts_from(self)
-            data.use_defaults(
-                checkpoints.complete_defaults(offered, data, path, self.description, self.default_tokenizer)
-            )
+            defaults = checkpoints.complete_defaults(offered, data, path, self.description, self.default_tokenizer)
+            data.use_defaults(defaults)
 
     def prepare(self, data: DataDescription) -> None:
         """Make the model ready for this data. A Trainer calls it, so it is only needed without one."""
