@@ -29,6 +29,8 @@ from metalm.models import data_module_class, module_class
 from metalm.recipes import find_config
 from metalm.trainer import Trainer
 
+# `--model=my.Model` keeps a recipe's settings. jsonargparse warns that its version 5 will not, and prints them all.
+_KEPT_ARGUMENTS = r"\s*(Changing class_path|By default only one JsonargparseDeprecationWarning)"
 CONFIG_FLAGS = ("--config", "-c")
 
 
@@ -56,6 +58,7 @@ class RunConfig(UnseededCLI):
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+                warnings.filterwarnings("ignore", _KEPT_ARGUMENTS)
                 super().__init__(
                     TaskModule,
                     DataModule,
