@@ -19,7 +19,7 @@ from numpy.typing import DTypeLike
 
 from datamodules.errors import MetalmError
 from datamodules.identity import RunIdentity
-from datamodules.metadata.config import without_misspellings
+from datamodules.metadata.config import MetadataConfig, without_misspellings
 from datamodules.redaction import without_secrets
 from datamodules.store.examples import ExampleTable, ShardStores, stored_columns
 from datamodules.store.metadata import MetadataManifest
@@ -178,6 +178,43 @@ def stored_identity(record: Mapping[str, Any]) -> RunIdentity:
     if not isinstance(identity.get("model.optimizer"), str):
         identity |= {key: None for key, default in _OLD_DEFAULTS.items() if identity.get(key) == default}
     return RunIdentity(identity)
+
+
+def upgraded_run_record(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's run.json or result.json. `scored_as` is the identity as it was written, which names the score files."""
+    written = record["identity"]
+    upgraded = {**record, "scored_as": written}
+    if record["format_version"] >= 3:
+        return upgraded
+    if record["format_version"] == 1:
+        upgraded["curve_scoring"] = [*written["evaluation"], written["trainer.limit_val_batches"]]
+    # Format 1 has `tokens` too, but it counts the validation text there.
+    uncounted = dict.fromkeys(["tokens", "weights", "flops"])
+    return {"versions": "an earlier metalm", **upgraded, **uncounted, "identity": dict(stored_identity(record))}
+
+
+def recorded_formats(record: Mapping[str, Any]) -> list[MetadataConfig]:
+    """The metadata of a run and of its stages, from an upgraded record of format 1 or 2, which pinned no formats."""
+    identity, prefix = record["identity"], "data.metadata."
+    settings = {key.removeprefix(prefix): value for key, value in identity.items() if key.startswith(prefix)}
+    changes = [{}, *(stage["metadata"] for stage in identity["data.stages"] or ())]
+    return [MetadataConfig(**settings | change) for change in changes]
+
+
+def recorded_losses(result: Mapping[str, Any], curve_key: Sequence[Any], documents: int) -> tuple[Any, Any] | None:
+    """Each validation document's loss and tokens, which format 1 kept in result.json. None if the text was other."""
+    # The keys' last entry, the limit on batches, may differ. The count of documents is checked instead.
+    if len(result.get("document_losses", ())) != documents or result["curve_scoring"][:3] != curve_key[:3]:
+        return None
+    return result["document_losses"], result["document_tokens"]
+
+
+def looks_before(report: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The looks at an experiment that has no looks.json. Formats 1 and 2 kept none, but such a report was one."""
+    if report["format_version"] > 2 or len(report.get("seeds", ())) < 2:
+        return []
+    arms = list(report["arms"])
+    return [{"seeds": sorted(report["seeds"]), "arms": {"": arms}, "comparisons": len(arms) - 1}]
 
 
 # The digests of format 1, which a run that began then keeps: SHA-256 of the arrays of one store for the whole source.

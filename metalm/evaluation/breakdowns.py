@@ -52,7 +52,7 @@ def document_frame(split: Split, config: MetadataConfig, by: Sequence[str], id_f
     looked_up = [key for alternatives in readers.values() for key, _ in alternatives] + [id_field or "id"]
     for number, record in zip(documents.number.tolist(), split.records(looked_up), strict=True):
         keys |= available_keys(record.fields)
-        ids[number] = follow(record.fields, id_field) if id_field else None
+        ids[number] = record.fields.get(id_field, follow(record.fields, id_field)) if id_field else None
         for field, alternatives in readers.items():
             readings = (_value(record, key, settings) for key, settings in alternatives)
             values[field][number] = next((value for value in readings if value is not None), None)

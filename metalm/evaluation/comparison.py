@@ -139,7 +139,7 @@ class _AdvanceBar(L.Callback):
 
 
 @dataclass(frozen=True)
-class Part:
+class Portion:
     """Some of the scored text. `loss` is with the real metadata, and `differences` are each condition's from that."""
 
     documents: int
@@ -212,14 +212,14 @@ class Comparison(Report):
         }
         super().__init__({**results, **context})
 
-    def _part(self, rows: np.ndarray, band: int | None = None) -> Part:
+    def _part(self, rows: np.ndarray, band: int | None = None) -> Portion:
         def summed(values: np.ndarray) -> np.ndarray:
             in_band = values[rows].sum(axis=1) if band is None else values[rows, band]
             return summed_by_document(in_band, self._frame.iloc[rows])
 
         real = self._scores["real"]
         tokens = summed(real.tokens)
-        return Part(
+        return Portion(
             documents=int(np.count_nonzero(tokens)),
             tokens=int(tokens.sum()),
             loss=summed(real.losses).sum() / tokens.sum(),
@@ -293,7 +293,7 @@ class Comparison(Report):
                 yield f"compare/by_position/{name}", difference["mean"], band["start"]
 
 
-def _parts_table(field: str, parts: Mapping[str, Part]) -> Table:
+def _parts_table(field: str, parts: Mapping[str, Portion]) -> Table:
     has_bits = any(part.bits_per_byte is not None for part in parts.values())
     rows: list[list[Cell]] = []
     for name, part in parts.items():

@@ -5,7 +5,7 @@ The records' fields are the keys of report.json. A run that diverged counts as N
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -47,11 +47,20 @@ class Sums(NamedTuple):
 
 @dataclass(frozen=True)
 class Look:
-    """A report with comparisons that no earlier one had, because seeds, arms or settings were added."""
+    """A report with comparisons that no earlier one had: of other seeds, arms, tuned values, text or measure."""
 
     seeds: list[int]
     arms: dict[str, list[str]]  # By setting.
-    comparisons: int  # How many were new.
+    comparisons: int = 0  # How many were new.
+    # Each arm's mean on the measure, by setting, which changes with whatever it rests on. Old reports did not keep it.
+    values: dict[str, dict[str, float | None]] = field(default_factory=dict)
+
+    def has_seen(self, setting: str, arm: str, now: "Look") -> bool:
+        if self.seeds != now.seeds or arm not in self.arms.get(setting, ()):
+            return False
+        value = now.values[setting][arm]
+        # The margin is for rounding, if a run is scored again on another device.
+        return math.isclose(self.values.get(setting, {}).get(arm, value) or 0, value or 0, rel_tol=1e-6)
 
 
 @dataclass(frozen=True)
@@ -163,8 +172,8 @@ class Analysis:
 
 
 def analyse(results: Results, earlier_looks: Sequence[Look] = ()) -> Analysis:
-    looks = with_this_look(earlier_looks, results)
-    settings = {name: _Setting(results, name, looks) for name in results.settings}
+    looks, levels = look_again(earlier_looks, results)
+    settings = {name: _Setting(results, name, levels[name], len(looks) + 1) for name in results.settings}
     effects = {name: setting.effects() for name, setting in settings.items()}
     first, *later = settings.values()
     arms = [arm for arm in first.levels if later and arm in later[-1].levels and arm != results.baseline]
@@ -172,22 +181,27 @@ def analyse(results: Results, earlier_looks: Sequence[Look] = ()) -> Analysis:
     return Analysis(effects, trends, looks)
 
 
-def with_this_look(earlier: Sequence[Look], results: Results) -> list[Look]:
-    """G13: a comparison that was made before keeps its level, and the new ones share the next look's."""
-    arms = {name: list(setting.arms) for name, setting in results.settings.items()}
-    pairs = [(setting, arm) for setting in arms for arm in arms[setting] if arm != results.baseline]
-    new = [pair for pair in pairs if level_of(*pair, earlier, results) is None]
-    if len(results.seeds) < 2 or not new:  # One seed gives no verdict, so it cannot give a false one.
-        return list(earlier)
-    return [*earlier, Look(sorted(results.seeds), arms, len(new))]
+def look_again(earlier: Sequence[Look], results: Results) -> tuple[list[Look], dict[str, dict[str, float]]]:
+    """All looks, this one included, and each arm's level by setting.
 
-
-def level_of(setting: str, arm: str, looks: Sequence[Look], results: Results) -> float | None:
-    """The level of the first look that had this arm and the baseline, with these seeds."""
-    for number, look in enumerate(looks, 1):
-        if look.seeds == sorted(results.seeds) and {arm, results.baseline} <= set(look.arms.get(setting, ())):
-            return level_for(look.comparisons, number)
-    return None
+    G13: a comparison that was made before keeps the level of its look, and the new ones share the next look's.
+    """
+    values = {name: _Setting(results, name, {}, 0).mean_scores() for name in results.settings}
+    now = Look(sorted(results.seeds), {name: list(arms) for name, arms in values.items()}, values=values)
+    levels = {setting: dict.fromkeys(arms, 0.95) for setting, arms in values.items()}
+    new = [(setting, arm) for setting in values for arm in values[setting] if arm != results.baseline]
+    if len(results.seeds) < 2:  # One seed gives no verdict, so it cannot give a false one.
+        return list(earlier), levels
+    for number, look in enumerate(earlier, 1):
+        for setting, arm in list(new):
+            if look.has_seen(setting, arm, now) and look.has_seen(setting, results.baseline, now):
+                levels[setting][arm] = level_for(look.comparisons, number)
+                new.remove((setting, arm))
+    for setting, arm in new:
+        levels[setting][arm] = level_for(len(new), len(earlier) + 1)
+    for arms in levels.values():
+        arms[results.baseline] = min(level for arm, level in arms.items() if arm != results.baseline)
+    return [*earlier, *[replace(now, comparisons=len(new))] * bool(new)], levels
 
 
 def paired(arm: Sums, baseline: Sums, level: float, effect: float, is_accuracy: bool = False) -> Effect:
@@ -246,15 +260,19 @@ def multiplier(arm: Sums, tokens: float, budgets: Sequence[tuple[float, Sums]], 
 class _Setting:
     """Compares the arms of one setting."""
 
-    def __init__(self, results: Results, name: str, looks: Sequence[Look]) -> None:
+    def __init__(self, results: Results, name: str, levels: Mapping[str, float], next_look: int) -> None:
         self._results = results
         self._setting: SettingResult = results.settings[name]
         self._arms = self._setting.arms
         self._intended = {name: arm.intended for name, arm in self._arms.items()}
         self._finished = [run for arm in self._arms.values() for run in arm.runs if not run.diverged]
-        self._next_look = len(looks) + 1
-        self.levels = {arm: level_of(name, arm, looks, results) or 0.95 for arm in self._arms}
+        self._next_look = next_look
+        self.levels = levels
         self.measured = {name: self._measure(arm.runs, arm.intended) for name, arm in self._arms.items()}
+
+    def mean_scores(self) -> dict[str, float | None]:
+        means = {name: float(sums.scores.mean()) for name, sums in self.measured.items()}
+        return {name: mean if math.isfinite(mean) else None for name, mean in means.items()}
 
     def effects(self) -> SettingEffects:
         baseline = self._results.baseline
@@ -384,8 +402,8 @@ class _Setting:
                 for name, band in bands_of(self._counts(split)[0]).items()
             },
             by_field={
-                field: {value: self._group(split, self._intended, rows) for value, rows in groups.items()}
-                for field, groups in groups_of(scored.documents, self._results.by).items()
+                name: {value: self._group(split, self._intended, rows) for value, rows in groups.items()}
+                for name, groups in groups_of(scored.documents, self._results.by).items()
             },
         )
 

@@ -4,7 +4,8 @@ The list has all that needed the config or the data, so the report can be writte
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,8 +13,9 @@ import numpy as np
 
 from datamodules.errors import MetalmError, require_choice
 from datamodules.metadata.config import MetadataConfig
+from datamodules.metadata.document import available_keys, find_value, follow
 from datamodules.read.records import Record as SourceRecord
-from datamodules.redaction import shareable
+from datamodules.redaction import shareable, without_secrets
 from datamodules.split import Split
 from metalm.evaluation.breakdowns import document_frame, passages
 from metalm.evaluation.losses import Scores
@@ -22,7 +24,7 @@ from metalm.experiments.config import ExperimentConfig, Options, Overrides
 from metalm.experiments.folders import FINISHED, FORMAT_VERSION, Record, RunFolder, read_record, write_for_all_ranks
 from metalm.experiments.planning import Plan, Run, Setting
 from metalm.experiments.results import ArmResult, Results, RunResult, ScoredSplit, SettingResult, Trial
-from metalm.experiments.scoring import score_files, stored_curve_key
+from metalm.experiments.scoring import score_files
 from metalm.reports.report import data_text
 
 _PASSAGES_FOR_EACH_ARM = 2
@@ -36,12 +38,12 @@ def trial_results(plan: Plan, setting: str) -> list[Trial]:
     trials = []
     for trial in plan.trials(setting):
         (run,) = trial.runs
-        loss = None
+        loss = math.nan
         if not _has_diverged(run):
             scores = _losses(run, "validation", run.arm.scoring.intended)
             scores = scores.only(~np.isin(scores.documents, trial.overlap["validation"].left_out))
             loss = float(scores.losses.sum() / scores.tokens.sum())
-        trials.append(Trial(values=trial.tuned, loss=loss))
+        trials.append(Trial(values=trial.tuned, loss=loss if math.isfinite(loss) else None))
     return trials
 
 
@@ -73,8 +75,8 @@ def _list_setting(plan: Plan, setting: Setting) -> Record:
     notes: list[str] = []
     files = _reported_files(setting, list(results), notes)
     for run, result in results.items():  # Formats 1 and 2 did not count the metadata's tokens.
-        files[run]["tokens"] = result.get("tokens") or run.all_tokens(result["curve"][-1][0], run.steps)
-    has_curves = all(stored_curve_key(result) == run.arm.curve_key for run, result in results.items())
+        files[run]["tokens"] = result["tokens"] or run.all_tokens(result["curve"][-1][0], run.steps)
+    has_curves = all(result["curve_scoring"] == run.arm.curve_key for run, result in results.items())
     if not has_curves or len({repr(run.arm.curve_key[-1]) for run in results}) > 1:
         has_curves = False
         notes.append("There are no curves, since training measured them on other text or under another condition.")
@@ -168,27 +170,41 @@ def _list_split(setting: Setting, name: str, options: Options) -> Record:
 
 
 def _short_fields(split: Split, options: Options) -> list[Record]:
-    """Each scored record's fields, for `--by`. Long ones are left out for their size, and the text for privacy."""
+    """Each scored record's fields, for a later `--by`: without the text, long values and credentials.
 
-    def short(fields: Mapping[str, Any], path: str = "") -> Record:
-        nested = {
-            key: short(value, f"{path}{key}.") if isinstance(value, Mapping) else value
-            for key, value in fields.items()
-            if f"{path}{key}" not in texts
-        }
-        return {
-            key: value for key, value in nested.items() if isinstance(value, dict) or len(str(value)) <= _LONGEST_FIELD
-        }
-
+    The fields in `id_field` and `by` are kept as they are, since the report shows them, and two ids may differ only in
+    the query of a URL.
+    """
+    config = split.spec.metadata
+    id_field = options.id_field or "id"
+    by = [field.partition(":")[0] for field in options.by]
     has_ids = options.id_field or "id" in next(split.records(["id"])).fields
-    if split.record_count > _MOST_RECORDS_READ and not (options.by or has_ids):
+    if split.record_count > _MOST_RECORDS_READ and not (by or has_ids):
         return []
+    texts = {field.rpartition(".")[2] for source in split.sources for field in source.origin.corpus.text_fields}
+    texts -= {*config.keys, getattr(split.spec, "label_field", None) or "label"}
+
+    def short(fields: Mapping[str, Any]) -> Record:
+        nested = {key: short(value) if isinstance(value, Mapping) else value for key, value in fields.items()}
+        return {
+            key: value
+            for key, value in nested.items()
+            if key not in texts and (isinstance(value, dict) or len(str(value)) <= _LONGEST_FIELD)
+        }
+
+    def values(fields: Mapping[str, Any], keys: Iterable[str]) -> Record:
+        """A short value may stand in a long list of metadata entries, so each is taken out by itself."""
+        return {config.paths.get(key, key): find_value(fields, key, config) for key in keys}
+
+    def stored(fields: Mapping[str, Any]) -> Record:
+        unasked = {**fields, **values(fields, sorted({*available_keys(fields), *config.paths} - texts))}
+        asked = values(fields, by) | {id_field: fields.get(id_field, follow(fields, id_field))}
+        return without_secrets(short(unasked)) | {key: value for key, value in asked.items() if value is not None}
+
     # Of a table's columns, only those that are named here are read.
-    named = [options.id_field or "id", "url", "timestamp", *(field.partition(":")[0] for field in options.by)]
-    records = split.records([*named, *split.spec.metadata.paths.values()])
-    texts = {field for source in split.sources for field in source.origin.corpus.text_fields}
-    texts -= {*named, *split.spec.metadata.keys, getattr(split.spec, "label_field", None) or "label"}
-    return [short(record.fields) for record in records]
+    return [
+        stored(record.fields) for record in split.records([id_field, "url", "timestamp", *by, *config.paths.values()])
+    ]
 
 
 def _passages(setting: Setting) -> dict[str, Any]:
@@ -221,7 +237,7 @@ def _setup(
         "data": data_text({"train": setting.baseline.data} | scored),
         "training": _training_text(baseline) if baseline else "every run diverged",
         "tasks": f"{options.shots}-shot, {prefix}",
-        "versions": "; or ".join(sorted({result.get("versions", "an earlier metalm") for result in results})),
+        "versions": "; or ".join(sorted({result["versions"] for result in results})),
     }
 
 
@@ -302,7 +318,9 @@ def _read_setting(root: str, listing: Record, by: Sequence[str], id_field: str |
 
     def read_run(entry: Record) -> RunResult:
         folder = RunFolder(root, entry["folder"])
-        result = read_record(f"{folder.url}/{FINISHED}", "Run the experiment again.")
+        result = folder.read(FINISHED)
+        if not result:
+            raise MetalmError(f"{folder.url}/{FINISHED} is missing. Run the experiment again.")
         if result.get("diverged"):
             return RunResult(seed=entry["seed"], diverged=True)
         return RunResult(
@@ -310,10 +328,9 @@ def _read_setting(root: str, listing: Record, by: Sequence[str], id_field: str |
             scores={(split, condition): read_scores(folder, split, name) for split, condition, name in entry["scores"]},
             answers={task: Answers.from_arrays(folder.read_scores(name)) for task, name in entry["answers"].items()},
             curve=result["curve"] if listing["has_curves"] else (),
-            text_tokens=result["curve"][-1][0],
             tokens=entry["tokens"],
-            weights=result.get("weights"),
-            flops=result.get("flops"),
+            weights=result["weights"],
+            flops=result["flops"],
         )
 
     arms = {

@@ -28,6 +28,7 @@ from callbacks.checkpointing.folder import CheckpointFolder
 from datamodules.errors import MetalmError
 from datamodules.files import explaining_disks, remove_abandoned, resolve_url, write_file
 from datamodules.redaction import without_secrets
+from datamodules.upgrading import upgraded_run_record
 from lightning_modules.saving.checkpoint import own_part, read_index
 from metalm.runs.folder import claiming
 
@@ -67,7 +68,7 @@ class RunFolder:
     def read(self, name: str) -> Record:
         """Empty if there is no such file."""
         remedy = "Remove it, and it is made again from the run's checkpoints."
-        return read_record(f"{self.url}/{name}", remedy) if self.has(name) else {}
+        return upgraded_run_record(read_record(f"{self.url}/{name}", remedy)) if self.has(name) else {}
 
     def write(self, name: str, record: Mapping[str, Any]) -> None:
         content = json.dumps({"format_version": FORMAT_VERSION, **without_secrets(record)})

@@ -15,7 +15,7 @@ from datamodules.spec import ORDER
 from datamodules.split import Split, trained_copies
 from datamodules.tasks.causal import DocumentSpec, MetadataDataModule
 from datamodules.tasks.pairs.classification import ClassificationDataModule, ClassificationSpec
-from datamodules.upgrading import stored_identity
+from datamodules.upgrading import recorded_formats
 from metalm.evaluation.breakdowns import always_shown
 from metalm.experiments.folders import Record, RunFolder
 from metalm.run_config import RunConfig
@@ -69,7 +69,7 @@ def find_pins(arms: Sequence[DataModule], earlier: Sequence[RunFolder]) -> Pins:
     configs = [config for data in arms for config in _formats(data)]
     # Folders of formats 1 and 2 pinned no formats. Once a second seed has begun, their records name all their arms.
     if len({run.name.rpartition("/")[2] for run, record in zip(earlier, records, strict=True) if record}) > 1:
-        configs = [config for record in records if record for config in _recorded_formats(record)]
+        configs = [config for record in records if record for config in recorded_formats(record)]
     configs += [config for data in arms for config in data.matched_with]
     markers = sorted({marker for config in configs for marker in config.special_tokens})
     formats = {json.dumps(format_settings(config) | {"special_tokens": markers}): None for config in configs}
@@ -85,14 +85,6 @@ def find_pins(arms: Sequence[DataModule], earlier: Sequence[RunFolder]) -> Pins:
 
 def _formats(data: DataModule) -> list[MetadataConfig]:
     return [data.metadata, *(stage.metadata for stage in data.spec.stage_settings())]
-
-
-def _recorded_formats(record: Record) -> list[MetadataConfig]:
-    identity = stored_identity(record)
-    prefix = "data.metadata."
-    settings = {key.removeprefix(prefix): value for key, value in identity.items() if key.startswith(prefix)}
-    changes: list[Record] = [{}, *(stage["metadata"] for stage in identity["data.stages"] or ())]
-    return [MetadataConfig(**settings | change) for change in changes]
 
 
 def keeping_its_hold_out(data: DataModule, arm: str, earlier: Sequence[RunFolder]) -> DataModule:

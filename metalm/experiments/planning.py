@@ -16,6 +16,7 @@ from datamodules.batching.run import RunSettings
 from datamodules.errors import MetalmError, require_choice
 from datamodules.identity import RunIdentity
 from datamodules.redaction import without_secrets
+from lightning_modules.models.loading import load_model_config
 from metalm.accelerators.selection import device_arguments
 from metalm.evaluation.breakdowns import document_frame
 from metalm.evaluation.tasks import Task, read_task
@@ -56,6 +57,21 @@ class Arm:
             {"rows": data.scored_rows} if data.scored_rows else self.curve_limit,
         ]
         return json.loads(json.dumps(key))
+
+    @functools.cached_property
+    def step_cost(self) -> float:
+        """A step's tokens times a rough count of the weights. Only the estimate of the time left uses it."""
+        tokens = self.data.batch_size * self.data.seq_len * self.config.config.trainer.accumulate_grad_batches
+        model = self.config.config.model.init_args
+        try:
+            shape = load_model_config(model.name_or_path, model.config or {}).get_text_config()
+            return (
+                tokens
+                * shape.hidden_size
+                * (12 * shape.num_hidden_layers * shape.hidden_size + self.data.vocabulary.size)
+            )
+        except (MetalmError, AttributeError):  # A module of the user's need not have these settings.
+            return tokens
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -255,7 +271,10 @@ class Plan:
             raise MetalmError(f"task_metadata names {key!r}, and the arms' keys are {sorted(keys)}.")
         sets = common.pipeline.required_split("validation").source_names
         tasks = ["tasks", *self._tasks] if self._tasks else []
-        require_choice("measure", options.measure, ["loss", *tasks, *(sets if len(sets) > 1 else ())])
+        measures = ["loss", *tasks, *(sets if len(sets) > 1 else ())]
+        require_choice("measure", options.measure, measures)
+        if measures.count(options.measure) > 1:
+            raise MetalmError(f"measure is {options.measure}, which names two things. Rename the task or the set.")
         for split in setting.overlap:
             document_frame(common.pipeline.required_split(split), common.metadata, options.by, options.id_field)
 

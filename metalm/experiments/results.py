@@ -14,7 +14,7 @@ Curve = Sequence[Sequence[float]]  # Points of (text tokens trained on, validati
 
 @dataclass(frozen=True, kw_only=True)
 class RunResult:
-    """One run. If it diverged, it has no scores, answers or curve, and its counts are 0 or None."""
+    """One run. If it diverged, it has no scores, answers or curve, and its counts are None."""
 
     seed: int
     diverged: bool = False
@@ -24,9 +24,8 @@ class RunResult:
     # Under the arm's `intended` condition, and from the run's start even if it branched from another run.
     # All of a setting's curves are empty if they were measured on different text.
     curve: Curve = ()
-    text_tokens: int = 0
-    # Folders of formats 1 and 2 did not store these three.
     tokens: int | None = None  # All that it trained on but padding: text, metadata, BOS and EOS.
+    # Folders of formats 1 and 2 did not store these two.
     weights: int | None = None  # Besides the embeddings.
     flops: float | None = None  # Of the whole run.
 

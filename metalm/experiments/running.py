@@ -14,7 +14,6 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 from datamodules.batches import Kind
 from datamodules.errors import MetalmError, printable
 from datamodules.identity import RunIdentity
-from datamodules.upgrading import stored_identity
 from metalm.evaluation.breakdowns import always_shown
 from metalm.experiments import branching
 from metalm.experiments.collecting import read_results, tuned_setting, write_results
@@ -64,7 +63,8 @@ def run_experiment(arguments: Sequence[str]) -> Findings | None:
         configs = [runs[0].config.config.as_dict() for each in (*untuned, *trials) for runs in each.arms.values()]
         reopen = functools.partial(_plan, arguments)
         with Workers(plan, reopen, configs, options.workers, options.scheduler, share) as workers:
-            workers.complete(_jobs(trials, is_trial=True), needed_by_all=True)
+            if trials:
+                workers.complete(_jobs(trials, is_trial=True), needed_by_all=True, later=_jobs(untuned, is_trial=False))
             settings = [tuned_setting(plan, name) for name in config.settings]
             _require_same_runs(settings)
             workers.complete(_jobs(settings, is_trial=False))
@@ -87,7 +87,7 @@ def _require_same_runs(settings: Sequence[Setting]) -> None:
     """Check every run against what its folder holds, before any of them trains."""
     for run in (run for setting in settings for run in setting.runs):
         record = run.folder.record()
-        if record and (changes := stored_identity(record).diff(run.identity)):
+        if record and (changes := RunIdentity(record["identity"]).diff(run.identity)):
             raise MetalmError(
                 f"{run.folder.url} is from a run with another {changes[0].name.removeprefix('the ')}. "
                 "Undo the change, or give the arm or the experiment a new name."
@@ -104,6 +104,7 @@ def _jobs(settings: Sequence[Setting], is_trial: bool) -> list[Job]:
             # It waits for the earlier run with which it shares the most steps.
             earlier = branching.relatives(run, runs[:index])
             parent = max(earlier, key=earlier.__getitem__, default=None)
+            steps = 0.1 * run.steps if run.folder.has(FINISHED) else run.steps - max(earlier.values(), default=0)
             work = functools.partial(_complete, setting.name, setting.tuned, is_trial, run.folder.name, run.identity)
             job = Job(
                 name=run.folder.name,
@@ -111,7 +112,7 @@ def _jobs(settings: Sequence[Setting], is_trial: bool) -> list[Job]:
                 log=f"{run.folder.url}/output.log",
                 after=parent.folder.name if parent else None,
                 is_done=is_complete(run),
-                cost=0.1 * run.steps if run.folder.has(FINISHED) else run.steps - max(earlier.values(), default=0),
+                cost=steps * run.arm.step_cost,
             )
             jobs.append(job)
     return jobs

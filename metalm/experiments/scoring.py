@@ -13,12 +13,13 @@ from datamodules.errors import MetalmError
 from datamodules.identity import RunIdentity
 from datamodules.lightning_internals import start_method
 from datamodules.redaction import without_secrets
+from datamodules.upgrading import recorded_losses
 from lightning_modules.base import TaskModule
 from metalm.evaluation.losses import Scores, score_split
 from metalm.evaluation.scorer import Scorer, kept_on_device
 from metalm.evaluation.tasks import answer_with
 from metalm.experiments.config import with_trainer_settings
-from metalm.experiments.folders import FINISHED, Record, digest
+from metalm.experiments.folders import FINISHED, digest
 from metalm.experiments.planning import Run
 from metalm.trainer import Trainer
 
@@ -33,7 +34,7 @@ _WRITING_NOTHING = dict.fromkeys(["run_name", "callbacks", "profiler"]) | dict.f
 def score_files(run: Run) -> tuple[dict[tuple[str, str], str], dict[str, str]]:
     """The names, in a finished run's folder, of its losses by split and condition, and of its answers by task."""
     # From the stored record, since a later release may add to a run's identity.
-    identity = digest(run.folder.read(FINISHED)["identity"])
+    identity = digest(run.folder.read(FINISHED)["scored_as"])
     trainer = run.arm.scoring_config.config.trainer
     losses = {}
     for split, condition in run.scorings:
@@ -55,7 +56,7 @@ def is_complete(run: Run) -> bool:
         return False
     losses, answers = score_files(run)
     is_scored = all(map(run.folder.has, [*losses.values(), *answers.values()]))
-    return is_scored or (run.folder.final_checkpoint() is None and run.folder.read(FINISHED)["format_version"] > 1)
+    return is_scored or (run.folder.final_checkpoint() is None and "document_losses" not in run.folder.read(FINISHED))
 
 
 def score(run: Run) -> None:
@@ -66,9 +67,8 @@ def score(run: Run) -> None:
     answers = {task: name for task, name in answers.items() if not run.folder.has(name)}
     checkpoint = run.folder.final_checkpoint()
     if checkpoint is None:
-        name = losses.get(("validation", run.arm.scoring.intended))
-        if name and (scores := _format_1_losses(run)):
-            run.folder.write_scores(name, scores.to_arrays())
+        if name := losses.get(("validation", run.arm.scoring.intended)):
+            _keep_recorded_losses(run, name)
         return
     rank_zero_info(f"Scoring {run.folder.name}")
     module: Any = _load(run, checkpoint)
@@ -113,7 +113,9 @@ def _load(run: Run, checkpoint: str) -> TaskModule:
     arguments = model.init_args.as_dict()
     permissions = {name: True for name in ("trust_remote_code", "allow_pickle") if arguments.get(name)}
     secrets = {name: arguments[name] for name in arguments.keys() - without_secrets(arguments).keys()}
-    return module_class.load_from_checkpoint(checkpoint, **permissions, **secrets)
+    # Compiling for a few batches of new shapes costs time, and its kernels would depend on a worker's earlier runs.
+    uncompiled = {"compile": False} if arguments.get("compile") else {}
+    return module_class.load_from_checkpoint(checkpoint, **permissions, **secrets, **uncompiled)
 
 
 def _scoring_trainer(run: Run, **settings: Any) -> Trainer:
@@ -126,23 +128,12 @@ def _scoring_trainer(run: Run, **settings: Any) -> Trainer:
     return with_trainer_settings(config, devices=1, strategy="auto").build("trainer")
 
 
-def stored_curve_key(result: Record) -> list[Any] | None:
-    """The arm's `curve_key` while the run trained. None if it changed during the run."""
-    if result["format_version"] > 1:
-        return result["curve_scoring"]
-    return [*result["identity"]["evaluation"], result["identity"]["trainer.limit_val_batches"]]
-
-
-def _format_1_losses(run: Run) -> Scores | None:
-    """Format 1 kept the validation losses in result.json. They serve if they are of the documents scored now."""
-    result = run.folder.read(FINISHED)
+def _keep_recorded_losses(run: Run, name: str) -> None:
+    """A run without a checkpoint cannot be scored, but its result.json may hold its validation losses."""
     chunks = run.arm.scoring.as_intended.pipeline.required_split("validation").table[:]
     documents, rows = np.unique(chunks["number"], return_inverse=True)
-    # The keys' last entry, the limit on batches, may differ. The count of documents is checked instead.
-    if result["identity"]["evaluation"] != run.arm.curve_key[:3] or len(documents) != len(result["document_losses"]):
-        return None
-    scores = Scores.zeros(documents)
-    scores.losses[:, 0] = result["document_losses"]
-    scores.tokens[:, 0] = result["document_tokens"]
-    np.add.at(scores.text_bytes, rows, chunks["bytes"])
-    return scores
+    if recorded := recorded_losses(run.folder.read(FINISHED), run.arm.curve_key, len(documents)):
+        scores = Scores.zeros(documents)
+        scores.losses[:, 0], scores.tokens[:, 0] = recorded
+        np.add.at(scores.text_bytes, rows, chunks["bytes"])
+        run.folder.write_scores(name, scores.to_arrays())

@@ -30,7 +30,7 @@ from metalm.experiments.scoring import curve_loss, require_unchanged
 from metalm.reports.report import model_text, versions
 from metalm.runs.identity import config_identity
 
-_CURVE = "_Curve"  # The key of `_Recorder` among a checkpoint's callbacks. Stored checkpoints depend on it.
+_CURVE = "_Curve"  # The key of `_RunWatcher` among a checkpoint's callbacks. Stored checkpoints depend on it.
 
 
 def train(run: Run, others: Sequence[Run]) -> None:
@@ -50,7 +50,7 @@ def train(run: Run, others: Sequence[Run]) -> None:
         _begin(run, record, saved)
     waiting = {other: shared for other, shared in relatives.items() if not other.folder.has(FINISHED)}
     try:
-        measured = _fit(run, _Recorder(run, waiting, saved))
+        measured = _fit(run, _RunWatcher(run, waiting, saved))
     except Diverged as error:
         rank_zero_info(f"{run.folder.name} diverged. It is marked so, and the other runs go on.\n{error}")
         measured = {"diverged": True}
@@ -81,13 +81,13 @@ def _begin(run: Run, record: Record, saved: Mapping[int, Run]) -> None:
         run.folder.write(BEGUN, record)
 
 
-def _fit(run: Run, recorder: "_Recorder") -> Record:
+def _fit(run: Run, watcher: "_RunWatcher") -> Record:
     config = with_trainer_settings(run.config, **_trainer_settings(run))
     config.config.seed_everything = run.seed
     name_loggers(config.config.trainer.logger, run.folder.url, run.folder.name)
     trainer = config.build("trainer")
     # Nobody reads the samples of dozens of runs, and generating them is a noticeable share of a short one.
-    trainer.callbacks = [recorder, *(each for each in trainer.callbacks if not isinstance(each, DefaultSamples))]
+    trainer.callbacks = [watcher, *(each for each in trainer.callbacks if not isinstance(each, DefaultSamples))]
     data = run.data()
     data.validates_on = run.arm.curve_data
     module = config.build("model")
@@ -161,7 +161,7 @@ def _weights_besides_embeddings(module: TaskModule) -> int:
     return sum(weight.numel() for weight in module.parameters() if weight not in embeddings)
 
 
-class _Recorder(L.Callback):
+class _RunWatcher(L.Callback):
     """Checks what the run trains on, keeps its curve in its checkpoints, and saves where other runs leave it.
 
     A run that leaves this one may be validated under another condition. It then gets a checkpoint at each point of the

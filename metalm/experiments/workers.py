@@ -209,6 +209,7 @@ class Workers:
         device_type = named_device_type(accelerator) if isinstance(accelerator, str) else "cpu"
         self._setup = _Setup(uuid.uuid4().hex, reopen, os.getcwd(), device_type, trainer.get("devices", "auto"))
         self._stack = contextlib.ExitStack()
+        self._progress = _Progress()
 
     def __enter__(self) -> Self:
         return self
@@ -239,15 +240,17 @@ class Workers:
         self._stack.callback(_dismiss, setup.experiment)
         return threads
 
-    def complete(self, jobs: Sequence[Job], needed_by_all: bool = False) -> None:
+    def complete(self, jobs: Sequence[Job], needed_by_all: bool = False, later: Sequence[Job] = ()) -> None:
         """Complete this process's share of the jobs. In workers, one that fails does not stop the others.
 
         With `needed_by_all`, go on to the other shares' jobs, and wait for those that other processes have begun.
+        `later` stands for the jobs of the next call, so that the progress counts the whole experiment.
         """
         share = self._share.of(jobs)
         others = [job for job in jobs if job not in share] if needed_by_all else []
         waiting = [job for job in (*share, *others) if not job.is_done]
-        progress = _Progress(waiting, done=len(share) + len(others) - len(waiting))
+        self._progress.done += len(share) + len(others) - len(waiting)
+        self._progress.left = [*waiting, *self._share.of(later)]
         running: dict[Future[None], Job] = {}
         failures = []
         while waiting or running:
@@ -259,7 +262,7 @@ class Workers:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 job, error = running.pop(future), future.exception()
                 if error is None:
-                    progress.note(job)
+                    self._progress.note(job)
                 elif isinstance(error, InUse) and others:
                     time.sleep(_RETRY_SECONDS)
                     waiting.append(job)
@@ -287,21 +290,21 @@ class Workers:
         return future
 
 
+@dataclass
 class _Progress:
-    def __init__(self, jobs: Sequence[Job], done: int) -> None:
-        self._done = done
-        self._count = done + len(jobs)
-        self._cost = sum(job.cost for job in jobs)
-        self._spent = 0.0
-        self._began = time.monotonic()
+    done: int = 0
+    left: list[Job] = field(default_factory=list)
+    spent: float = 0.0  # The cost of the jobs that were completed since it began.
+    began: float = field(default_factory=time.monotonic)
 
     def note(self, job: Job) -> None:
-        self._done += 1
-        self._spent += job.cost
-        minutes = (time.monotonic() - self._began) / 60 * (self._cost - self._spent) / (self._spent or 1)
-        left = f", about {math.ceil(minutes)} min left" if self._done < self._count else ""
+        self.done += 1
+        self.left.remove(job)
+        self.spent += job.cost
+        minutes = (time.monotonic() - self.began) / 60 * sum(each.cost for each in self.left) / (self.spent or 1)
+        ending = f", about {math.ceil(minutes)} min left" if self.left else ""
         if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
-            log.info("%s is done: run %d of %d%s.", job.name, self._done, self._count, left)
+            log.info("%s is done: run %d of %d%s.", job.name, self.done, self.done + len(self.left), ending)
 
 
 # The rest of this file runs in the executor's threads, and then in the workers.

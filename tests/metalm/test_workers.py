@@ -4,8 +4,10 @@ import json
 import os
 import signal
 import threading
+import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -51,6 +53,25 @@ def test_a_branch_waits_for_its_parent_and_a_finished_run_is_left_alone():
         pool.complete(jobs)
     assert notes("name") == ["parent", "branch", "late"]
     assert set(notes("plan")) == {"here"}
+
+
+def test_progress_counts_the_later_runs_too_and_weighs_each_by_its_cost(monkeypatch):
+    lines, clock = [], [time.monotonic()]
+
+    def timed(name, minutes, **options):
+        return Job(name, lambda plan: clock.append(clock[-1] + 60 * minutes), "log", cost=minutes, **options)
+
+    monkeypatch.setattr(workers.log, "info", lambda text, *values: lines.append(text % values))
+    runs = [timed("small", 1000), timed("large", 4000)]
+    with Workers("here", new_plan, ON_CPU) as pool:
+        monkeypatch.setattr(workers, "time", SimpleNamespace(monotonic=lambda: clock[-1]))
+        pool.complete([timed("old", 1000, is_done=True), timed("trial", 1000)], needed_by_all=True, later=runs)
+        pool.complete(runs)
+    assert lines == [
+        "trial is done: run 2 of 4, about 5000 min left.",
+        "small is done: run 3 of 4, about 4000 min left.",
+        "large is done: run 4 of 4.",
+    ]
 
 
 @pytest.mark.parametrize("parts", [1, 2, 3, 9])

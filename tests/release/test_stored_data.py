@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import metalm
@@ -55,6 +56,8 @@ def test_a_half_finished_experiment_carries_on_and_accepts_seeds():
         assert len(arms[arm]["loss"]) == 3
         assert arms[arm]["loss"][:2] == pytest.approx([expected[f"{arm}/seed-{seed}"] for seed in (0, 1)], rel=1e-4)
     assert len(finished) == 2
+    # The first seed's result.json has `tokens` too, where it counts the validation text.
+    assert arms["absent"]["trained_tokens"] > np.mean([curve[-1][0] for curve in arms["absent"]["curves"]])
     assert all(path.read_bytes() == content for path, content in finished.items())
 
 

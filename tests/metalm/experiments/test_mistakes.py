@@ -6,6 +6,7 @@ import pytest
 from metalm import MetalmError, experiment
 from metalm.evaluation.breakdowns import SET
 from metalm.experiments.config import ExperimentConfig
+from metalm.experiments.planning import Plan
 from tests import tiny
 from tests.metalm.experiments.corpora import documents_file
 
@@ -38,6 +39,13 @@ def test_an_arm_may_name_a_class(tmp_path, gpt2):
     configs = {name: parsed.run_config(arm) for name, arm in parsed.arms.items()}
     assert configs["a"].config.trainer.callbacks[0].init_args.decay == 0.5
     assert configs["b"].config.model.init_args.optimizer.init_args.momentum == 0.5
+
+
+def test_a_deeper_and_longer_arm_counts_for_more_of_the_time_left(tmp_path, gpt2):
+    arms = {"one": {"model.config.n_layer": 1}, "many": {"model.config.n_layer": 50, "data.batch_size": 8}}
+    setting = Plan(ExperimentConfig.parse(["--config", str(documents_file(tmp_path, gpt2, arms=arms))])).setting("", {})
+    one, many = (runs[0].arm.step_cost for runs in setting.arms.values())
+    assert 2 * 20 < many / one < 2 * 50  # Twice the rows, and fifty times the weights but for the embeddings.
 
 
 @pytest.mark.slow

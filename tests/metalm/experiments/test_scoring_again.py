@@ -11,6 +11,7 @@ import pytest
 
 import metalm
 from metalm import MetalmError, experiment
+from metalm.experiments.collecting import read_results
 from tests import tiny
 from tests.metalm.experiments.corpora import documents_file
 from tests.metalm.experiments.watching import final_checkpoint
@@ -63,8 +64,6 @@ def test_the_report_says_what_was_run_and_leaves_files_for_a_paper(finished):
     assert r"\_cooled" in (root / "report_tables/validation_with_metadata.tex").read_text()
     assert {file.name for file in (root / "report_figures").glob("*.pdf")} >= {"differences.pdf", "curves.pdf"}
     assert (root / "report_events/seed-0/result.json").exists()
-    reached = report.tables["tokens_to_reach"].iloc[0]
-    assert reached["text tokens low"] <= reached["text tokens"] <= reached["text tokens high"]
 
 
 def test_nothing_is_scored_twice_and_a_moved_model_is_the_same_model(finished, again, monkeypatch):
@@ -109,6 +108,49 @@ def test_a_task_is_reported_as_evaluate_finds_it_paired_over_seeds_and_items(aga
     assert items["nll"].sum() / items["bytes"].sum() / math.log(2) == pytest.approx(
         arms["none"]["bits_per_byte"]["values"][0]
     )
+
+
+@pytest.mark.slow
+def test_the_verdict_rests_on_the_tasks_or_the_set_that_measure_names(again):
+    files = {"a": PAIRS, "b": PAIRS[:5], "near": tiny.records(25, 7), "far": tiny.records(25, 8)}
+    files = {name: tiny.write_jsonl(Path(f"{name}.jsonl"), records) for name, records in files.items()}
+    settings = {"tasks": {name: files[name] for name in "ab"}, "arms": {"none": "absent", "report_events": "real"}}
+    settings["data.validation"] = {name: files[name] for name in ("near", "far")}
+    tables = {name: again(settings | {"measure": name}).tables for name in ("tasks", "b", "far")}
+    items = tables["b"]["items"].groupby(["arm", "task"])[["nll", "bytes"]].sum()
+    bits = (items["nll"] / items["bytes"] / math.log(2)).unstack()
+    far = tables["b"]["documents"].query("set == 'far' and (arm == 'none' or scored_under == 'real')").groupby("arm")
+    for name, scores in {
+        "tasks": bits.mean(axis=1),
+        "b": bits["b"],
+        "far": far["nll"].sum() / far["tokens"].sum(),
+    }.items():
+        assert tables[name]["summary"]["difference"][1] == pytest.approx(scores["report_events"] - scores["none"])
+    with pytest.raises(MetalmError, match="names two things"):
+        again(settings | {"tasks": {"far": files["a"]}, "measure": "far"})
+
+
+def test_the_folder_keeps_each_records_fields_without_its_text_or_credentials(again):
+    """A bsmetadata record has its short values in one long list."""
+    records = [
+        {
+            "text": f"the ferry left at {number}",
+            "page": {"url": f"https://example.org/?p={number // 2}"},
+            "link": "https://ann:hunter2@example.org/a?token=hunter2",
+            "api_key": "hunter2",
+            "metadata": [{"key": key, "type": "global", "value": value} for key, value in entries.items()],
+        }
+        for number in range(8)
+        for entries in [{"title": "salt", "shelf": "ab"[number % 2], "summary": "long " * 100 * number}]
+    ]
+    source = tiny.write_jsonl(Path("new.jsonl"), records)
+    report = again({"data.validation": source, "id_field": "page.url", "seeds": [0]})
+    assert report.data["splits"]["validation"]["documents"] == 4
+    listing = json.loads(Path("runs/experiment/results.json").read_text())
+    fields = json.dumps(listing["settings"][""]["splits"])
+    assert "hunter2" not in fields and "ferry" not in fields
+    documents = read_results("runs/experiment", by=["shelf"]).settings[""].splits["validation"].documents
+    assert documents["shelf"].tolist() == list("abababab")
 
 
 @pytest.mark.slow

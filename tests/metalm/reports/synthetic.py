@@ -1,5 +1,7 @@
 """An experiment's results with known effects, made without training anything."""
 
+import dataclasses
+
 import numpy as np
 import pandas as pd
 
@@ -35,7 +37,7 @@ def run(rng, seed, losses, tokens=TOKENS, noise=0.003, tasks=(), weights=100_000
     loss = next(iter(losses.values())).mean() + luck
     curve = [[TOKENS * step / 6, loss + scaling_law(TOKENS * step / 6) - 4.5] for step in range(1, 7)]
     answers = {task: _answers(rng, loss * (1 + index), 40 * (1 + index)) for index, task in enumerate(tasks)}
-    counts = {"text_tokens": TOKENS, "tokens": tokens, "weights": weights, "flops": 6.0 * weights * tokens}
+    counts = {"tokens": tokens, "weights": weights, "flops": 6.0 * weights * tokens}
     return RunResult(seed=seed, scores=scores, answers=answers, curve=curve, **counts)
 
 
@@ -90,6 +92,15 @@ def results(effects, seeds=(0, 1, 2, 3), settings=None, **options):
     """One setting. `settings` are the experiment's, such as `measure`."""
     only = setting(np.random.default_rng(0), effects, seeds, **options)
     return Results(settings={"": only}, baseline="none", seeds=seeds, **(settings or {}))
+
+
+def some_arms(names, seeds, count=1):
+    """Arms named by single letters, without any effect. Each has the same runs whatever the other arms are."""
+    settings = [setting(np.random.default_rng(ord(name)), {name: 0.0}, range(seeds), count) for name in ("0", *names)]
+    arms = {"none": settings[0].arms["none"]} | {
+        name: each.arms[name] for name, each in zip(names, settings[1:], strict=True)
+    }
+    return Results(settings={"": dataclasses.replace(settings[0], arms=arms)}, baseline="none", seeds=range(seeds))
 
 
 def two_sizes(**settings):

@@ -55,6 +55,7 @@ def test_each_verdict_is_given_where_it_is_true():
     effects = {"good": -0.1, "bad": 0.1, "same": 0.0, "huge": None}
     report = Findings(synthetic.results(effects, settings={"effect": 0.03}))
     assert report.tables["summary"]["verdict"].tolist() == ["baseline", "better", "worse", "equivalent", "diverged"]
+    assert report.data["answer"].startswith("Compared with none (the baseline), good lowers the validation loss by 0.")
     assert report.data["answer"].endswith(
         "bad is worse; same is equivalent, within 0.03 nats per token; huge diverged."
     )
@@ -167,7 +168,7 @@ def test_records_without_an_id_and_equal_ids_of_two_sets_are_separate_documents(
 
 def test_only_new_seeds_or_arms_are_a_new_look(unsaved):
     def levels(arms, seeds, **settings):
-        results = dataclasses.replace(synthetic.results(dict.fromkeys(arms, 0.0), range(seeds), count=20), **settings)
+        results = dataclasses.replace(synthetic.some_arms(arms, seeds, count=20), **settings)
         report = write_report(results, "study", output="elsewhere")
         return [report.data["arms"][arm]["level"] for arm in arms]
 
@@ -179,6 +180,21 @@ def test_only_new_seeds_or_arms_are_a_new_look(unsaved):
     Path("study/looks.json").write_text("[")
     with pytest.raises(MetalmError, match="damaged"):
         levels("ab", 3)
+
+
+def test_the_same_seeds_with_other_scores_are_a_new_look(unsaved):
+    """Another measure, more validation text and a retuned setting each give another chance of a false finding."""
+    first = synthetic.results({"real": 0.0}, tasks=["quiz"])
+    others = [dataclasses.replace(first, measure="quiz"), synthetic.results({"real": 0.0}, count=70), first]
+    levels = [write_report(results, "study").data["level"] for results in (first, *others)]
+    assert levels == pytest.approx([0.95, 0.99, 1 - 0.01 / 3, 0.95])
+
+
+def test_a_report_with_no_new_look_writes_nothing_outside_its_output(unsaved, monkeypatch):
+    results = synthetic.results({"real": 0.0}, count=20)
+    write_report(results, "study")
+    monkeypatch.setattr("metalm.experiments.findings.write_file", None)
+    assert write_report(results, "study", output="elsewhere").data["level"] == 0.95
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from metalm.experiments.analysis import Sums, level_of, multiplier, paired, with_this_look
-from metalm.experiments.findings import mean_curve, relative_to
+from metalm.experiments.analysis import Sums, look_again, multiplier, paired
+from metalm.experiments.figures import mean_curve, relative_to
 from metalm.reports import statistics
 from metalm.reports.statistics import (
     Interval,
@@ -157,12 +157,11 @@ def test_a_bound_on_accuracy_allows_for_items_that_seldom_differ(items, effect):
 
 
 def looks_after(*extensions):
-    """The looks at a study that has these arms, beside the baseline, and this many seeds, one after another."""
+    """Each arm's level at a study that has these arms, beside the baseline, and this many seeds, one after another."""
     looks = []
     for arms, seeds in extensions:
-        results = synthetic.results(dict.fromkeys(arms, 0.0), seeds=range(seeds), count=1)
-        looks = with_this_look(looks, results)
-        yield results, looks
+        looks, levels = look_again(looks, synthetic.some_arms(arms, seeds))
+        yield levels[""]
 
 
 @pytest.mark.parametrize(
@@ -178,17 +177,17 @@ def looks_after(*extensions):
 def test_a_study_that_is_extended_and_looked_at_again_seldom_finds_what_is_not_there(extensions):
     losses = {arm: np.random.default_rng(ord(arm)).normal(size=(6000, 40)) for arm in "0abcdefghijkl"}
     fooled = np.zeros(6000, bool)
-    for (arms, seeds), (results, looks) in zip(extensions, looks_after(*extensions), strict=True):
+    for (arms, seeds), levels in zip(extensions, looks_after(*extensions), strict=True):
         for arm in arms:
             chance = stats.ttest_rel(losses[arm][:, :seeds], losses["0"][:, :seeds], axis=1).pvalue
-            fooled |= chance < 1 - level_of("", arm, looks, results)
+            fooled |= chance < 1 - levels[arm]
     assert 0.04 < fooled.mean() <= 0.07
 
 
 @pytest.mark.slow
 def test_that_holds_for_the_verdicts_too_where_documents_add_noise(few_resamples):
     rng = np.random.default_rng(0)
-    levels = {len(r.seeds): level_of("", "a", looks, r) for r, looks in looks_after(*(("a", n) for n in range(3, 13)))}
+    levels = {n: each["a"] for n, each in enumerate(looks_after(*(("a", n) for n in range(3, 13))), 3)}
 
     def is_fooled():
         differences = study(rng, 12, 1, 1, 0.1)
