@@ -17,7 +17,7 @@ from metalm.cli.main import main
 from metalm.doctor import environment
 from metalm.doctor.advice import Machine, flags, is_out_of_memory, out_of_memory_advice, runs_per_device, smaller_run
 from metalm.doctor.environment import Device, find_problems, xla_mismatch
-from metalm.doctor.memory import estimate_memory
+from metalm.doctor.memory import _RUNTIME_ON_CPU, estimate_memory
 from metalm.doctor.skeleton import skeleton_of
 from metalm.doctor.workload import Workload, from_config
 from metalm.run_config import load_config
@@ -295,7 +295,7 @@ def test_running_out_of_memory_gives_the_doctors_advice(gpt2, monkeypatch):
         def forward(self, batch):
             torch.empty(2**60, dtype=torch.uint8)
 
-    monkeypatch.setattr(environment, "host_memory", lambda: GIB)
+    monkeypatch.setattr(environment, "host_memory", lambda: _RUNTIME_ON_CPU + 0.4 * GIB)
     data = metalm.MetadataDataModule(tiny.records(), seq_len=128, batch_size=4096)
     with pytest.raises(MetalmError, match=r"(?s)cpu ran out of memory.*activations.*--data\.batch_size=\d+"):
         metalm.Trainer(accelerator="cpu", logger=False, max_steps=1).fit(Greedy(gpt2), data)
