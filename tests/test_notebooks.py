@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -74,13 +76,16 @@ def run(tmp_path, monkeypatch):
 
 
 @pytest.mark.notebook
-def test_the_metadata_playground_runs_and_can_fit_again(run, gpt2):
+def test_the_metadata_playground_ends_with_a_verdict_and_can_fit_again(run, gpt2, tmp_path):
     again = "metalm.Trainer(max_steps=2).fit(model, data); print('fitted again')"
-    printed = run("metadata_playground", again, MODEL=gpt2, STEPS=3)
+    printed = run("metadata_playground", again, MODEL=gpt2, STEPS=3, STUDY_STEPS=2, SEEDS=[0, 1])
     assert all(
         text in printed
         for text in ("scored text", "TokenBatch", "What does this model use?", "asyncio: ", "fitted again")
     )
+    report = json.loads((tmp_path / "runs/playground-study/report.json").read_text())
+    assert (list(report["arms"]), report["seeds"]) == (["absent", "real", "shuffled"], [0, 1])
+    assert report["answer"].startswith("Compared with absent") and report["answer"] in printed
 
 
 @pytest.mark.notebook
@@ -104,9 +109,76 @@ def test_the_t5_notebook_runs(run, tmp_path):
     (tmp_path / "sheet.csv").write_bytes(f"Question:;Answer;Note\r\n{rows}".encode("cp1252"))
     settings = {"TSV": "sheet.csv", "COLUMNS": ("Question:", "Answer"), "READ": {"encoding": "cp1252"}}
     printed = run("t5_on_your_tsv", MODEL=model, CANDIDATES=[model], STEPS=3, **settings)
-    assert all(
-        text in printed for text in ("should fit", "val/exact_match", "held-out examples", "  ->  ", "export holds")
-    )
+    expected = ("should fit", "Exact match", "held-out examples", "Prediction: ", "7 March 1985  ->  ", "export holds")
+    assert all(text in printed for text in expected)
+    before, after = map(float, re.search(r"^Loss +(\S+) +(\S+)$", printed, re.MULTILINE).groups())
+    assert after < before
+
+
+@pytest.fixture(scope="module")
+def t5_session(tmp_path_factory):
+    """One kernel, in which a user changes settings and runs cells again. A call gives what they print, and errors."""
+    folder = tmp_path_factory.mktemp("t5_session")
+    model = tiny_tasks.save_model(folder / "t5", "text_to_text")
+    rows = [f"{row['text']}\t{row['target']}\n" for row in tiny_tasks.examples(600)]
+    (folder / "long.tsv").write_text("".join(rows))
+    (folder / "short.tsv").write_text("".join(rows[:60]))
+    (folder / "one.tsv").write_text(rows[0])
+    (folder / "header.tsv").write_text("".join(["Question\tAnswer\n", *rows[:60]]))
+    (folder / "excel.tsv").write_text("".join([*rows[:60], "un café\tone coffee\n"]), encoding="cp1252")
+    (folder / "data.tsv").write_text("".join([*rows[:60], "a line without a tab\n"]))
+    cells = {cell.id: cell.source for cell in nbformat.read(FOLDER / "t5_on_your_tsv.ipynb", 4).cells}
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()])
+    client = NotebookClient(notebook, timeout=300, allow_errors=True, resources={"metadata": {"path": folder}})
+    client.km = client.create_kernel_manager()
+
+    def execute(settings, *last_cells):
+        opening = [cells["settings"], f"MODEL = {model!r}", settings, cells["folder"], cells["messages"]]
+        cell = nbformat.v4.new_code_cell("\n".join([*opening, cells["data"], *(cells[name] for name in last_cells)]))
+        outputs = client.execute_cell(cell, 0).outputs
+        printed = "".join(output.get("text", "") for output in outputs)
+        return printed, "\n".join(line for output in outputs for line in output.get("traceback", ()))
+
+    with client.setup_kernel():
+        yield execute
+
+
+@pytest.mark.notebook
+def test_the_t5_notebook_picks_its_steps_from_the_file(t5_session):
+    printed, _ = t5_session('TSV = "long.tsv"; BATCH_SIZE = 1; DATA_SETTINGS["rows"] = "longest"', "steps")
+    steps = int(re.search(r"The run has ([\d,]+) steps, which is 3.0 epochs", printed)[1].replace(",", ""))
+    assert steps == pytest.approx(3 * 0.9 * 600, rel=0.05)  # About a tenth of the examples are held out.
+    assert "The run has 100 steps" in t5_session('TSV = "short.tsv"', "steps")[0]
+
+
+@pytest.mark.notebook
+@pytest.mark.parametrize(
+    ("mistake", "advice", "remedy"),
+    [
+        ('TSV = "missing.tsv"', "missing.tsv: no such file", 'TSV = "short.tsv"'),
+        ('TSV = "one.tsv"', "Set TSV to a file with", 'TSV = "short.tsv"'),
+        ('TSV = "header.tsv"', "name its columns in COLUMNS", 'COLUMNS = ("Question", "Answer")'),
+        ('TSV = "header.tsv"; COLUMNS = ("In", "Out")', "two of those in COLUMNS", 'COLUMNS = ("Question", "Answer")'),
+        ('TSV = "header.tsv"; COLUMNS = "Question"', "Name two columns", 'COLUMNS = ("Question", "Answer")'),
+        ('TSV = "excel.tsv"', 'READ["encoding"] = "cp1252"', 'READ["encoding"] = "cp1252"'),
+        ('TSV = "data.tsv"', "data.tsv, line 61", 'DATA_SETTINGS["on_bad_record"] = "skip"'),
+        ('TSV = "data.tsv"', 'set DATA_SETTINGS["on_bad_record"] = "skip".', 'TSV = "short.tsv"'),
+    ],
+)
+def test_the_t5_notebook_words_a_mistake_in_its_own_settings(t5_session, mistake, advice, remedy):
+    _, error = t5_session(mistake)
+    assert advice in error and "Traceback" not in error
+    assert not re.search(r"\b(data|model|trainer)\.(?!tsv)\w", error)
+    assert t5_session(f"{mistake}; {remedy}")[1] == ""
+
+
+@pytest.mark.notebook
+def test_the_t5_notebook_asks_for_a_new_run_name_after_a_change(t5_session):
+    assert t5_session('TSV = "short.tsv"; STEPS = 1', "steps", "train")[1] == ""
+    printed, error = t5_session('TSV = "short.tsv"; STEPS = 2', "steps", "train")
+    assert "STEPS was 1 and is 2" in printed and not error
+    _, error = t5_session('TSV = "short.tsv"; STEPS = 2; BATCH_SIZE = 4', "steps", "train")
+    assert "BATCH_SIZE was 8 and is 4" in error and "a new RUN_NAME" in error
 
 
 @pytest.mark.xla
