@@ -9,7 +9,7 @@ import pandas as pd
 
 from metalm.evaluation.breakdowns import why_some_have_no_interval
 from metalm.experiments.analysis import Effect, LossEffect
-from metalm.experiments.wording import TASK_METRICS, Study, how_scored, listed
+from metalm.experiments.wording import TASK_METRICS, Study, how_scored, listed, shown_multiplier
 from metalm.reports.exhibits import Cell, Number, Table, joined_by_id
 from metalm.reports.statistics import POWER, Interval
 
@@ -35,7 +35,7 @@ def tables_of(study: Study) -> list[Table]:
 def _table(study: Study, title: str, columns: list[str], rows: Rows, name: str, note: str = "", **rest: Any) -> Table:
     """Each row starts with its setting, which is left out if there is no `across`."""
     skipped = 0 if study.has_settings else 1
-    options = {"labels": 2 - skipped, "in_terminal": False} | rest
+    options: dict[str, Any] = {"labels": 2 - skipped, "in_terminal": False} | rest
     return Table(title, ["setting", *columns][skipped:], [row[skipped:] for row in rows], name, note, **options)
 
 
@@ -55,7 +55,7 @@ def _summary(study: Study) -> Table:
             row["seeds needed"] = Number(arm.pilot.seeds_needed, "d") if arm.pilot.seeds_needed else "too many"
         row |= {task: Number(score, ".3f") for task, score in tasks.items()}
         row["mean"] = Number(each.task_mean[name].values.mean() if len(tasks) > 1 else None, ".3f")
-        row["multiplier"] = Number(arm.multiplier, ".2f")
+        row["multiplier"] = shown_multiplier(arm)
         rows.append(row)
         numbers = np.array([*arm.difference_overall, *arm.multiplier], float)
         record = [setting, name, *numbers[:3], arm.verdict, *numbers[3:]]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from metalm.experiments.analysis import Analysis, ArmEffect, Effect, Group, SettingEffects, SplitEffects
 from metalm.experiments.results import Results, SettingResult
+from metalm.reports.exhibits import Number
 
 TASK_METRICS = {"accuracy": "accuracy", "bits_per_byte": "bits per byte"}
 
@@ -204,8 +205,14 @@ def how_scored(condition: str) -> str:
     return {"absent": "without metadata", "real": "with its metadata"}.get(condition, f"under {condition}")
 
 
+def shown_multiplier(arm: ArmEffect) -> Number:
+    """If both ends of its interval lie beyond the budgets, the estimate alone would look exact."""
+    is_open = arm.verdict != "baseline" and arm.multiplier.low is None and arm.multiplier.high is None
+    return Number(arm.multiplier, ".2f", " […, …]" * is_open)
+
+
 def _worth(arm: ArmEffect) -> str:
-    estimate, _, interval = f"{arm.multiplier:.2f}".partition(" ")
+    estimate, _, interval = str(shown_multiplier(arm)).partition(" ")
     return f", and is worth {estimate} times the tokens {interval}".rstrip() if estimate else ""
 
 

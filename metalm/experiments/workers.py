@@ -256,7 +256,9 @@ class Workers:
         while waiting or running:
             unfinished = {job.name for job in (*waiting, *running.values())}
             ready = [job for job in waiting if job.after not in unfinished]
-            for job in ready if self._executor else ready[:1]:
+            # No more are handed out than can run, or a branch would queue behind the runs of all later seeds.
+            at_once = (self._setup.count or len(jobs)) if self._executor else 1
+            for job in ready[: at_once - len(running)]:
                 waiting.remove(job)
                 running[self._submit(job)] = job
             for future in wait(running, return_when=FIRST_COMPLETED).done:

@@ -55,6 +55,23 @@ def test_a_branch_waits_for_its_parent_and_a_finished_run_is_left_alone():
     assert set(notes("plan")) == {"here"}
 
 
+def test_with_workers_a_branch_goes_before_the_runs_of_later_seeds(monkeypatch):
+    begun, others_ended = [], threading.Event()
+
+    def work(job, setup):
+        if job.name == "long":
+            others_ended.wait(20)
+        else:
+            begun.append(job.name)
+        if len(begun) == 3:
+            others_ended.set()
+
+    monkeypatch.setattr(workers, "_hand_to_a_worker", work)
+    with Workers("here", new_plan, ON_CPU, count=2) as pool:
+        pool.complete([job("long"), job("parent"), job("branch", after="parent"), job("next seed")])
+    assert begun == ["parent", "branch", "next seed"]
+
+
 def test_progress_counts_the_later_runs_too_and_weighs_each_by_its_cost(monkeypatch):
     lines, clock = [], [time.monotonic()]
 

@@ -109,6 +109,12 @@ def test_the_baseline_trained_for_longer_is_worth_one_and_nothing_is_extrapolate
     assert arms["near"]["multiplier"]["high"] is None
 
 
+def test_a_multiplier_whose_interval_passes_both_budgets_does_not_look_exact():
+    report = Findings(synthetic.results({"real": 0.0}, seeds=[0, 1], budgets=[0.9, 1.1], noise=0.01))
+    assert report.data["arms"]["real"]["multiplier"]["mean"]
+    assert "[…, …]" in repr(report)
+
+
 def test_the_change_across_settings_has_an_interval_and_a_lost_sign_is_said(sizes):
     trends = sizes.data["trends"]
     assert trends["url"]["change"]["low"] < 0.04 < trends["url"]["change"]["high"]
