@@ -7,8 +7,8 @@ arms:
   shuffled: shuffled
   cooldown: {data.metadata.cooldown: 0.1}
 across:
-  small: {model.config.hidden_size: 64, model.config.intermediate_size: 192, model.config.num_hidden_layers: 2}
-  large: {model.config.hidden_size: 128, model.config.intermediate_size: 384, model.config.num_hidden_layers: 3}
+  tiny: {model.config: {hidden_size: 32, intermediate_size: 96, num_attention_heads: 1, num_key_value_heads: 1}}
+  small: {model.config: {hidden_size: 64, intermediate_size: 192, num_attention_heads: 2, num_key_value_heads: 2}}
 tune: {model.learning_rate: [6e-3, 1.2e-2, 2.4e-2]}
 budgets: [0.7, 1.4]
 seeds: [1, 2, 3, 4, 5]
@@ -20,7 +20,7 @@ threads: 1
 model:
   class_path: metalm.CausalLM
   init_args:
-    config: {model_type: qwen3, num_attention_heads: 2, num_key_value_heads: 2, head_dim: 32, tie_word_embeddings: true}
+    config: {model_type: qwen3, num_hidden_layers: 2, head_dim: 32, tie_word_embeddings: true}
     optimizer: muon
     weight_decay: 0.1
     betas: [0.9, 0.95]
