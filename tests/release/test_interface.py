@@ -15,6 +15,7 @@ from tests.release import cases
 RELEASES = {version: cases.read(Path(__file__).parent / version / "interface.json") for version in ("v1", "v2")}
 # Its settings were not those of the study that it is named after.
 CORRECTED_RECIPES = {("v1", "bigscience")}
+ON_ONE_DEVICE = {"metadata_study", "meco_study"}  # Their runs share the GPUs. CHANGELOG.md has the upgrade step.
 REMOVED_RECIPES = {"conditions"}  # CHANGELOG.md has the upgrade step.
 # None now stands for the released default, so that a value which was given can be told from it. For
 # `add_characters` it is a new default, with an upgrade step.
@@ -47,4 +48,6 @@ def test_every_recipe_keeps_its_settings(version):
         if name in REMOVED_RECIPES:
             continue
         now = yaml.safe_load(Path(find_config(name)).read_text())
+        if name in ON_ONE_DEVICE:
+            assert now["trainer"].pop("devices") == 1
         assert now == settings or (version, name) in CORRECTED_RECIPES, name
