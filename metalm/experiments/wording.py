@@ -91,7 +91,7 @@ def answer(study: Study) -> str:
     is_training_text = any(each.splits["validation"].is_training_text for each in study.settings.values())
     ending = ", but on text that every arm trained on" if is_training_text else ""
     role = "the baseline, scored without metadata" if study.is_cooled(study.baseline) else "the baseline"
-    return f"{opening} with {study.baseline} ({role}), {'; '.join(clauses)}{ending}."
+    return f"{opening} with {study.baseline} ({role}): {'; '.join(clauses)}{ending}."
 
 
 def _leading_clause(study: Study, name: str) -> str:

@@ -132,8 +132,9 @@ def test_resuming_at_step_100_000_makes_no_batch_that_it_does_not_train_on(unbro
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, name=name, real=real: calls.append(name) or real(*a))
     fit(Diary(), ckpt_path="late.ckpt", max_steps=100_001, limit_val_batches=0)
-    # One step of two batches, and the sample that is shown in TensorBoard. One epoch is planned.
-    assert (calls.count("collate"), calls.count("plan_epoch")) == (3, 1)
+    # One step of two batches, and for TensorBoard a batch to show and a prompt to continue. One epoch is planned, and
+    # that prompt's row.
+    assert (calls.count("collate"), calls.count("plan_epoch")) == (4, 2)
 
 
 def test_the_same_global_batch_in_other_parts_keeps_the_data_order(unbroken):

@@ -35,7 +35,7 @@ def test_metadata_that_determines_the_text_is_found_to_help(tmp_path, gpt2):
 def test_irrelevant_metadata_is_not_found_to_help(tmp_path, gpt2):
     result = experiment(experiment_file(tmp_path, gpt2, informative=False)).data
     assert result["arms"]["real"]["verdict"] == "inconclusive"
-    assert "no effect larger than" in result["conclusions"][0]
+    assert "seeds are needed" in result["conclusions"][0] and "no effect" not in result["conclusions"][0]
 
 
 def test_arms_start_from_the_same_weights_and_see_the_same_text(tmp_path, gpt2, watch):
@@ -118,7 +118,7 @@ def test_a_setting_may_change_while_no_run_has_saved_anything(tmp_path, gpt2):
         ({"by": ["sorce"]}, "Did you mean 'source'"),
         pytest.param({"tasks": {"quiz": "missing.jsonl"}}, "missing.jsonl", marks=pytest.mark.slow),
         pytest.param({"task_metadata": {"url": "x"}}, "the arms' keys are", marks=pytest.mark.slow),
-        pytest.param({"branch_from": "missing.ckpt"}, "cannot read missing.ckpt", marks=pytest.mark.slow),
+        pytest.param({"branch_from": "missing.ckpt"}, "no checkpoint at missing.ckpt", marks=pytest.mark.slow),
         ({"workers": 0}, "workers"),
         ({"budgets": [1]}, "multiples of the baseline's length"),
         ({"tune": {"model.learning_rate": 0.1}}, "two or more different values"),

@@ -55,7 +55,7 @@ def test_each_verdict_is_given_where_it_is_true():
     effects = {"good": -0.1, "bad": 0.1, "same": 0.0, "huge": None}
     report = Findings(synthetic.results(effects, settings={"effect": 0.03}))
     assert report.tables["summary"]["verdict"].tolist() == ["baseline", "better", "worse", "equivalent", "diverged"]
-    assert report.data["answer"].startswith("Compared with none (the baseline), good lowers the validation loss by 0.")
+    assert report.data["answer"].startswith("Compared with none (the baseline): good lowers the validation loss by 0.")
     assert report.data["answer"].endswith(
         "bad is worse; same is equivalent, within 0.03 nats per token; huge diverged."
     )
