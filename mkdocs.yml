@@ -30,10 +30,12 @@ plugins:
             docstring_section_style: list
             docstring_options: {warn_unknown_params: false}
 nav:
-  - index.md
-  - tutorial.md
+  - Start: [index.md, tutorial.md, commands.md, glossary.md]
   - Data: [data.md, files.md, mixtures.md, preparation.md, annotate.md]
-  - Studies: [experiments.md, reports.md, evaluation.md]
-  - Training: [configuration.md, chat.md, tasks.md, models.md, lightning.md, checkpoints.md]
-  - Hardware: [devices.md, clusters.md, tpu.md, performance.md]
-  - Reference: [reference.md, bsmetadata.md, architecture.md]
+  - Studies: [experiments.md, sweeps.md, reports.md, study.md, compare.md, evaluation.md]
+  - Training: [configuration.md, watching.md, checkpoints.md, models.md, lora.md, optimizers.md, lightning.md]
+  - Other tasks: [chat.md, classification.md, text-to-text.md, masked-lm.md]
+  - Using a model: [generate.md, exports.md]
+  - Hardware: [gpu.md, multi-device.md, tpu.md, mlu.md, clusters.md, buckets.md, doctor.md, performance.md]
+  - Reference: [troubleshooting.md, privacy.md, reference.md, bsmetadata.md]
+  - Contributors: [architecture.md, internals.md]
