@@ -197,7 +197,7 @@ def recorded_formats(record: Mapping[str, Any]) -> list[MetadataConfig]:
     """The metadata of a run and of its stages, from an upgraded record of format 1 or 2, which pinned no formats."""
     identity, prefix = record["identity"], "data.metadata."
     settings = {key.removeprefix(prefix): value for key, value in identity.items() if key.startswith(prefix)}
-    changes = [{}, *(stage["metadata"] for stage in identity["data.stages"] or ())]
+    changes: list[dict[str, Any]] = [{}, *(stage["metadata"] for stage in identity["data.stages"] or ())]
     return [MetadataConfig(**settings | change) for change in changes]
 
 
